@@ -1,0 +1,1 @@
+"""Reasoning-hop tasks and Test-time Correction of Reasoning for lm-evaluation-harness."""

@@ -1,0 +1,1 @@
+"""The `tcr` command: one thin module for each subcommand."""

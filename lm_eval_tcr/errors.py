@@ -1,0 +1,5 @@
+"""The one exception that means "the input is at fault"."""
+
+
+class TcrError(ValueError):
+    """A user's mistake. The message names the cause and the fix, and is shown without a traceback."""
