@@ -1,0 +1,128 @@
+"""Cuts a response down to the sentences that can state its answer."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_THINK_OPEN = re.compile(r"<think(?:ing)?>|\[THINK\]|<\|begin_of_thought\|>", re.I)
+_THINK_CLOSE = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|end_of_thought\|>", re.I)
+_PROBLEM_HEADING = re.compile(
+    r"^[ \t#*]{0,8}(?:(?:new|next|another|example|practice) )?"
+    r"(?:problem|question|exercise|example|q|user|human|python code)(?: ?#?\d{1,3})?\*{0,2}:",
+    re.I | re.M,
+)
+_END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end|eot_id|end_of_text)\|>|</s>|<end_of_turn>")
+_FRESH_START = re.compile(
+    r"(?<!if )\b(?:i (?:have )?made an? (?:mistake|error)|that(?:'s| is) (?:wrong|incorrect)"
+    r"|now,? (?:[\w']{1,9},? ){0,4}(?:your|our|the (?:actual|real|given)) (?:problem|question))\b",
+    re.I,
+)
+_WORK = re.compile(r"=|^[ \t]{0,8}\d{1,4}[.)] ", re.M)
+
+_CHARACTERS = str.maketrans(
+    {
+        **dict.fromkeys("\u2212\u2013\u2010\u2011\uff0d", "-"),
+        **dict.fromkeys("\u2018\u2019`", "'"),
+        **dict.fromkeys("\u201c\u201d\u00ab\u00bb", '"'),
+        **dict.fromkeys("\t\u00a0\u2009\u202f", " "),
+        **dict.fromkeys("\u00d7\u00b7\u22c5", "*"),
+        **dict.fromkeys("\u200b\ufeff\r", None),
+        **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
+        "\uff1a": ":",
+        "\u3002": ".",
+    }
+)
+_LATEX_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]*)\}")
+_LATEX_OPERATOR = re.compile(r"\\(?:times|cdot)")
+_MARKUP = re.compile(r"\*\*+|__|\\[\[\]()$]|\$|\\displaystyle|</?(?:b|strong|em|i|p)>|'''")
+_ITALIC = re.compile(r"(?<![\w*)])\*([^\s*][^*\n]{0,80})(?<! )\*(?![\w(])")
+_SPACES = re.compile(r"  +")
+_LABEL = re.compile(r"(?:#{1,6} ?)?(?:step ?(\d{1,6})\b[.:)]? ?|(\d{1,6})[.):] )|[-*\u2022] ", re.I)
+_SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=[.!?][\"')]) ")
+
+
+class Sentence(NamedTuple):
+    text: str
+    label: int | None  # the number of the list item that holds it; 0 for a bullet
+    starts_line: bool
+    after_gap: bool  # a blank line comes just before
+
+
+def visible_start(response: str) -> int | None:
+    """Where the text after the thinking block starts: 0 if there is none, None if it never ends.
+
+    Chat templates often put the opening tag in the prompt, so a closing tag alone is enough.
+    """
+    first = _THINK_CLOSE.search(response)
+    if first is None:
+        return None if _THINK_OPEN.search(response) else 0
+    # Thinking about an invented next problem must not hide the answer to this one.
+    heading = _PROBLEM_HEADING.search(response, first.end())
+    limit = heading.start() if heading else len(response)
+    start = max(tag.end() for tag in _THINK_CLOSE.finditer(response, first.start(), limit))
+    return None if _THINK_OPEN.search(response, start, limit) else start
+
+
+def plain_characters(text: str) -> str:
+    """One spelling for each quote, sign, space and thousands separator."""
+    text = text.translate(_CHARACTERS).replace("{,}", ",").replace("\\!", "")
+    text = text.replace("\\,", " ").replace("\\ ", " ")
+    return _SPACES.sub(" ", _LATEX_OPERATOR.sub("*", _LATEX_WRAPPER.sub(r"\1", text)))
+
+
+def without_markup(text: str) -> str:
+    return _SPACES.sub(" ", _ITALIC.sub(r"\1", _MARKUP.sub("", text)))
+
+
+def without_open_markup(text: str) -> str:
+    """Drops a box, formula or bold run that the end of the text leaves open: it was cut off."""
+    last_line = text.rfind("\n") + 1
+    last_paragraph = text.rfind("\n\n") + 1
+    cuts = [text.rfind("**")] if text.count("**", last_line) % 2 else []
+    for opening, closing in (("\\[", "\\]"), ("\\(", "\\)"), ("\\boxed", "}"), ("<answer>", "\n")):
+        start = text.rfind(opening, last_paragraph)
+        if start > text.rfind(closing):
+            cuts.append(start)
+    # A full stop after the value shows that only the closing mark was forgotten.
+    if not cuts or (text.endswith(".") and "=" not in text[min(cuts) :]):
+        return text
+    return text[: min(cuts)] + "\u2026"
+
+
+def candidate_parts(text: str, question: str) -> Iterator[str]:
+    """The stretches of text that may answer this problem and not another, likeliest first."""
+    text = _END_OF_TURN.split(text, maxsplit=1)[0]
+    own, *headed = _PROBLEM_HEADING.split(text)
+    yield _after_last_fresh_start(own)
+    # After work of its own, a heading starts an invented problem. Before any, it starts a
+    # recited example or a restatement of the question.
+    if headed and not _WORK.search(own):
+        asked = _letters_and_digits(question.strip().rpartition("Problem:")[2])
+        restated = (part for part in headed if asked and asked in _letters_and_digits(part))
+        yield _after_last_fresh_start(next(restated, headed[-1]))
+
+
+def _after_last_fresh_start(text: str) -> str:
+    return text[max((found.start() for found in _FRESH_START.finditer(text)), default=0) :]
+
+
+def _letters_and_digits(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
+
+
+def split_sentences(text: str) -> list[Sentence]:
+    sentences = []
+    after_gap = False
+    for raw_line in text.split("\n"):
+        line = raw_line.strip()
+        if not line:
+            after_gap = True
+            continue
+        label = None
+        if marker := _LABEL.match(line):
+            label = int(marker[1] or marker[2] or 0)
+            line = line[marker.end() :]
+        for index, part in enumerate(_SENTENCE_END.split(line.lstrip("#> "))):
+            sentences.append(Sentence(part, label, index == 0, after_gap and index == 0))
+        after_gap = False
+    return sentences
