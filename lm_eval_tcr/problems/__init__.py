@@ -1,0 +1,27 @@
+"""What a task is: families of problems, their traces and their templates. Needs no model."""
+
+from lm_eval_tcr.problems.discovery import families, get_family, parse_task
+from lm_eval_tcr.problems.family import SPLITS, Family, Problem
+from lm_eval_tcr.problems.grammar import Grammar
+from lm_eval_tcr.problems.slots import INTEGER, INTEGERS, NAME, SYMBOLS, WORD, WORDS, choice
+from lm_eval_tcr.problems.taxonomy import ErrorType
+from lm_eval_tcr.problems.trace import Step
+
+__all__ = [
+    "INTEGER",
+    "INTEGERS",
+    "NAME",
+    "SPLITS",
+    "SYMBOLS",
+    "WORD",
+    "WORDS",
+    "ErrorType",
+    "Family",
+    "Grammar",
+    "Problem",
+    "Step",
+    "choice",
+    "families",
+    "get_family",
+    "parse_task",
+]

@@ -1,0 +1,112 @@
+"""Finding families: the built-in pack, then each folder in TCR_TASK_PATH."""
+
+import functools
+import logging
+import os
+import re
+from pathlib import Path
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.family import Family
+from lm_eval_tcr.problems.faults import PackError
+from lm_eval_tcr.problems.loading import files_of, load_family
+
+logger = logging.getLogger(__name__)
+
+PATH_VARIABLE = "TCR_TASK_PATH"
+
+
+def built_in_pack() -> Path:
+    package = Path(__file__).resolve().parent.parent
+    return package / "pack" if (package / "pack" / "tasks").is_dir() else package.parent
+
+
+def _names_in(pack: Path) -> list[str]:
+    paths = sorted((pack / "tasks").glob("*.py"))
+    return [path.stem for path in paths if not path.name.startswith(("_", "."))]
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def user_packs() -> list[Path]:
+    entries = [entry.strip() for entry in os.environ.get(PATH_VARIABLE, "").split(os.pathsep)]
+    packs = dict.fromkeys(Path(os.path.expanduser(entry)).resolve() for entry in entries if entry)
+    return [pack for pack in packs if pack != built_in_pack()]
+
+
+def locations() -> tuple[dict[str, Path], list[str]]:
+    """Each family's pack, and what is wrong with the search path. Loads nothing."""
+    found = dict.fromkeys(_names_in(built_in_pack()), built_in_pack())
+    faults = []
+    for pack in user_packs():
+        if not (names := _names_in(pack)):
+            faults.append(
+                f"{PATH_VARIABLE} lists {pack}, which has no tasks/*.py; "
+                "list the folder that holds tasks, templates and error_taxonomy"
+            )
+        for name in names:
+            if found.setdefault(name, pack) != pack:
+                faults.append(
+                    f"{files_of(pack, name).code} is left out: {found[name]} already has a "
+                    f"family {name}; rename it"
+                )
+    return found, faults
+
+
+def _packs() -> dict[str, Path]:
+    found, faults = locations()
+    for fault in faults:
+        _warn_once(fault)
+    return found
+
+
+@functools.cache
+def _load(pack: Path, name: str, stamp: object) -> Family | PackError:
+    try:
+        return load_family(pack, name)
+    except PackError as error:
+        return error
+
+
+def _current(pack: Path, name: str) -> Family | PackError:
+    """Load a family once, and again after its files are edited."""
+    stats = [path.stat() for path in files_of(pack, name) if path.is_file()]
+    return _load(pack, name, tuple((stat.st_mtime_ns, stat.st_size) for stat in stats))
+
+
+def families() -> dict[str, Family]:
+    """Every family that loads. A broken one is reported once, and left out."""
+    loaded = {}
+    for name, pack in _packs().items():
+        family = _current(pack, name)
+        if isinstance(family, Family):
+            loaded[name] = family
+        else:
+            _warn_once(f"The family {name} is left out. {family}")
+    return loaded
+
+
+def get_family(name: str) -> Family:
+    packs = _packs()
+    if name not in packs:
+        raise TcrError(
+            f"there is no task family {name!r:.80}; choose from {', '.join(packs)}, "
+            f"or add its folder to {PATH_VARIABLE}"
+        )
+    family = _current(packs[name], name)
+    if isinstance(family, PackError):
+        raise PackError(str(family)) from family.__cause__
+    return family
+
+
+def parse_task(name: str) -> tuple[Family, int]:
+    """The family and hop count of a name such as `card_swaps_20`."""
+    match = re.fullmatch(r"(.+)_(-?[0-9]{1,30})", name)
+    family = get_family(match[1] if match else name)
+    if not match:
+        raise TcrError(f"{name} needs a hop count, as in {name}_{family.hop_counts[0]}")
+    family.check_hops(int(match[2]))
+    return family, int(match[2])

@@ -1,0 +1,179 @@
+"""What a template alone says about a solution: its forms of step, and their order."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2.runtime import Macro
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.slots import INTEGER, INTEGERS, Kind
+
+STEP_NUMBER = "n"
+OPENING = "opening"
+ANSWER = "answer"
+# The mixed case shows when a filter such as `upper` has been applied to a mark.
+_MARK = re.compile("\ue000aZ(\\w+)\ue001")
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    kind: Kind
+    separator: str = ""  # between the items of a list
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """One macro, as fixed text and slots."""
+
+    name: str
+    pieces: tuple[str | Slot, ...]
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [p for p in self.pieces if isinstance(p, Slot) and p.name != STEP_NUMBER]
+
+    @property
+    def numbered(self) -> bool:
+        return Slot(STEP_NUMBER, INTEGER) in self.pieces
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One entry of the template's `order`: a step in any of its variants."""
+
+    forms: tuple[Form, ...]
+    repeats: bool
+    is_hop: bool
+    gap: str  # what comes before each of its steps, unless that follows the opening
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    stages: tuple[Stage, ...]
+    rewordings: Mapping[str, tuple[Form, ...]]  # read as the named step, but never written
+
+    @property
+    def has_opening(self) -> bool:
+        return self.stages[0].forms[0].name == OPENING
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return {form.name: form for stage in self.stages for form in stage.forms}
+
+    def successors(self, stage: int) -> list[int]:
+        """The stages whose step may follow one of `stage`; -1 stands for the start."""
+        found = [stage] if stage >= 0 and self.stages[stage].repeats else []
+        for index in range(stage + 1, len(self.stages)):
+            found.append(index)
+            if not self.stages[index].repeats:
+                break
+        return found
+
+    def gap(self, previous: int, stage: int) -> str:
+        if previous < 0:
+            return ""
+        return "\n\n" if previous == 0 and self.has_opening else self.stages[stage].gap
+
+
+class _Mark:
+    """Stands in for a slot's value, and refuses any use but being printed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __str__(self) -> str:
+        return f"\ue000aZ{self._name}\ue001"
+
+    def _refuse(self, *_: object) -> Any:
+        raise TcrError(
+            f"a step may only print {self._name}; compute it in solve(), "
+            "and write a macro for each variant"
+        )
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = __iter__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __int__ = __len__ = _refuse
+
+
+def _read_form(template: object, name: str, kinds: Mapping[str, Kind]) -> Form:
+    macro = getattr(template, name, None)
+    if not isinstance(macro, Macro):
+        raise TcrError(f"there is no macro {name!r}; define it, or correct the name")
+    marks = {
+        slot: [_Mark(slot)] * 2 if kinds.get(slot) == INTEGERS else _Mark(slot)
+        for slot in macro.arguments
+    }
+    parts = _MARK.split(str(macro(**marks)).strip())
+    if any("\ue000" in text or "\ue001" in text for text in parts[::2]):
+        raise TcrError(f"macro {name} puts a filter on a slot; change the value in solve() instead")
+    pieces: list[str | Slot] = [parts.pop(0)]
+    while parts:
+        slot, text, *parts = parts
+        kind, separator = kinds.get(slot, INTEGER), ""
+        if kind == INTEGERS:
+            if parts[:1] != [slot] or not text.strip():
+                raise TcrError(f'macro {name} must print its list as {{{{ {slot}|join(", ") }}}}')
+            separator, (_, text, *parts) = text, parts
+        if not text and parts:
+            raise TcrError(f"macro {name} needs some text between {slot} and {parts[0]}")
+        pieces += [Slot(slot, kind, separator), text]
+    if not any(isinstance(p, str) and p.strip() for p in pieces):
+        raise TcrError(f"macro {name} needs some fixed text")
+    return Form(name, tuple(piece for piece in pieces if piece))
+
+
+def _names(template: object, variable: str) -> list[str]:
+    names = getattr(template, variable, [])
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TcrError(f"{variable} must be a list of macro names")
+    return list(names)
+
+
+def read_grammar(template: object, kinds: Mapping[str, Kind]) -> Grammar:
+    """Render each macro of a Jinja module with marks for its slots."""
+    order = _names(template, "order")
+    repeats = [entry.rstrip().endswith("...") for entry in order]
+    if not any(repeats) or repeats[-1]:
+        raise TcrError(
+            "it needs an order with a step that repeats and then a conclusion, as in "
+            '{% set order = ["opening", "add | remove ...", "conclusion"] %}'
+        )
+    variants = [[name.strip(" .") for name in entry.split("|")] for entry in order]
+    names = [name for group in variants for name in group]
+    if len(set(names)) < len(names):
+        raise TcrError("order names a macro twice; give the second use a name of its own")
+    if OPENING in names and (variants[0] != [OPENING] or repeats[0]):
+        raise TcrError("opening must stand first in order, alone and once")
+    hops = _names(template, "hop_steps") or variants[repeats.index(True)]
+    spaced = _names(template, "spaced") + variants[-1]
+    rewordings = getattr(template, "rewordings", {})
+    if strays := {*hops, *spaced, *rewordings} - set(names):
+        raise TcrError(f"{min(strays)!r} is not in order; add it there, or correct the name")
+    stages = tuple(
+        Stage(
+            forms=tuple(_read_form(template, name, kinds) for name in group),
+            repeats=repeated,
+            is_hop=any(name in hops for name in group),
+            gap="\n\n" if any(name in spaced for name in group) else "\n",
+        )
+        for group, repeated in zip(variants, repeats, strict=True)
+    )
+    for form in stages[-1].forms:
+        if ANSWER not in [slot.name for slot in form.slots]:
+            raise TcrError(
+                f"macro {form.name} ends the solution, so it must print {{{{ answer }}}}"
+            )
+    grammar = Grammar(
+        stages,
+        {
+            name: tuple(_read_form(template, other, kinds) for other in others)
+            for name, others in rewordings.items()
+        },
+    )
+    for name, others in grammar.rewordings.items():
+        known = {slot.name for slot in grammar.forms[name].slots}
+        if strays := {slot.name for other in others for slot in other.slots} - known:
+            raise TcrError(f"a rewording of {name} prints {min(strays)}, which {name} lacks")
+    return grammar

@@ -1,0 +1,76 @@
+"""The kinds of value that a slot can hold."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lm_eval_tcr.errors import TcrError
+
+MAX_DIGITS = 60
+MAX_WORDS = 6
+# Letters and digits, joined by inner hyphens or apostrophes; not a bare number.
+WORD_PATTERN = r"[^\W\d_][^\W_]*(?:['\u2019-][^\W_]+)*"
+SYMBOLS_PATTERN = r"[^\s'\"`\u2018\u2019\u201c\u201d*,:()\[\]]+"
+
+_SEVERAL_WORDS = re.compile(rf"{WORD_PATTERN}(?: {WORD_PATTERN}){{0,{MAX_WORDS - 1}}}")
+_SHAPES = {
+    "word": re.compile(WORD_PATTERN),
+    "name": _SEVERAL_WORDS,
+    "words": _SEVERAL_WORDS,
+    "symbols": re.compile(SYMBOLS_PATTERN),
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a slot may hold, whatever the problem."""
+
+    name: str
+    choices: tuple[str, ...] = ()
+    synonyms: tuple[tuple[str, str], ...] = ()
+
+    def holds(self, value: object) -> bool:
+        if self.name == "integer":
+            return type(value) is int and abs(value) < 10**MAX_DIGITS
+        if self.name == "integers":
+            return (
+                isinstance(value, list | tuple) and bool(value) and all(map(INTEGER.holds, value))
+            )
+        if self.name == "choice":
+            return value in self.choices
+        return isinstance(value, str) and _SHAPES[self.name].fullmatch(value) is not None
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """Each way to write a choice, mapped to the choice that it means."""
+        return {option: option for option in self.choices} | dict(self.synonyms)
+
+    def __str__(self) -> str:
+        return f"choice{self.choices}" if self.choices else self.name.upper()
+
+
+INTEGER = Kind("integer")
+INTEGERS = Kind("integers")
+WORD = Kind("word")
+NAME = Kind("name")
+WORDS = Kind("words")
+SYMBOLS = Kind("symbols")
+
+
+def choice(*options: str, synonyms: Mapping[str, str] | None = None) -> Kind:
+    """A fixed set of texts. `synonyms` maps other spellings, read but never written, to them."""
+    synonyms = synonyms or {}
+    if not options or not all(isinstance(o, str) and o and o == o.strip() for o in options):
+        raise TcrError('choice() takes one or more texts, as in choice("heads", "tails")')
+    if len({option.lower() for option in options}) < len(options):
+        raise TcrError(f"the options of choice{options} must differ in more than letter case")
+    if strays := set(synonyms.values()) - set(options):
+        raise TcrError(f"a synonym means {min(strays)!r}, which is not one of {options}")
+    return Kind("choice", options, tuple(synonyms.items()))
+
+
+def check_value(name: str, kind: Kind, value: object) -> None:
+    if not kind.holds(value):
+        raise TcrError(
+            f"{name} is {value!r:.60}, which is not {kind}; give it a kind that fits in SLOTS"
+        )

@@ -1,0 +1,82 @@
+"""A family's error types, and which slot gives which."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.grammar import ANSWER, Grammar
+
+LESS_HOPS = "less_hops"
+MORE_HOPS = "more_hops"
+VARIANT = "variant"
+
+
+@dataclass(frozen=True)
+class ErrorType:
+    number: int
+    name: str
+    description: str
+
+    @property
+    def metric(self) -> str:
+        return f"err_{self.number}_{self.name}"
+
+
+@dataclass(frozen=True)
+class Taxonomy:
+    types: tuple[ErrorType, ...]
+    by_slot: Mapping[str, ErrorType | None]  # None for a slot that is never checked
+
+    def type_of(self, macro: str, slot: str) -> ErrorType | None:
+        return self.by_slot.get(f"{macro}.{slot}", self.by_slot.get(slot))
+
+
+def _read_type(entry: object) -> tuple[ErrorType, list[str]]:
+    fields = {"number": int, "name": str, "description": str, "slots": list}
+    if not isinstance(entry, dict) or entry.keys() != fields.keys():
+        raise TcrError(f"each type needs just number, name, description and slots: {entry!r:.80}")
+    for field, wanted in fields.items():
+        if type(entry[field]) is not wanted:
+            raise TcrError(f"{field} must be of type {wanted.__name__}, not {entry[field]!r:.60}")
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", entry["name"]) or entry["number"] < 1:
+        raise TcrError(f"type {entry['name']!r} needs a snake_case name and a number from 1")
+    if not entry["slots"]:
+        raise TcrError(f"type {entry['name']} lists no slots, so it can never be found")
+    return ErrorType(entry["number"], entry["name"], entry["description"]), entry["slots"]
+
+
+def read_taxonomy(document: object, grammar: Grammar) -> Taxonomy:
+    """Check a parsed YAML file against the template: each slot has exactly one type."""
+    if (
+        not isinstance(document, dict)
+        or not document.keys() <= {"types", "unchecked"}
+        or not isinstance(document.get("types"), list)
+        or not isinstance(document.get("unchecked", []), list)
+    ):
+        raise TcrError("it must hold a list `types`, and may hold a list `unchecked`")
+    entries = [_read_type(entry) for entry in document["types"]]
+    types = tuple(sorted((kind for kind, _ in entries), key=lambda kind: kind.number))
+    if len({t.number for t in types}) < len(types) or len({t.name for t in types}) < len(types):
+        raise TcrError("two types share a number or a name")
+    by_slot: dict[str, ErrorType | None] = {}
+    for kind, slots in [*entries, (None, document.get("unchecked", []))]:
+        for slot in map(str, slots):
+            if slot in by_slot:
+                raise TcrError(f"{slot} is listed twice; write macro.{slot} to tell uses apart")
+            by_slot[slot] = kind
+
+    uses = [(form.name, slot.name) for form in grammar.forms.values() for slot in form.slots]
+    for stage in grammar.stages[:-1]:
+        if len({form.pieces for form in stage.forms}) > 1:
+            uses += [(form.name, VARIANT) for form in stage.forms]
+    known = {LESS_HOPS, MORE_HOPS, *(slot for _, slot in uses), *(".".join(use) for use in uses)}
+    if strays := by_slot.keys() - known:
+        raise TcrError(f"the template has no slot {min(strays)}; remove it, or correct the name")
+    taxonomy = Taxonomy(types, by_slot)
+    for macro, slot in [*uses, ("", LESS_HOPS), ("", MORE_HOPS)]:
+        listed = slot in by_slot or f"{macro}.{slot}" in by_slot
+        required = slot in (LESS_HOPS, MORE_HOPS, VARIANT, ANSWER)
+        if not listed or (required and taxonomy.type_of(macro, slot) is None):
+            raise TcrError(f"no type covers {slot}; add it to the slots of one")
+    return taxonomy
