@@ -8,7 +8,8 @@ _THINK_OPEN = re.compile(r"<think(?:ing)?>|\[THINK\]|<\|begin_of_thought\|>", re
 _THINK_CLOSE = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|end_of_thought\|>", re.I)
 _PROBLEM_HEADING = re.compile(
     r"^[ \t#*]{0,8}(?:(?:new|next|another|example|practice) )?"
-    r"(?:problem|question|exercise|example|q|user|human|python code)(?: ?#?\d{1,3})?\*{0,2}:",
+    r"(?:problem|question|exercise|example|q|user|human|python code)(?: ?#?\d{1,3})?\*{0,2}:"
+    r"|\b(?:try|solve|here is|here's) another (?:problem|example|question|one)\b",
     re.I | re.M,
 )
 _END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end|eot_id|end_of_text)\|>|</s>|<end_of_turn>")
@@ -103,7 +104,7 @@ def candidate_parts(text: str, question: str) -> Iterator[str]:
 
 
 def _after_last_fresh_start(text: str) -> str:
-    return text[max((found.start() for found in _FRESH_START.finditer(text)), default=0) :]
+    return text[max((found.end() for found in _FRESH_START.finditer(text)), default=0) :]
 
 
 def _letters_and_digits(text: str) -> str:

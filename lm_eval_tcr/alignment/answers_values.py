@@ -9,7 +9,7 @@ from lm_eval_tcr.errors import TcrError
 
 _LINK = (
     r"(?:\b(?:is|are|was|be|equals?|equal to|gets?|got|gives?|returns?|yields?|becomes?|forms?"
-    r"|obtain|produces?|makes?|results? in|ha(?:ve|s)|(?:total|value|depth|count) of"
+    r"|obtain|spells?|produces?|makes?|results? in|ha(?:ve|s)|(?:total|value|depth|count) of"
     r"|(?:comes?|up|evaluates|simplifies) to|(?:up|left) with)\b:?|[=:\u2248])"
 )
 _FILLER = (
@@ -24,7 +24,7 @@ class Values(Protocol):
         """The value, if the text is nothing else."""
 
     def within(self, clause: str, announced: bool) -> str | None:
-        """The value that a clause arrives at. `announced`: the clause is known to hold an answer."""
+        """The value that a clause arrives at. `announced`: it is known to hold an answer."""
 
 
 class Integers:
@@ -95,8 +95,8 @@ class Letters:
     _LINKED = re.compile(rf"{_LINK}{_FILLER}(?: (?:the|a)(?: \w{{1,15}})? (?:word|string):?)? ")
     # A word of the question, or one letter of a list, is quoted too.
     _MENTION = re.compile(
-        r"(?:\b(?:of|from|(?<!result )(?<!results )(?<!resulting )in|phrase|words|names?"
-        r"|(?:of|in|from) the word)|[\"'],?(?: and| \+)?|letter(?: of .{1,40})? is) $"
+        r"(?:\b(?:(?:of|from|(?<!result )(?<!results )(?<!resulting )in)(?: the word)?"
+        r"|phrase|words|names?)|[\"'],?(?: and| \+)?|letter(?: of .{1,40})? is) $"
     )
     _ORDINARY = re.compile(
         r"the|a|that|this|it|not|as|correct|right|wrong|incorrect|follows|below|obtained|formed"
@@ -133,7 +133,7 @@ class Choices:
     _NEGATED = re.compile(r"(?:\bnot|n't|\bnever|no longer|rather than|instead of)(?: \w+){0,2} $")
     _EARLIER = re.compile(
         r"\b(?:start\w*|beg[aiu]n\w*|initial\w*|original\w*|from|whether|if)"
-        r"(?: (?!ends?\b|and\b|but\b|to\b)\w+){0,4}:? $"
+        r"(?: (?!ends?\b|and\b|but\b|to\b|up is\b)\w+){0,4}:? $"
     )
 
     def __init__(self, choices: Sequence[str]) -> None:
@@ -155,6 +155,8 @@ class Choices:
         return self._spellings[found[1]]
 
     def within(self, clause: str, announced: bool) -> str | None:
+        if clause.endswith(" or"):
+            return None
         clause = self._either.sub("", clause.replace('"', "").replace(" '", " "))
         affirmed, denied = None, set()
         for mention in self._one.finditer(clause):
