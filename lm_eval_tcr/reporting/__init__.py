@@ -1,0 +1,1 @@
+"""Reading files of responses, scoring them and showing the result. Needs no model."""
