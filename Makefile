@@ -1,0 +1,34 @@
+# Each target sets up .venv first if need be. docs/install.md has the plain pip equivalents.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo test lint setup try-wheel
+
+demo: $(READY)
+	mkdir -p $(DEMO_RUN)
+	$(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --batch_size 8 \
+		--model_args trace=$(DEMO_RUN)/trace.jsonl --output_path $(DEMO_RUN) --log_samples
+	$(BIN)/tcr align $(DEMO_RUN)
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy lm_eval_tcr startup
+
+try-wheel: $(READY)
+	$(BIN)/python .ci/try_install.py wheel
+
+setup: $(READY)
+
+# An editable install copies the start-up hook, so a change to it needs a new install.
+$(READY): pyproject.toml pins.txt startup/lm_eval_tcr.pth startup/_lm_eval_tcr_hook.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint pins.txt --editable ".[dev]"
+	touch $@
