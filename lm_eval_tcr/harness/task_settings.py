@@ -1,0 +1,90 @@
+"""What a user may set on a task: `--metadata` and `--gen_kwargs`, checked."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import SPLITS
+
+MAX_PROBLEMS = 100_000
+BIG_GSM = "big_gsm"
+BIG_GSM_FILE = "big_gsm_file"
+SETTING_NAMES = ("data_seed", "num_problems", "split", BIG_GSM_FILE)
+
+# lm-eval's back ends disagree on which of these they read, but all read the first.
+_BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    is_digits = isinstance(value, str) and re.fullmatch("[0-9]{1,100}", value)
+    is_whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0
+    number = int(value) if is_digits or is_whole else None
+    if number is None or number < lowest or (highest is not None and number > highest):
+        limits = f"{lowest} or more" if highest is None else f"from {lowest} to {highest:,}"
+        raise TcrError(f"{name} is {value!r}; it must be a whole number, {limits}.")
+    return number
+
+
+def refuse_misspelt_settings(metadata: dict[str, Any]) -> None:
+    """Metadata also holds the model's arguments, so only a near miss can be called a mistake."""
+    # "split" is too short to tell a slip from another word.
+    long_names = [name for name in SETTING_NAMES if name != "split"]
+    for key in metadata.keys() - set(SETTING_NAMES):
+        if meant := difflib.get_close_matches(str(key).lower(), long_names, n=1, cutoff=0.85):
+            raise TcrError(f"The metadata has {key!r}, which no task reads. Write {meant[0]}.")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Which of a task's problems to draw."""
+
+    data_seed: int
+    num_problems: int
+    split: str
+
+    @classmethod
+    def from_metadata(cls, metadata: dict[str, Any]) -> "DataSettings":
+        refuse_misspelt_settings(metadata)
+        split = metadata.get("split", "test")
+        if split not in SPLITS:
+            raise TcrError(f"split is {split!r}; it must be one of {', '.join(SPLITS)}.")
+        return cls(
+            whole_number("data_seed", metadata.get("data_seed", 0), 0),
+            whole_number("num_problems", metadata.get("num_problems", 100), 1, MAX_PROBLEMS),
+            split,
+        )
+
+
+def read_generation(asked: Any) -> dict[str, Any]:
+    """One source's generation settings, with its token budget under the name `max_gen_toks`."""
+    if not isinstance(asked, dict):
+        raise TcrError(f"Generation settings must be names with values, not {asked!r}.")
+    settings = {k: v for k, v in asked.items() if v is not None}
+    budgets = {k: whole_number(k, settings.pop(k), 1) for k in _BUDGET_NAMES if k in settings}
+    if len(set(budgets.values())) > 1:
+        raise TcrError(f"The token budget is given twice ({' and '.join(budgets)}). Keep one.")
+    if budgets:
+        settings["max_gen_toks"] = next(iter(budgets.values()))
+    if "do_sample" in settings:
+        if settings["do_sample"] not in (True, False):
+            raise TcrError(f"do_sample is {settings['do_sample']!r}; it must be true or false.")
+        settings["do_sample"] = bool(settings["do_sample"])
+    if "temperature" in settings:
+        temperature = settings["temperature"]
+        if not isinstance(temperature, int | float) or not 0 <= temperature < float("inf"):
+            raise TcrError(f"temperature is {temperature!r}; it must be a number, 0 or more.")
+        settings["temperature"] = float(temperature)
+    return settings
+
+
+def greedy_unless_asked(settings: dict[str, Any]) -> dict[str, Any]:
+    """Say outright whether to sample, since back ends and the response cache guess differently.
+
+    A sampled run's unset temperature stays unset, for `tcr-hf` to take from the model.
+    """
+    if settings.get("do_sample", settings.get("temperature", 0.0) > 0):
+        return settings | {"do_sample": True}
+    return settings | {"do_sample": False, "temperature": 0.0}
