@@ -36,13 +36,14 @@ UNDER_WAY = re.compile(r"\b(?:current(?:ly)?|so far|running (?:total|sum)|partia
 CARRIES_ON = re.compile(
     r"(?:next|then|now(?! you)|second|third|after that|continu\w+|initially|first)\b"
 )
+INSTRUCTS = re.compile(r"\(|(?:add|subtract|multiply|shift|write|carry|take|move|start|update)\b")
 LOOKS_BACK = re.compile(r"\b(?:check|verif|confirm|explanation|explain|here's|here is|breakdown)")
 LEADING_CLAUSE = re.compile(
     r"^(?:\w+, )?(?:since|because|when|if|as|after|given|with|for|at)\b[^,]*, (?![\"'])"
 )
 NEXT_CLAUSE = re.compile(
-    r"; (?!then)|,? (?=(?:which|because|since|for|when|where|while|after|given|if|but|although|out of)\b)"
-    r"|, (?=(?:as|with|not|and (?:the|there|it|this))\b)"
+    r",? (?=(?:which|because|since|for|when|where|while|after|given|if|but|although|out of)\b)"
+    r"|; (?!then)|, (?=(?:as|with|not|and (?:the|there|it|this))\b)"
 )
 ASIDE = re.compile(r" \((?=[^()]*[a-z+*,])[^()]*\)(?! ?[-+*=])")
 CONDITION = re.compile(

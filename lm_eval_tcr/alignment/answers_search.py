@@ -125,7 +125,7 @@ class Search:
         if cues.UNDER_WAY.search(text) and not cues.FINAL.search(text):
             return None
         concludes = bool(cues.CONCLUDES.match(text) or cues.FINAL.search(text))
-        if concludes or self._reports_an_outcome(sentence):
+        if concludes or self._reports_an_outcome(position, sentence):
             announced = concludes and text.endswith((".", "!")) and not text.startswith("finally")
             if value := self._value(self._with_next_line(position, text), announced):
                 # "So the last letter is 'n'" leads up to an answer; it does not outrank one.
@@ -140,26 +140,25 @@ class Search:
             return True
         return sentence.starts_line and bool(cues.CONCLUDES.match(text)) and "finally" not in text
 
-    def _reports_an_outcome(self, sentence: Sentence) -> bool:
+    def _reports_an_outcome(self, position: int, sentence: Sentence) -> bool:
         text = sentence.text
         if self.expression and "=" in text:
             sums = cues.ARITHMETIC.findall(
                 text.partition("=")[0].replace(",", "").replace("x", "*")
             )
             if sums and sums[-1].replace(" ", "") == self.expression:
-                return True
+                return sentence.after_gap or self.sentences[max(position - 1, 0)].label != 1
             if cues.EQUATION.fullmatch(text):
                 return False
         if isinstance(self.values, Letters):
             return bool(cues.OUTCOME.search(text)) or ("+" in text and "=" in text)
-        if cues.CARRIES_ON.match(text):
+        if cues.CARRIES_ON.match(text) or cues.INSTRUCTS.match(text):
             return False
         if cues.ASSERTS.search(text):
             # A reply of one sentence has no steps that its claim could be mistaken for.
             if len(self.sentences) == 1:
                 return True
-            is_last = sentence is self.sentences[-1] and not text.startswith("(")
-            if is_last and isinstance(self.values, Choices):
+            if sentence is self.sentences[-1] and isinstance(self.values, Choices):
                 return sentence.after_gap or (len(self.sentences) == 2 and " now " not in text)
         is_a_sum = "=" in text and "total" not in text
         return bool(cues.OUTCOME.search(text)) and not is_a_sum
