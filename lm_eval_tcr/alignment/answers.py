@@ -18,7 +18,10 @@ from lm_eval_tcr.alignment.answers_values import values_of
 __all__ = ["normalise_answer", "read_answer", "visible_start"]
 
 # How responses begin. "Let" alone is a response that was cut off, not the letters l, e, t.
-_OPENERS = ("Let", "The", "To", "Sure", "Certainly", "Here", "First", "Okay", "We", "Step", "I")
+_OPENERS = (
+    *("Let", "The", "To", "Sure", "Certainly", "Here", "First", "Okay", "We", "Step", "Taking"),
+    *("If", "In", "Can", "Could", "Given", "When", "What", "This", "You", "Please", "Using"),
+)
 
 
 def read_answer(

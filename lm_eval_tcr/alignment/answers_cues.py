@@ -18,7 +18,7 @@ CONCLUDES = re.compile(
     r"|after [^,]{0,40}\b(?:all|each|every|last|final|these))\b"
 )
 FINAL = re.compile(
-    r"\b(?:final(?! (?:letter|character|digit|step|action))|is finally|ends? up|in total"
+    r"\b(?:final(?! (?:letter|character|digit|step|action|\d))|is finally|ends? up|in total"
     r"|in the end|grand total)\b"
 )
 OUTCOME = re.compile(
@@ -54,5 +54,8 @@ EQUATION = re.compile(r"[-+*x/()\d,. ]+(?:=[-+*x/()\d,. ]+)+")
 COUNTED = re.compile(r"(-?[\d,]+) (?!times|plus|minus|x\b|[mb]illion)[a-z][a-z ]*\.?")
 COLUMN = re.compile(r"[-+*x/()\d,.= ]+")
 ARITHMETIC = re.compile(r"(?<!\d)\d+(?: ?[-+*] ?\d+)+")
+# Ends in a number that may be the first operand of a sum still to be written.
+OPEN_ENDED = re.compile(r"(?::|\(|gives us) ?-?\d[\d,]*$")
+LABELLED = re.compile(r"(?:final |grand )?(?:result|total|count|output)(?: [a-z]+){0,4}: ")
 ASSERTS = re.compile(r"\b(?:is|are|equals|lands?|shows?)\b|=")
 DIGITS = re.compile(r"\d+")

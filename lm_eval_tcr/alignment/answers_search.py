@@ -48,6 +48,7 @@ class Search:
         self.expression = max(cues.ARITHMETIC.findall(question), key=len, default="").replace(
             " ", ""
         )
+        self.operands = set(cues.DIGITS.findall(self.expression))
         text = text.replace("\ue000", "")
         for pattern in _ENCLOSED:
             text = pattern.sub(self._mark_enclosed, text)
@@ -124,15 +125,29 @@ class Search:
             )
         if cues.UNDER_WAY.search(text) and not cues.FINAL.search(text):
             return None
+        return self._implied(position, sentence)
+
+    def _implied(self, position: int, sentence: Sentence) -> _Statement | None:
+        """A statement that does not use the word "answer"."""
+        text = sentence.text
+        is_whole = text.endswith((".", "!"))
         concludes = bool(cues.CONCLUDES.match(text) or cues.FINAL.search(text))
-        if concludes or self._reports_an_outcome(position, sentence):
-            announced = concludes and text.endswith((".", "!")) and not text.startswith("finally")
-            if value := self._value(self._with_next_line(position, text), announced):
-                # "So the last letter is 'n'" leads up to an answer; it does not outrank one.
-                concludes &= len(value) > 1 or not isinstance(self.values, Letters)
-                force = _Force.CONCLUSION if concludes else _Force.OUTCOME
-                return _Statement(force, position, value)
-        return None
+        if text.startswith("so") and "=" in text and not (is_whole or sentence.after_gap):
+            concludes = False
+        if not (concludes or self._reports_an_outcome(position, sentence)):
+            return None
+        joined = self._with_next_line(position, text)
+        value = self._value(joined, concludes and is_whole and not text.startswith("finally"))
+        if value is None:
+            return None
+        ends_the_text = position + (joined != text) == len(self.sentences) - 1
+        if ends_the_text and joined[-1].isdigit() and not cues.LABELLED.match(joined):
+            is_an_operand = "=" in joined and value in self.operands
+            if is_an_operand or cues.OPEN_ENDED.search(joined):
+                return None
+        # "So the last letter is 'n'" leads up to an answer; it does not outrank one.
+        concludes &= len(value) > 1 or not isinstance(self.values, Letters)
+        return _Statement(_Force.CONCLUSION if concludes else _Force.OUTCOME, position, value)
 
     def _may_conclude_a_list(self, sentence: Sentence) -> bool:
         text = sentence.text
@@ -215,19 +230,21 @@ class Search:
         if isinstance(self.values, Words):
             is_short = len(value.split()) <= 4 and not re.search(r"\b(?:is|has|let)\b", value)
             return value if last == 0 and is_short else None
+        quotes = sentence.text.count(sentence.text[0]) if sentence.text[0] in "'\"" else 0
         if last == 0:
-            is_cut = sentence.text[0] in "'\"" and sentence.text.count(sentence.text[0]) == 1
-            return None if is_cut else value
+            return None if quotes == 1 else value
         if isinstance(self.values, Letters):
-            is_quoted = sentence.text[0] in "'\"" and sentence.text.count(sentence.text[0]) == 2
-            return value if position and is_quoted and len(value) > 1 else None
+            return value if position and quotes == 2 and len(value) > 1 else None
         if position == 0:
             return value if self.sentences[1].after_gap else None
         before = self.sentences[position - 1].text
         if self._may_be_a_label(position) or before.endswith(":"):
             return None
-        repeats_result = self.values.within(before, False) == value
-        return value if sentence.after_gap or repeats_result else None
+        if self.values.within(before, False) == value:
+            return value if sentence.after_gap or sentence.text.endswith(".") else None
+        # After a plan, or as one of the question's numbers, it starts the next sum.
+        starts_a_sum = cues.NOT_A_CLAIM.match(before) or value in self.operands
+        return value if sentence.after_gap and not starts_a_sum else None
 
     def _may_be_a_label(self, position: int) -> bool:
         """Whether a last line such as "3" could be the start of the next list item."""

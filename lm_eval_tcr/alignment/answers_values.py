@@ -122,7 +122,8 @@ class Letters:
                 return self.alone(last[1] or last[2] or "")
             return self.alone(tail) if announced and clause.endswith(".") else None
         if not tail.startswith(("'", '"')) and (value := self.alone(tail)):
-            return None if self._ORDINARY.fullmatch(value) else value
+            is_whole = announced or tail.endswith((".", "!"))
+            return value if is_whole and not self._ORDINARY.fullmatch(value) else None
         before_link = quotes and links and quotes[-1].end() + 1 == links[-1].start()
         if before_link and re.match(r"the (?:final )?(?:answer|result)", tail):
             return self.alone(quotes[-1][0])

@@ -185,6 +185,11 @@ NO_INTEGER = [
     "1. 17 + 48 = \\boxed{65}\n2. 65 - 25 = 40\n3. 40 +",
     "Adding these together:\n206484\n2753120",
     "Adding these together:\n206484",
+    "I need to add 31 and 58.\n\n31",
+    "3 + 4 = 7\n7",
+    "3 + 4 = 7\nFinally, add 2 to the result:\n7",
+    "3 + 4 = 7\nFinally, add 2 to 7: 7",
+    "31 * 2 = 62\nSo 31 * 20 = 620",
     "The answer is 41. Wait, that's wrong. 17 + 48 = 65, and 65 -",
     STEPS + "Problem:\n1 + 1 = ?\n\nAnswer:\nSo the answer is 2.",
     "<think>The answer is 4.",
@@ -226,6 +231,8 @@ LETTERS = [
     ('Joining them would result in the word "nd".', "nd"),
     ('The letters are "n" and "d".\n"n" + "d" = "nd"', "nd"),
     ("Let", None),
+    ("Could", None),
+    ("Joining the letters gives us", None),
     ("Let us concatenate the last letters one by one.", None),
     ("Therefore, the answer is 'ndd", None),
     ("The last letter of 'garden' is 'n'.", None),
@@ -332,6 +339,7 @@ def test_an_equation_concludes_only_if_it_repeats_the_question():
     assert read_answer(working + "12 \u00d7 34 = 408", "integer", question=question) == "408"
     assert read_answer(working + "112 * 34 = 3808", "integer", question=question) is None
     assert read_answer(working, "integer", question=question) is None
+    assert read_answer("I split it up.\n12 * 34 = 12", "integer", question=question) is None
     assert read_answer("12 * 4 = 48", "integer", question=question) is None
 
 
