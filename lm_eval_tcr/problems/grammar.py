@@ -63,6 +63,11 @@ class Grammar:
     def forms(self) -> dict[str, Form]:
         return {form.name: form for stage in self.stages for form in stage.forms}
 
+    def slots_of(self, macro: str) -> dict[str, Kind]:
+        """The values that a step needs, for its rewordings too."""
+        forms = self.forms[macro], *self.rewordings.get(macro, ())
+        return {slot.name: slot.kind for form in forms for slot in form.slots}
+
     def successors(self, stage: int) -> list[int]:
         """The stages whose step may follow one of `stage`; -1 stands for the start."""
         found = [stage] if stage >= 0 and self.stages[stage].repeats else []
@@ -165,15 +170,10 @@ def read_grammar(template: object, kinds: Mapping[str, Kind]) -> Grammar:
             raise TcrError(
                 f"macro {form.name} ends the solution, so it must print {{{{ answer }}}}"
             )
-    grammar = Grammar(
+    return Grammar(
         stages,
         {
             name: tuple(_read_form(template, other, kinds) for other in others)
             for name, others in rewordings.items()
         },
     )
-    for name, others in grammar.rewordings.items():
-        known = {slot.name for slot in grammar.forms[name].slots}
-        if strays := {slot.name for other in others for slot in other.slots} - known:
-            raise TcrError(f"a rewording of {name} prints {min(strays)}, which {name} lacks")
-    return grammar

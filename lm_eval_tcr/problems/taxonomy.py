@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.grammar import ANSWER, Grammar
@@ -27,6 +28,10 @@ class ErrorType:
 class Taxonomy:
     types: tuple[ErrorType, ...]
     by_slot: Mapping[str, ErrorType | None]  # None for a slot that is never checked
+
+    @cached_property
+    def unchecked(self) -> bool:
+        return None in self.by_slot.values()
 
     def type_of(self, macro: str, slot: str) -> ErrorType | None:
         return self.by_slot.get(f"{macro}.{slot}", self.by_slot.get(slot))
@@ -66,7 +71,7 @@ def read_taxonomy(document: object, grammar: Grammar) -> Taxonomy:
                 raise TcrError(f"{slot} is listed twice; write macro.{slot} to tell uses apart")
             by_slot[slot] = kind
 
-    uses = [(form.name, slot.name) for form in grammar.forms.values() for slot in form.slots]
+    uses = [(macro, slot) for macro in grammar.forms for slot in grammar.slots_of(macro)]
     for stage in grammar.stages[:-1]:
         if len({form.pieces for form in stage.forms}) > 1:
             uses += [(form.name, VARIANT) for form in stage.forms]

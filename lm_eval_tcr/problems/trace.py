@@ -54,7 +54,7 @@ class TracedStep:
 def build_trace(grammar: Grammar, steps: Iterable[Step]) -> tuple[TracedStep, ...]:
     """Place each step, checking it against the template."""
     known = {
-        form.name: (form, index, form.numbered, {slot.name: slot.kind for slot in form.slots})
+        form.name: (form, index, form.numbered, grammar.slots_of(form.name))
         for index, stage in enumerate(grammar.stages)
         for form in stage.forms
     }

@@ -1,0 +1,85 @@
+"""A whole response's first error and final answer."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.answers import read_answer
+from lm_eval_tcr.alignment.conclusions import normalised, template_answers
+from lm_eval_tcr.alignment.reader import Reader
+from lm_eval_tcr.alignment.verdict import FirstError, Status
+from lm_eval_tcr.problems import Problem
+
+_LIST_ITEM = re.compile(r"^[ #*]{0,8}(?:step \d{1,5}|\d{1,5}[.)] |[-*\u2022] )", re.I | re.M)
+_EQUATION = re.compile(r"(?<![\d,])(\d[\d,]{0,40}(?: ?[-+*x] ?\d[\d,]{0,40}){1,1000}) ?= ?-?\d")
+_SENTENCE = re.compile(r"[^\W\d_]{1,30} [^\W\d_]{1,30}[^\n.!?]{0,400}")
+_NOT_REASONING = re.compile(
+    r"\b(?:let'?s|let (?:us|me)|(?:we|i)(?:'ll| will| can| need)|answer|hope|happy to|help"
+    r"|step.by.step|therefore|thus|hence)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    status: Status
+    error: FirstError | None
+    answer: str | None
+    answer_correct: bool
+    has_steps: bool  # False only for an answer that is given with no reasoning at all
+
+
+def _shows_reasoning(question: str, response: str) -> bool:
+    """Whether text outside the template does more than restate the question and answer it."""
+    text = response.translate(lexicon.PLAIN)
+    asked = lexicon.letters_of(question)
+    if len(_LIST_ITEM.findall(text)) > 1:
+        return True
+    for line in text.split("\n"):
+        sums = _EQUATION.finditer(line, 0, 2000) if "=" in line else ()
+        if any(lexicon.letters_of(found[1]) not in asked for found in sums):
+            return True
+        if line.count("=") > 1 and lexicon.letters_of(line) not in asked:
+            return True
+    sentences = {
+        lexicon.letters_of(sentence)
+        for sentence in _SENTENCE.findall(text, 0, 20_000)
+        if not _NOT_REASONING.search(sentence)
+    }
+    own = sum(sentence not in asked for sentence in sentences)
+    # Where no sentence is marked as the answer, one of them is it.
+    return own > (0 if re.search(r"\b(?:therefore|thus|hence)\b", text, re.I) else 1)
+
+
+def _final_answer(problem: Problem, response: str, start: int | None) -> str | None:
+    family = problem.family
+    concluded: list[str] = []
+    if start is not None:
+        text = response.translate(lexicon.PLAIN)
+        # After a recited example, the first conclusion is not this problem's.
+        if not lexicon.NEW_PROBLEM.match(text, lexicon.skip(lexicon.LEAD_GAP, text, start)):
+            concluded += islice(template_answers(problem, text, start), 1)
+    if concluded:
+        return concluded[0]
+    return read_answer(
+        response, family.answer_kind, family.answer_choices, question=problem.question
+    )
+
+
+def align(problem: Problem, response: str) -> Alignment:
+    """Read a response against the solver's trace."""
+    reader = Reader(problem).feed(response)
+    visible = reader._visible
+    verdict = visible.reading.verdict
+    target = normalised(problem, problem.answer)
+    if verdict.status == "correct":
+        answer = target
+    else:
+        start = None if visible.thinking else visible.start
+        answer = verdict.answer or _final_answer(problem, response, start)
+    has_steps = (
+        answer is None or visible.reading.begun or _shows_reasoning(problem.question, response)
+    )
+    correct = answer is not None and answer == target
+    return Alignment(reader.status, reader.error, answer, correct, has_steps)

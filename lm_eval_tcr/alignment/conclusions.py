@@ -1,0 +1,189 @@
+"""Finding the values that a conclusion states, when its words aren't the template's."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
+from lm_eval_tcr.alignment.matching import Filled, State, match_step, read_lead
+from lm_eval_tcr.alignment.patterns import patterns_of
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.grammar import ANSWER
+
+WINDOW = 800  # a conclusion must be stated this soon after the last step, its answer aside
+_MAX_SENTENCES = 12
+_SENTENCE = re.compile(r"(?:[^\n.!?]|[.!?](?![ \n]|\Z))*(?:[.!?]|\n|\Z)")
+_WORD_START = re.compile(r"(?<![^\W_])[^\W_]|-(?=\d)")
+_WORK = re.compile(r"\d[ )]*(?:[-+*x]|\\times)[ (]*-?\d[\d,]*[ )]*= *-?\d")
+_CUE = re.compile(
+    r"\b(?:therefore|thus|hence|so(?! far)|final|answer|conclusion|boxed|after (?:all|going))\b",
+    re.IGNORECASE,
+)
+_NUMBERS = re.compile(f"{lexicon.GROUPED_NUMBER.pattern}|{lexicon.PLAIN_NUMBER.pattern}|[a-z-]+")
+_LETTERS = re.compile(rf"(?<='){lexicon.SPELLED_WORD.pattern}|[^\W_]+")
+_NEW_PROBLEM = re.compile(rf"\n[ #*]{{0,8}}{lexicon.NEW_PROBLEM.pattern}", re.IGNORECASE)
+
+
+class Stated(NamedTuple):
+    slot: str
+    start: int
+    end: int
+    value: str
+    wrong: bool
+
+
+class Conclusion(NamedTuple):
+    stated: list[Stated]
+    direct: bool  # it comes at once, and says that it concludes
+    after_work: bool  # steps in another format come before it
+    end: int
+
+
+def is_work(text: str) -> bool:
+    return _WORK.search(text) is not None
+
+
+@lru_cache(maxsize=256)
+def stated_answer(problem: Problem, text: str) -> str | None:
+    family = problem.family
+    return read_answer(text, family.answer_kind, family.answer_choices, question=problem.question)
+
+
+def normalised(problem: Problem, text: str) -> str | None:
+    return normalise_answer(text, problem.family.answer_kind, problem.family.answer_choices)
+
+
+def answer_in(problem: Problem, filled: Filled, text: str) -> str | None:
+    written = text[filled.value.start : filled.value.end]
+    meant = {lexicon.words_of(k): v for k, v in filled.slot.kind.spellings.items()}
+    return normalised(problem, meant.get(lexicon.words_of(written), written))
+
+
+def _locate(
+    problem: Problem, answer: str, text: str, start: int, end: int
+) -> tuple[int, int] | None:
+    kind = problem.family.answer_kind
+    if kind in ("choice", "text"):
+        stem = answer.removesuffix("s") if kind == "choice" else answer
+        pattern = re.compile(rf"(?<![^\W_]){re.escape(stem)}s?(?![^\W_])", re.IGNORECASE)
+    else:
+        pattern = _NUMBERS if kind == "integer" else _LETTERS
+    found = reversed(list(pattern.finditer(text, start, end)))
+    return next((m.span() for m in found if normalised(problem, m[0]) == answer), None)
+
+
+def _by_clause(problem: Problem, text: str, start: int, end: int) -> list[Stated]:
+    """Values that the template's own words lead up to, anywhere in a sentence."""
+    last = problem.trace[-1]
+    taxonomy = problem.family.taxonomy
+    stated = {}
+    for word in _WORD_START.finditer(text, start, end):
+        for clause in patterns_of(problem.family.grammar).clauses[last.form.name]:
+            match = match_step(clause, text, word.start(), last.values)
+            whole = match.filled and match.filled[-1].element == clause.last_slot
+            if match.state == State.FAILED or not whole or match.end > end:
+                continue
+            for filled in match.filled:
+                name, value = filled.slot.name, filled.value
+                # Any word would fit a slot of words, so those count only before a full stop.
+                vague = filled.slot.kind.name in ("word", "name", "words")
+                if vague and not lexicon.SENTENCE_CLOSE.match(text, value.end):
+                    continue
+                if value.whole and taxonomy.type_of(last.form.name, name):
+                    answer = (name == ANSWER and answer_in(problem, filled, text)) or ""
+                    stated[value.end] = stated.get(value.end) or Stated(
+                        name, value.start, value.end, answer, value.wrong
+                    )
+    return sorted(stated.values(), key=lambda item: item.start)
+
+
+def _in_sentence(problem: Problem, text: str, context: int, start: int, end: int) -> list[Stated]:
+    stated = _by_clause(problem, text, start, end)
+    answer = stated_answer(problem, text[context:end])
+    if answer is None or any(item.value == answer for item in stated):
+        return stated
+    span = _locate(problem, answer, text, context, end)
+    right = normalised(problem, problem.answer) or ""
+    if span and span[1] == len(text) and right != answer and right.startswith(answer):
+        return stated  # cut off on its way to the right answer
+    if span or answer == right:
+        stated.append(Stated(ANSWER, *(span or (start, end)), answer, answer != right))
+    return sorted(stated, key=lambda item: item.start)
+
+
+def _sentences(text: str, at: int, limit: int) -> Iterator[tuple[int, int, bool, bool]]:
+    """Each sentence's span, whether it has a label, and whether it opens a paragraph."""
+    for _ in range(_MAX_SENTENCES):
+        lead = read_lead(text, at)
+        if lead.body >= limit or lexicon.NEW_PROBLEM.match(text, lead.body):
+            return
+        # Markup before the first word, such as a box, may be what marks the answer.
+        start = lead.body if lead.number else max(at, text.rfind("\n", at, lead.body) + 1)
+        sentence = _SENTENCE.match(text, lead.body, limit)
+        end = sentence.end() if sentence else limit
+        if end == limit < len(text):
+            return
+        labelled = lead.number is not None and lead.body < len(text.rstrip())
+        blank_line = text.count("\n", max(at - 1, 0), lead.start) > 1
+        yield start, end, labelled, blank_line
+        at = end
+
+
+def read_conclusion(problem: Problem, text: str, at: int) -> Conclusion:
+    """Read from the end of a step to the end of the first paragraph that states an answer."""
+    limit = min(len(text), at + WINDOW + 2 * len(problem.answer))
+    stated: list[Stated] = []
+    direct = after_work = False
+    context, prose = None, 0
+    for start, end, labelled, blank_line in _sentences(text, at, limit):
+        if any(item.slot == ANSWER for item in stated):
+            direct = direct and not labelled
+            if labelled or blank_line:
+                break
+            if _CUE.search(text, start, end):
+                stated += _in_sentence(problem, text, start, start, end)
+            continue
+        # A heading or a colon leaves its value to the next line.
+        context = start if context is None else context
+        found = _in_sentence(problem, text, context, start, end)
+        stated += found
+        if found:
+            whole = text[context:end]
+            direct = not prose and bool(_CUE.search(whole)) and not is_work(whole)
+        elif is_work(text[start:end]) or (labelled and not _CUE.search(text, start, end)):
+            after_work = True
+        if text[start:end].rstrip().endswith((".", "!", "?")):
+            context, prose = None, prose + 1
+    if not any(item.slot == ANSWER for item in stated):
+        stated = []
+    return Conclusion(stated, direct and not after_work, after_work, limit)
+
+
+def template_answers(problem: Problem, text: str, at: int) -> Iterator[str]:
+    """The answer of each conclusion in the template's words, up to an invented next problem."""
+    if heading := _NEW_PROBLEM.search(text, at):
+        text = text[: heading.start() + 1]
+    patterns = patterns_of(problem.family.grammar).by_stage[-1]
+    starts = [at, *(found.end() for found in lexicon.SENTENCE_BREAK.finditer(text, at))]
+    read_to = 0
+    for start in starts:
+        if start < read_to:
+            continue
+        body = read_to = lexicon.skip(lexicon.LEAD_GAP, text, start)
+        for pattern in patterns:
+            match = match_step(pattern, text, body, {})
+            if match.state == State.FAILED or not match.filled or not match.anchors:
+                continue
+            last = match.filled[-1]
+            is_last = last.element == pattern.last_slot and last.value.whole
+            vague = last.slot.kind.name in ("word", "name", "words") and not (
+                match.reached > last.element + 1 or lexicon.SENTENCE_CLOSE.match(text, match.end)
+            )
+            if is_last and not vague:
+                filled = [f for f in match.filled if f.slot.name == ANSWER]
+                if filled and (answer := answer_in(problem, filled[-1], text)):
+                    read_to = match.end
+                    yield answer
+                    break

@@ -1,0 +1,224 @@
+"""Holding the text at one place against the step that the solver has there."""
+
+from typing import Any
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.conclusions import read_conclusion
+from lm_eval_tcr.alignment.matching import (
+    Filled,
+    Lead,
+    Match,
+    State,
+    is_confirmed,
+    match_step,
+    read_lead,
+)
+from lm_eval_tcr.alignment.patterns import Pattern, patterns_of
+from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.grammar import ANSWER
+from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
+from lm_eval_tcr.problems.trace import TracedStep
+
+_CLOSERS = " \n*_'$.\\])"
+
+
+class Judge:
+    """Each method gives a verdict, the end of a right step, or None for text that isn't one."""
+
+    def __init__(self, problem: Problem, raw: str) -> None:
+        self.problem = problem
+        self.raw = raw
+        self.text = raw.translate(lexicon.PLAIN)
+        self.grammar = problem.family.grammar
+        self.taxonomy = problem.family.taxonomy
+        self.patterns = patterns_of(self.grammar)
+        self.reach = 0
+
+    def verdict(self, status: Status, **details: Any) -> Verdict:
+        return Verdict(status, reach=self.reach, **details)
+
+    def match(
+        self, pattern: Pattern, at: int, step: TracedStep | None, checked: int = 1_000
+    ) -> Match:
+        values = step.values if step else {}
+        if step and self.taxonomy.unchecked:
+            values = {k: v for k, v in values.items() if self.taxonomy.type_of(step.form.name, k)}
+        match = match_step(pattern, self.text, at, values, checked)
+        self.reach = max(self.reach, len(self.text) if match.state == State.OPEN else match.end)
+        return match
+
+    def _error(
+        self, step: TracedStep, slot: str, span: tuple[int, int], expected: object, **details: Any
+    ) -> Verdict:
+        kind = self.taxonomy.type_of(step.form.name, slot)
+        assert kind is not None, "only slots with a type are checked"
+        hop = step.hop if slot != MORE_HOPS else self.problem.hops + 1
+        found = self.raw[span[0] : span[1]]
+        error = FirstError(kind.number, kind.name, hop, *span, str(expected), found)
+        return self.verdict("error", error=error, doomed=True, **details)
+
+    def wrong_value(
+        self, step: TracedStep, match: Match, wrong: Filled, lead: Lead
+    ) -> Verdict | None:
+        value = wrong.value
+        labelled_and_cut = match.state == State.OPEN and lead.number is not None
+        if is_confirmed(match, wrong, self.text) or (labelled_and_cut and not lead.cut):
+            expected = value.expected
+            if isinstance(expected, tuple):
+                expected = wrong.slot.separator.join(map(str, expected))
+            span = value.start, value.end
+            return self._error(step, wrong.slot.name, span, expected, slot=match.slot)
+        if match.state == State.OPEN:
+            doomed = lead.new_line or lead.number is not None or match.anchors > 0
+            return self.verdict("incomplete", doomed=doomed, slot=match.slot)
+        return None
+
+    def step(self, step: TracedStep, lead: Lead) -> Verdict | int | None:
+        """Read the text as `step`, or as another variant of it."""
+        own = self.patterns.by_macro[step.form.name]
+        readings: list[tuple[Match, int | None]] = []
+        for pattern in own:
+            match = self.match(pattern, lead.body, step)
+            if match.is_full and not match.first_wrong and self._ends_line(match.end):
+                return match.end
+            readings.append((match, None))
+        for pattern in self.patterns.rivals[step.form.name]:
+            shared = max(pattern.shared_with(other) for other in own)
+            readings.append((self.match(pattern, lead.body, step, shared), shared))
+        for match, parting in readings:
+            if match.state == State.OPEN and parting is None and not match.first_wrong:
+                return self.verdict("incomplete", slot=match.slot)
+        # The reading that explains the most text; of equals, the right one.
+        match, parting = max(
+            readings, key=lambda r: (r[0].state > 0, r[0].end, not r[0].first_wrong, r[1] is None)
+        )
+        if wrong := match.first_wrong:
+            verdict = self.wrong_value(step, match, wrong, lead)
+            return verdict or (self.verdict("off_template") if match.anchors > 1 else None)
+        if parting is None and match.state == State.COMPLETE:
+            return match.end
+        if parting is not None and (verdict := self._wrong_variant(step, match, parting, lead)):
+            return verdict
+        if any(other.state == State.OPEN for other, _ in readings):
+            return self.verdict("incomplete", doomed=lead.new_line or match.anchors > 0)
+        return None
+
+    def _ends_line(self, at: int) -> bool:
+        line, ended, _ = self.text[at : at + 12].partition("\n")
+        return bool(ended) and not line.strip(_CLOSERS)
+
+    def _wrong_variant(
+        self, step: TracedStep, match: Match, parting: int, lead: Lead
+    ) -> Verdict | None:
+        beyond = match.reached - parting
+        begun = beyond > 0 or any(filled.element >= parting for filled in match.filled)
+        certain = (
+            match.is_full
+            or (match.state == State.OPEN and begun and match.anchors > 0)
+            or (beyond > 3 and any(filled.element >= parting for filled in match.filled))
+        )
+        if not certain:
+            return None
+        # Where one variant only adds to the other, the span takes in the value that they share.
+        own = self.patterns.by_macro[step.form.name][0]
+        parting = min(parting, match.pattern.shared_with(own))
+        if parting and parting in (len(own.elements), len(match.pattern.elements)):
+            parting -= 1
+        start = _start_of(match.pattern, parting, self.text, lead.body, step)
+        gold = step.text.translate(lexicon.PLAIN)
+        gold_start = _start_of(own, parting, gold, _body_of(gold), step)
+        expected = step.text[gold_start:].removesuffix(".")
+        found = self.text[start : match.end]
+        end = match.end + (
+            found.count("(") > found.count(")") and self.text.startswith(")", match.end)
+        )
+        return self._error(step, VARIANT, (start, end), expected, slot=match.slot)
+
+    def _any_of(self, stages: list[int], lead: Lead) -> Match:
+        patterns = [pattern for stage in stages for pattern in self.patterns.by_stage[stage]]
+        return max((self.match(p, lead.body, None) for p in patterns), key=Match.rank)
+
+    def early_end(self, index: int, lead: Lead) -> Verdict | None:
+        """Read the text, where hop `index` is due, as what follows the hops."""
+        step = self.problem.trace[index]
+        after = next(s for s in self.problem.trace[index:] if not self.is_hop(s))
+        match = self._any_of(sorted({after.stage, len(self.grammar.stages) - 1}), lead)
+        stated = any(filled.value.whole for filled in match.filled) and match.anchors > 1
+        if stated or match.is_full or (match.state == State.OPEN and match.anchors > 3):
+            return self._error(step, LESS_HOPS, (lead.body, match.end), step.text)
+        if match.state == State.OPEN:
+            return self.verdict("incomplete", doomed=lead.new_line)
+        return None
+
+    def early_answer(self, index: int, at: int, lead: Lead) -> Verdict | None:
+        step = self.problem.trace[index]
+        conclusion = read_conclusion(self.problem, self.text, at)
+        self.reach = max(self.reach, conclusion.end)
+        if not conclusion.stated or not conclusion.direct:
+            return None
+        span = lead.body, max(lead.body + 1, conclusion.stated[0].end)
+        return self._error(step, LESS_HOPS, span, step.text)
+
+    def extra_hop(self, index: int, lead: Lead) -> Verdict | None:
+        """Read the text, where the hops are over, as one more."""
+        step = self.problem.trace[index]
+        stages = [i for i, stage in enumerate(self.grammar.stages) if stage.is_hop]
+        match = self._any_of(stages[-1:], lead)
+        labelled = lead.number is not None
+        if match.state == State.COMPLETE or (
+            match.filled and match.anchors > (1 if labelled else 4)
+        ):
+            span = lead.body if step.form.numbered else lead.start, match.end
+            return self._error(step, MORE_HOPS, span, step.text, slot=match.slot)
+        if match.state == State.OPEN and labelled:
+            return self.verdict("incomplete", doomed=True, slot=match.slot)
+        return None
+
+    def is_hop(self, step: TracedStep) -> bool:
+        return self.grammar.stages[step.stage].is_hop
+
+    def conclusion(self, lead: Lead) -> Verdict | None:
+        """Read the text as the template's conclusion."""
+        step = self.problem.trace[-1]
+        matches = [self.match(p, lead.body, step) for p in self.patterns.by_stage[-1]]
+        match = max(matches, key=Match.rank)
+        if (wrong := match.first_wrong) and wrong.anchors:
+            verdict = self.wrong_value(step, match, wrong, lead)
+            vague = wrong.slot.kind.name in ("word", "name", "words")
+            return verdict or (None if vague else self.verdict("off_template"))
+        if match.state == State.FAILED or match.first_wrong:
+            return None
+        answers = [filled.value for filled in match.filled if filled.slot.name == ANSWER]
+        if answers and all(filled.value.whole for filled in match.filled):
+            return self.verdict("correct", slot=match.slot)
+        return self.verdict("incomplete", slot=match.slot)
+
+    def reworded_conclusion(self, at: int) -> Verdict:
+        step = self.problem.trace[-1]
+        conclusion = read_conclusion(self.problem, self.text, at)
+        self.reach = max(self.reach, conclusion.end)
+        if conclusion.after_work or (not conclusion.stated and conclusion.end < len(self.text)):
+            return self.verdict("off_template")
+        if not conclusion.stated:
+            return self.verdict("incomplete")
+        answer = [item.value for item in conclusion.stated if item.slot == ANSWER][-1]
+        for item in conclusion.stated:
+            if item.wrong:
+                span = item.start, item.end
+                return self._error(step, item.slot, span, step.values[item.slot], answer=answer)
+        return self.verdict("correct", answer=answer)
+
+
+def _body_of(text: str) -> int:
+    return read_lead(text, 0).body
+
+
+def _start_of(pattern: Pattern, index: int, text: str, body: int, step: TracedStep) -> int:
+    """Where a pattern's element begins, in a text known to match that far."""
+    if not index:
+        return body
+    head = Pattern(pattern.macro, pattern.elements[:index], index)
+    return lexicon.skip(
+        pattern.elements[index].gap, text, match_step(head, text, body, step.values).end
+    )

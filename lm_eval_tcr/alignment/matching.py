@@ -1,0 +1,204 @@
+"""Reading one step against one pattern."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.patterns import Element, Pattern
+from lm_eval_tcr.alignment.values import Value, read_values
+from lm_eval_tcr.problems.grammar import Slot
+
+
+class State(IntEnum):
+    FAILED = 0
+    OPEN = 1  # the text ends inside the step
+    COMPLETE = 2
+
+
+class Filled(NamedTuple):
+    element: int
+    slot: Slot
+    value: Value
+    anchors: int  # the match's count up to and including this value
+
+
+@dataclass(slots=True)
+class Match:
+    pattern: Pattern
+    state: State
+    filled: list[Filled]
+    reached: int  # the elements read in full
+    anchors: int  # those of them that can't match by chance: fixed words, choices, right values
+    end: int
+    slot: str | None = None  # the slot that is open, or opens next
+
+    @property
+    def first_wrong(self) -> Filled | None:
+        for filled in self.filled:
+            if filled.value.wrong:
+                return filled
+        return None
+
+    @property
+    def is_full(self) -> bool:
+        return self.state == State.COMPLETE and self.reached == len(self.pattern.elements)
+
+    def rank(self) -> tuple[int, int, int]:
+        return self.state, self.anchors, -sum(filled.value.wrong for filled in self.filled)
+
+
+class Lead(NamedTuple):
+    """What stands before a step: spacing, markup, and perhaps a label such as "3."."""
+
+    start: int  # of the label, or else of the step
+    body: int
+    number: int | None
+    new_line: bool
+    cut: bool  # the text ends in what may be a label, or before it
+
+
+def read_lead(text: str, at: int) -> Lead:
+    start = lexicon.skip(lexicon.LEAD_GAP, text, at)
+    _, new_line, indent = text[at:start].rpartition("\n")
+    if start == len(text) or lexicon.CUT_MARKUP.match(text, start):
+        return Lead(start, start, None, bool(new_line), True)
+    if "\\" not in indent and "$" not in indent:  # a number that opens a formula is no label
+        if label := lexicon.LABEL.match(text, start):
+            body = lexicon.skip(lexicon.LEAD_GAP, text, label.end())
+            return Lead(start, body, int(label[1] or label[2]), bool(new_line), False)
+        if label := lexicon.CUT_LABEL.match(text, start):
+            return Lead(start, start, int(label[1]) if label[1] else None, bool(new_line), True)
+    return Lead(start, start, None, bool(new_line), False)
+
+
+def _opens_next(element: Element, gap: str) -> bool:
+    """Whether only a space can still come before this slot's value."""
+    marks, written = element.before.rstrip(" "), gap.rstrip(" ")
+    return written.endswith(marks[-2:]) or (bool(written) and gap[-1] == " " == element.before[-1])
+
+
+def match_step(
+    pattern: Pattern, text: str, at: int, expected: Mapping[str, Any], checked: int = 1_000
+) -> Match:
+    """Read from `at`, holding the first `checked` elements against the `expected` values."""
+    return _match(Match(pattern, State.FAILED, [], 0, 0, at), text, expected, checked)
+
+
+def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -> Match:
+    elements, size = match.pattern.elements, len(text)
+    for index in range(match.reached, len(elements)):
+        element = elements[index]
+        key, at = element.key, match.end
+        if index:
+            at = lexicon.skip(element.gap, text, at)
+        if at == size:
+            if isinstance(key, Slot) and (not index or _opens_next(element, text[match.end :])):
+                match.slot = key.name
+            match.state = State.OPEN
+            return match
+        if isinstance(key, str):
+            if word := element.regex.match(text, at):
+                match.end, match.reached = word.end(), index + 1
+                match.anchors += not element.optional
+                continue
+            if size - at < len(key) and key.startswith(text[at:].lower()):
+                match.state = State.OPEN
+                return match
+            if element.optional and not lexicon.CUT_MARKUP.match(text, at):
+                match.reached = index + 1
+                continue
+            return _stop(match, text, at)
+        if text.find("\n", match.end, at) >= 0 and lexicon.NEXT_ITEM.match(text, at):
+            return match
+        wanted = expected.get(key.name) if index < checked else None
+        values = read_values(element, key, text, at, wanted)
+        if size - at < 30 and text[at - 1] == "\\" and lexicon.CUT_MARKUP.match(text, at):
+            values = []
+        if len(values) > 1:
+            return _best_split(match, key, values, text, expected, checked)
+        if not values:
+            return _stop(match, text, at)
+        if not _take(match, key, values[0], text):
+            return match
+    match.state = State.COMPLETE
+    return match
+
+
+def _stop(match: Match, text: str, at: int) -> Match:
+    if lexicon.CUT_MARKUP.match(text, at):
+        match.state = State.OPEN
+    elif match.reached > match.pattern.last_slot:
+        match.state = State.COMPLETE
+    return match
+
+
+def _take(match: Match, slot: Slot, value: Value, text: str) -> bool:
+    """Add a value to the match, and say whether the reading can go on."""
+    index = match.reached
+    match.anchors += bool(slot.kind.choices) or (value.expected is not None and not value.wrong)
+    match.filled.append(Filled(index, slot, value, match.anchors))
+    match.end = value.end
+    if value.open:
+        match.state, match.slot = State.OPEN, slot.name
+        return False
+    if slot.separator and value.wrong:  # the list's own items show that it is one
+        match.state = State.COMPLETE
+        return False
+    if index == match.pattern.last_slot and slot.kind.name == "integer":
+        following = match.pattern.elements[index + 1 : index + 2]
+        if lexicon.GOES_ON.match(text, value.end) and all(str(e.key).isalpha() for e in following):
+            return False
+    match.reached += 1
+    return True
+
+
+def _best_split(
+    match: Match,
+    slot: Slot,
+    values: list[Value],
+    text: str,
+    expected: Mapping[str, Any],
+    checked: int,
+) -> Match:
+    """Try each length of a slot of several words, and keep the one that explains the most."""
+    best = None
+    for value in values:
+        attempt = Match(
+            match.pattern, match.state, [*match.filled], match.reached, match.anchors, match.end
+        )
+        if _take(attempt, slot, value, text):
+            attempt = _match(attempt, text, expected, checked)
+        ends_step = match.reached == match.pattern.last_slot
+        if attempt.is_full and not value.wrong and value.expected is not None:
+            return attempt
+        # At the end of a step nothing else claims the further words.
+        if (
+            best is None
+            or attempt.rank() > best.rank()
+            or (ends_step and attempt.rank() == best.rank())
+        ):
+            best = attempt
+    return best or match
+
+
+def is_confirmed(match: Match, wrong: Filled, text: str) -> bool:
+    """Whether the text around a wrong value shows that it really stands in that slot."""
+    element, value = match.pattern.elements[wrong.element], wrong.value
+    if wrong.slot.kind.name in ("name", "words"):
+        found = f" {text[value.start : value.end].lower()} "
+        if f" {str(value.expected).lower()} " in found:
+            return False  # "Then Daniel", "red apples": the right value, in other words
+    if match.anchors > wrong.anchors:
+        return True
+    closed = lexicon.SENTENCE_CLOSE.match(text, value.end) is not None
+    if wrong.slot.kind.name == "word" and not closed:
+        return text[value.end : value.end + 1] == "'" and not _MORE_LETTERS.match(text, value.end)
+    if match.state != State.FAILED:
+        return wrong.anchors > 0
+    return closed and wrong.anchors > 1 and (element.ends_sentence or bool(element.spellings))
+
+
+_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")

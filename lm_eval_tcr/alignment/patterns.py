@@ -1,0 +1,194 @@
+"""A template's forms, recast as the words and values that a response must show."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.problems.grammar import STEP_NUMBER, Form, Grammar, Slot
+
+_OPTIONAL_WORDS = ("the", "a", "an", "is")
+_TOKEN = re.compile(r"[^\W\d_]+(?:'[^\W\d_]+)?|\d+|\S")
+# The minus of "a - 1" is part of the arithmetic; other dashes are punctuation.
+_MINUS = re.compile(r"[ )]*-(?: ?\d| ?\Z)")
+_STEM = 7
+
+
+@dataclass(frozen=True)
+class Element:
+    """A word, number or operator of the fixed text, or else a slot."""
+
+    key: str | Slot
+    before: str  # the template's punctuation and spacing on either side
+    after: str
+    gap: re.Pattern[str]
+    regex: re.Pattern[str]  # of the fixed text, a slot's choices, or a list's separator
+    optional: bool = False
+    spellings: tuple[tuple[str, str], ...] = ()
+    precedes_number: bool = False
+
+    @property
+    def ends_sentence(self) -> bool:
+        return "." in self.after or "\n" in self.after
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    macro: str  # for a rewording, the step that it stands for
+    elements: tuple[Element, ...]
+    last_slot: int  # fixed words after the last value may be left out
+
+    def shared_with(self, other: "Pattern") -> int:
+        """How many elements the two have in common before they part."""
+        pairs = zip(self.elements, other.elements, strict=False)
+        shorter = min(len(self.elements), len(other.elements))
+        return next((i for i, (a, b) in enumerate(pairs) if a.key != b.key), shorter)
+
+    def same_as(self, other: "Pattern") -> bool:
+        return len(self.elements) == len(other.elements) == self.shared_with(other)
+
+
+def _fixed(token: str) -> str:
+    if token.isdigit():
+        return rf"{token}(?![0-9])"
+    if token in ("=", "is"):
+        return r"=(?!>)|(?:is|equals)(?![^\W_])"
+    if not token[0].isalpha():
+        return re.escape(token)
+    if len(token) > _STEM + 1:  # "concatenated" for "concatenating"
+        return rf"{re.escape(token[:-3])}[^\W\d_]{{0,6}}(?![^\W\d_])"
+    stem = token.removesuffix("s") if len(token) > 3 else token
+    ending = "s?" if len(token) > 3 else ""
+    return re.escape(stem).replace("'", "'?") + rf"{ending}(?![^\W\d_])"
+
+
+def _choices(slot: Slot) -> str:
+    if slot.separator:
+        tokens = [key for key, _ in _split((slot.separator,))[0] if isinstance(key, str)]
+        return " ?".join(map(re.escape, tokens))
+    options = []
+    for spelling in sorted(slot.kind.spellings, key=len, reverse=True):
+        words = [re.escape(word) for word in spelling.translate(lexicon.PLAIN).split()]
+        boundary = r"(?![^\W_])" if spelling[-1].isalnum() else ""
+        options.append("[- *_]{1,5}".join(words).replace("'", "'?") + boundary)
+    return "|".join(options)
+
+
+def _split(pieces: tuple[str | Slot, ...]) -> tuple[list[tuple[str | Slot, str]], str]:
+    """Each token or slot with the gap before it, and the gap at the end."""
+    found: list[tuple[str | Slot, str]] = []
+    gap = ""
+    for piece in pieces:
+        if isinstance(piece, Slot):
+            found.append((piece, gap))
+            gap = ""
+            continue
+        text, at = piece.translate(lexicon.PLAIN), 0
+        while at < len(text):
+            skipped = lexicon.WIDE_GAP if _MINUS.match(text, at) else lexicon.WORD_GAP
+            end = lexicon.skip(skipped, text, at)
+            gap += text[at:end]
+            if token := _TOKEN.match(text, end):
+                found.append((token[0].lower(), gap))
+                gap = ""
+            at = token.end() if token else max(end, at + 1)
+    return found, gap
+
+
+def _is_operator(key: str | Slot | None) -> bool:
+    if isinstance(key, Slot):
+        return bool(key.kind.choices) and not any(c[0].isalnum() for c in key.kind.choices)
+    return key is not None and not key[0].isalnum()
+
+
+def _is_number(key: str | Slot | None) -> bool:
+    return key.kind.name.startswith("integer") if isinstance(key, Slot) else str(key).isdigit()
+
+
+def _gap_before(key: str | Slot, before: str, previous: str | Slot | None) -> re.Pattern[str]:
+    if before.strip() == "*" and _is_number(key) and _is_number(previous):
+        return lexicon.PRODUCT_GAP
+    if isinstance(key, str) and key[0].isalpha():
+        return lexicon.WORD_GAP
+    # Always wide enough for the template's own text.
+    gaps = [lexicon.TIGHT_GAP, lexicon.NEAR_GAP, lexicon.WIDE_GAP, lexicon.WORD_GAP]
+    if not _is_operator(key) and not _is_operator(previous):
+        quoted = isinstance(key, Slot) and key.kind.name == "word" and before.endswith("'")
+        gaps = [lexicon.QUOTE_GAP if quoted else lexicon.NEAR_GAP, *gaps[2:]]
+    return next((gap for gap in gaps if gap.fullmatch(before)), lexicon.WORD_GAP)
+
+
+def compile_form(form: Form, macro: str) -> Pattern:
+    tokens, end = _split(form.pieces)
+    keys = [key.name if isinstance(key, Slot) else f"'{key}" for key, _ in tokens]
+    for label in ([STEP_NUMBER], ["'step", STEP_NUMBER]):  # read apart, as any list's labels are
+        if keys[: len(label)] == label:
+            tokens = tokens[len(label) :]
+    elements = []
+    for index, (key, before) in enumerate(tokens):
+        following, after = tokens[index + 1] if index + 1 < len(tokens) else (None, end)
+        spellings = key.kind.spellings if isinstance(key, Slot) else {}
+        elements.append(
+            Element(
+                key,
+                before,
+                after,
+                _gap_before(key, before, tokens[index - 1][0] if index else None),
+                re.compile(_choices(key) if isinstance(key, Slot) else _fixed(key), re.IGNORECASE),
+                optional=key in _OPTIONAL_WORDS,
+                spellings=tuple(
+                    (lexicon.words_of(written), lexicon.words_of(meant))
+                    for written, meant in spellings.items()
+                ),
+                precedes_number=_is_number(following),
+            )
+        )
+    slots = [index for index, element in enumerate(elements) if isinstance(element.key, Slot)]
+    return Pattern(macro, tuple(elements), slots[-1] if slots else len(elements))
+
+
+def _clauses(pattern: Pattern) -> list[Pattern]:
+    """The few words that lead up to each sentence's values, for a conclusion in other words."""
+    clauses, start, slots = [], 0, []
+    for index, element in enumerate(pattern.elements):
+        if isinstance(element.key, Slot):
+            slots.append(index)
+        if element.ends_sentence or pattern.elements[-1] is element:
+            # A value is tied to the one before it only when little text parts them.
+            tied = [s for i, s in enumerate(slots) if s - slots[0] <= 3 * i]
+            if tied and len(run := pattern.elements[max(start, tied[0] - 3) : tied[-1] + 1]) > 2:
+                clauses.append(Pattern(pattern.macro, run, len(run) - 1))
+            start, slots = index + 1, []
+    return clauses
+
+
+class Patterns:
+    """All of a grammar's patterns."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.by_macro = {
+            name: [compile_form(f, name) for f in (form, *grammar.rewordings.get(name, ()))]
+            for name, form in grammar.forms.items()
+        }
+        self.by_stage = [
+            [pattern for form in stage.forms for pattern in self.by_macro[form.name]]
+            for stage in grammar.stages
+        ]
+        self.rivals = {
+            form.name: [
+                pattern
+                for pattern in patterns
+                if not any(pattern.same_as(own) for own in self.by_macro[form.name])
+            ]
+            for stage, patterns in zip(grammar.stages, self.by_stage, strict=True)
+            for form in stage.forms
+        }
+        self.clauses = {
+            form.name: [c for pattern in self.by_macro[form.name] for c in _clauses(pattern)]
+            for form in grammar.stages[-1].forms
+        }
+
+
+@cache
+def patterns_of(grammar: Grammar) -> Patterns:
+    return Patterns(grammar)

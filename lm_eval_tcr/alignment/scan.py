@@ -1,0 +1,156 @@
+"""Walking a response step by step, from a place that later text can no longer change."""
+
+import re
+from typing import NamedTuple
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.conclusions import is_work, stated_answer
+from lm_eval_tcr.alignment.judge import Judge
+from lm_eval_tcr.alignment.matching import Lead, State, read_lead
+from lm_eval_tcr.alignment.verdict import Verdict
+from lm_eval_tcr.problems import Problem
+
+# A gap, and then what a pattern may look at beyond it.
+MARGIN = 2 * lexicon.LOOKAHEAD
+_PREAMBLE_SENTENCES = 3
+_LONG_SENTENCE = 400
+_REMARK = re.compile(r"[^\n\d=]{1,160}(?=\n|\Z)")
+
+
+class Place(NamedTuple):
+    """How far a response has been found right."""
+
+    at: int = 0
+    due: int = 0  # the index in the trace of the step that comes next
+    begun: bool = False  # a step has been read; until then, any prose is passed over
+    opened: bool = False  # the template's own opening came just before
+    prose: int = 0  # sentences passed over
+    worked: bool = False  # those held reasoning or an answer in some other format
+    listed: bool = False  # and some were numbered
+
+
+def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool]:
+    """The verdict, the place from which to read again when more text comes, and `begun`."""
+    judge = Judge(problem, raw)
+    settled = place
+    while True:
+        outcome = _next_step(judge, place) if place.begun else _first_step(judge, place)
+        if isinstance(outcome, Verdict):
+            return outcome, settled, place.begun or outcome.error is not None
+        place = outcome
+        if max(judge.reach, place.at) + MARGIN < len(raw):
+            settled = place
+
+
+def _next_step(judge: Judge, place: Place) -> Place | Verdict:
+    trace, text = judge.problem.trace, judge.text
+    step, lead = trace[place.due], read_lead(text, place.at)
+    judge.reach = max(judge.reach, lead.body)
+    hops_over = judge.is_hop(trace[place.due - 1]) and not judge.is_hop(step)
+    is_last = step is trace[-1]
+    if lead.cut:
+        # Only a further step would have a number here.
+        extra = hops_over and lead.number is not None and lead.new_line
+        doomed = extra and not step.form.numbered and trace[place.due - 1].form.numbered
+        judge.reach = len(text)
+        return judge.verdict("incomplete", doomed=doomed)
+
+    outcome = judge.conclusion(lead) if is_last else judge.step(step, lead)
+    if isinstance(outcome, int):
+        return Place(outcome, place.due + 1, begun=True)
+    if outcome and outcome.status == "incomplete" and not outcome.doomed:
+        numbered = is_last and hops_over and lead.number is not None and not step.form.numbered
+        return outcome._replace(doomed=numbered and trace[place.due - 1].form.numbered)
+    if outcome and outcome.status in ("correct", "error"):
+        return outcome
+    if hops_over:
+        outcome = judge.extra_hop(place.due, lead) or outcome
+    elif judge.is_hop(step):
+        outcome = judge.early_end(place.due, lead) or outcome
+    if outcome and not (is_last and outcome.status == "incomplete" and lead.number is not None):
+        return outcome
+    if is_last:
+        reworded = judge.reworded_conclusion(place.at)
+        return (
+            outcome if outcome and reworded.status in ("incomplete", "off_template") else reworded
+        )
+    if judge.is_hop(step) and (early := judge.early_answer(place.due, place.at, lead)):
+        return early
+    # A few words at the end of a step's line, with no number in them, change nothing.
+    if not lead.new_line and lead.number is None and (remark := _REMARK.match(text, lead.body)):
+        return place._replace(at=remark.end())
+    return judge.verdict("off_template")
+
+
+def _first_step(judge: Judge, place: Place) -> Place | Verdict:
+    trace, text = judge.problem.trace, judge.text
+    lead = read_lead(text, place.at)
+    judge.reach = max(judge.reach, lead.body)
+    if lead.cut:
+        judge.reach = len(text)
+        return judge.verdict("off_template" if place.worked else "incomplete")
+    if place.worked and lexicon.NEW_PROBLEM.match(text, lead.body):
+        return judge.verdict("off_template")
+    first = int(judge.grammar.has_opening)
+    if first and not place.due and not place.worked and (outcome := _opening(judge, place, lead)):
+        return outcome
+    # After a numbered plan, the steps must start again from 1.
+    if lead.number in (0, 1) or not place.listed:
+        if outcome := _step_in_prose(judge, place, lead, first):
+            return outcome
+        # The step that only restates the starting point may be left out.
+        if not trace[first].hop and not place.listed and judge.is_hop(trace[first + 1]):
+            if outcome := _step_in_prose(judge, place, lead, first + 1):
+                return outcome
+
+    limit = min(len(text), lead.body + _LONG_SENTENCE)
+    ending = lexicon.SENTENCE_BREAK.search(text, lead.body, limit)
+    end = max(ending.start() + (ending[0] != "\n"), lead.body + 1) if ending else limit
+    listed = place.listed or lead.number is not None
+    worked = (
+        place.worked
+        or listed
+        or place.prose >= _PREAMBLE_SENTENCES
+        or is_work(text[lead.body : end])
+        or stated_answer(judge.problem, text[place.at : end]) is not None
+    )
+    return Place(end, place.due, False, False, place.prose + 1, worked, listed)
+
+
+def _opening(judge: Judge, place: Place, lead: Lead) -> Place | Verdict | None:
+    """The opening is free prose, but in the template's own words its values are checked."""
+    step = judge.problem.trace[0]
+    match = judge.match(judge.patterns.by_stage[0][0], lead.body, step)
+    if (wrong := match.first_wrong) and wrong.anchors > 1:
+        return judge.wrong_value(step, match, wrong, lead) or judge.verdict("off_template")
+    if match.state == State.OPEN and (match.anchors or not place.prose):
+        return judge.verdict("incomplete", slot=match.slot)
+    if match.state == State.COMPLETE:
+        return place._replace(at=match.end, due=1, opened=True)
+    return None
+
+
+def _step_in_prose(judge: Judge, place: Place, lead: Lead, index: int) -> Place | Verdict | None:
+    """Prose can look like a step for a while, so a first step must be plain to be judged."""
+    step = judge.problem.trace[index]
+    outcome = judge.step(step, lead)
+    if outcome is None:
+        return None
+    if isinstance(outcome, int):
+        return Place(outcome, index + 1, begun=True)
+    match = max(
+        (judge.match(p, lead.body, step) for p in judge.patterns.by_stage[step.stage]),
+        key=lambda match: match.rank(),
+    )
+    labelled = lead.number is not None
+    expected_here = place.opened and lead.new_line and index == place.due
+    plain = (
+        (labelled and (expected_here or match.anchors > 1))
+        or (expected_here and not step.form.numbered)
+        or (match.is_full and (lead.new_line or not place.prose))
+    )
+    if plain and (outcome.status != "off_template" or labelled):
+        return outcome
+    if match.state == State.OPEN and (labelled or not place.worked) and (match.anchors or labelled):
+        return judge.verdict("incomplete", slot=match.slot)
+    return None

@@ -1,0 +1,186 @@
+"""Reading one slot's value at a place in the text, and holding it against the solver's."""
+
+import re
+from typing import Any, NamedTuple
+
+from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.patterns import Element
+from lm_eval_tcr.problems.grammar import Slot
+from lm_eval_tcr.problems.slots import MAX_WORDS
+
+_CUT_WORD = re.compile(r"['-]?\Z")
+_CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
+_CUT_MINUS = re.compile(r"- ?\Z")
+_CUT_LIST = re.compile(r" {0,3}\Z")
+
+
+class Value(NamedTuple):
+    start: int
+    end: int
+    expected: Any  # None where the value isn't checked
+    wrong: bool  # for a value still open: no continuation can make it right
+    open: bool  # the text ends in it
+    whole: bool = True  # it is a value as it stands, and if it isn't wrong, the right one
+
+
+def _judge(start: int, end: int, found: str, wanted: str, expected: Any, cut: bool) -> Value:
+    if expected is None or found == wanted:
+        return Value(start, end, expected, False, cut)
+    if cut and wanted.startswith(found):
+        return Value(start, end, expected, False, True, whole=False)
+    return Value(start, end, expected, True, cut)
+
+
+def _integer(element: Element, text: str, at: int, expected: Any) -> Value | None:
+    wanted = str(expected)
+    plain = lexicon.PLAIN_NUMBER.match(text, at)
+    if plain is None:
+        if _CUT_MINUS.match(text, at):
+            return _judge(at, at + 1, "-", wanted, expected, True)._replace(whole=False)
+        # "seven lemons"
+        if element.after == " " and (word := lexicon.FIRST_WORD.match(text, at)):
+            spelled, cut = word[0].lower(), word.end() == len(text)
+            options = {n for w, n in lexicon.NUMBER_WORDS.items() if cut and w.startswith(spelled)}
+            if spelled in lexicon.NUMBER_WORDS or wanted in options:
+                number = wanted if wanted in options else lexicon.NUMBER_WORDS[spelled]
+                return _judge(at, word.end(), number, wanted, expected, cut)
+        return None
+    if plain[0].startswith("- ") and not wanted.startswith("-"):
+        return None  # a dash, not a sign
+    end, found = plain.end(), lexicon.number_of(plain[0])
+    if text[end : end + 1] in (",", " ", "\\", "{"):
+        if found != wanted and (cut_short := lexicon.CUT_GROUPED_NUMBER.match(text, at)):
+            head = lexicon.number_of(cut_short[1])
+            if wanted.startswith(head + (cut_short[2] or "")) and wanted != head:
+                if (len(wanted) - len(head)) % 3 == 0:
+                    return Value(at, len(text), expected, False, True, whole=False)
+        if grouped := lexicon.GROUPED_NUMBER.match(text, at):
+            number = lexicon.number_of(grouped[0])
+            # In "[100,200]" the comma parts two values.
+            if wanted.startswith(number) or not (element.precedes_number and found == wanted):
+                end, found = grouped.end(), number
+    return _judge(at, end, found, wanted, expected, end == len(text))
+
+
+def _integers(element: Element, text: str, at: int, expected: Any) -> Value | None:
+    """A list, as its first wrong item if it has one."""
+    start, end, count = at, at, 0
+    wrong: Value | None = None
+    while count < 2000:
+        wanted = expected[count] if expected and count < len(expected) else None
+        if (item := _integer(element, text, at, wanted)) is None:
+            break
+        end, count = item.end, count + 1
+        if item.wrong or (expected and count > len(expected)):
+            wrong = item._replace(wrong=True, expected="" if wanted is None else wanted)
+            break
+        at = lexicon.skip(lexicon.TIGHT_GAP if element.regex.pattern else _COMMA, text, end)
+        if item.open or _CUT_LIST.match(text, end):
+            return Value(start, end, expected, False, True, whole=False)
+        if not (separator := element.regex.match(text, at)) or separator.end() == end:
+            break
+        at = lexicon.skip(lexicon.TIGHT_GAP, text, separator.end())
+        if at == len(text) or _CUT_MINUS.match(text, at):
+            extra = bool(expected) and count == len(expected)
+            return Value(start, len(text), expected, extra, True, whole=False)
+    if wrong or not count:
+        return wrong
+    return Value(start, end, expected, bool(expected) and count < len(expected), False)
+
+
+_COMMA = re.compile(r"(?: ?[,;*] ?)?")
+
+
+def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None:
+    wanted = lexicon.words_of(str(expected))
+    whole = None
+    if found := element.regex.match(text, at):
+        written = lexicon.words_of(found[0])
+        meant = next((m for spelling, m in element.spellings if spelling == written), written)
+        may_grow = found.end() == len(text) and any(
+            spelling.startswith(written) and spelling != written
+            for spelling, _ in element.spellings
+        )
+        whole = Value(at, found.end(), expected, expected is not None and meant != wanted, may_grow)
+    if len(text) - at < lexicon.LOOKAHEAD and (whole is None or whole.wrong):
+        rest = lexicon.words_of(text[at:])
+        options = {m for s, m in element.spellings if s.startswith(rest) and s != rest}
+        if options and (whole is None or wanted in options):
+            wrong = expected is not None and wanted not in options
+            return Value(at, len(text), expected, wrong, True, whole=False)
+    return whole
+
+
+def _word(element: Element, text: str, at: int, expected: Any) -> Value | None:
+    if (found := lexicon.WORD.match(text, at)) is None:
+        return None
+    cut = _CUT_WORD.match(text, found.end()) is not None
+    quoted = text[at - 1 : at] == "'"
+    if quoted and text[found.end() : found.end() + 1] != "'":  # 'n, d, d'
+        if spelled := lexicon.SPELLED_WORD.match(text, at):
+            found, cut = spelled, False
+        elif spelled := lexicon.CUT_SPELLED_WORD.match(text, at):
+            found, cut = spelled, True
+    elif quoted and "'" not in str(expected)[len(found[0]) :][:1]:
+        cut = False
+    letters, wanted = lexicon.letters_of(found[0]), lexicon.letters_of(str(expected))
+    value = _judge(at, found.end(), letters, wanted, expected, cut)
+    if value.wrong and not quoted and element.before.endswith("'"):
+        # These may be the words that lead up to the quoted value.
+        if _LEADS_TO_QUOTE.match(text, at):
+            return Value(at, len(text), expected, False, True, whole=False)
+    return value
+
+
+_LEADS_TO_QUOTE = re.compile(r"(?:the )?[a-z]{0,13}:? ?\*{0,2}\Z", re.IGNORECASE)
+
+
+def _words(slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
+    """Each number of words that the slot might take, the right reading first."""
+    wanted = lexicon.words_of(str(expected))
+    readings = []
+    word = lexicon.FIRST_WORD.match(text, at)
+    while word and len(readings) < MAX_WORDS:
+        found = lexicon.words_of(text[at : word.end()])
+        value = _judge(at, word.end(), found, wanted, expected, word.end() == len(text))
+        if value.wrong and _CUT_WORDS.match(text, word.end()):
+            begun = text[at:].lower().replace("*", "").replace("_", "")
+            if str(expected).translate(lexicon.PLAIN).lower().startswith(begun):
+                value = Value(at, word.end(), expected, False, True, whole=False)
+        readings.append(value)
+        if not (space := lexicon.NEXT_WORD.match(text, word.end())):
+            break
+        # A name runs on only through capitals, or through the words of the right name.
+        goes_on = text[space.end()].isupper() or (wanted.startswith(found) and wanted != found)
+        if slot.kind.name == "name" and not goes_on:
+            break
+        word = lexicon.FIRST_WORD.match(text, space.end())
+    return sorted(readings, key=lambda value: value.wrong) if len(readings) > 1 else readings
+
+
+def _symbols(element: Element, text: str, at: int, expected: Any) -> Value | None:
+    if (found := lexicon.SYMBOLS.match(text, at)) is None:
+        return None
+    wanted, written = str(expected).lower(), found[0].lower().replace("\\", "")
+    end = found.end()
+    if element.after[:1] in (".", ";") and written != wanted and written.endswith(element.after[0]):
+        if not (end == len(text) and wanted.startswith(written)):
+            written, end = written[:-1], end - 1
+    return _judge(at, end, written, wanted, expected, end == len(text))
+
+
+_READERS = {
+    "integer": _integer,
+    "integers": _integers,
+    "choice": _choice,
+    "word": _word,
+    "symbols": _symbols,
+}
+
+
+def read_values(element: Element, slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
+    """The ways to read a slot's value at `at`, the likeliest first."""
+    if (reader := _READERS.get(slot.kind.name)) is None:
+        return _words(slot, text, at, expected)
+    value = reader(element, text, at, expected)
+    return [value] if value else []

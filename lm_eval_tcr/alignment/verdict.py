@@ -1,0 +1,30 @@
+"""What a reading finds."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Status = Literal["correct", "error", "off_template", "incomplete"]
+
+
+@dataclass(frozen=True)
+class FirstError:
+    """The first wrong value. `start` and `end` are a half-open span of the raw response."""
+
+    type: int
+    name: str
+    hop: int
+    start: int
+    end: int
+    expected: str
+    found: str
+
+
+class Verdict(NamedTuple):
+    """The outcome if the text ended here. Its offsets count from the start of the text at hand."""
+
+    status: Status
+    error: FirstError | None = None
+    doomed: bool = False
+    slot: str | None = None
+    answer: str | None = None  # from a conclusion in other words than the template's
+    reach: int = 0  # how far the reading had to look
