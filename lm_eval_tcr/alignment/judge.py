@@ -49,11 +49,11 @@ class Judge:
         return match
 
     def _error(
-        self, step: TracedStep, slot: str, span: tuple[int, int], expected: object, **details: Any
+        self, step: TracedStep, cause: str, span: tuple[int, int], expected: object, **details: Any
     ) -> Verdict:
-        kind = self.taxonomy.type_of(step.form.name, slot)
+        kind = self.taxonomy.type_of(step.form.name, cause)
         assert kind is not None, "only slots with a type are checked"
-        hop = step.hop if slot != MORE_HOPS else self.problem.hops + 1
+        hop = step.hop if cause != MORE_HOPS else self.problem.hops + 1
         found = self.raw[span[0] : span[1]]
         error = FirstError(kind.number, kind.name, hop, *span, str(expected), found)
         return self.verdict("error", error=error, doomed=True, **details)
