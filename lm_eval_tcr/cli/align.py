@@ -1,0 +1,57 @@
+"""`tcr align`: the first error of each response in a file."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lm_eval_tcr.errors import TcrError
+
+_PATH_HELP = (
+    "An lm-eval sample log or --output_path folder; or JSONL, a JSON array or CSV with task, "
+    "question, response and optionally target. - reads standard input."
+)
+
+
+def command(
+    path: Annotated[Path, typer.Argument(help=_PATH_HELP, readable=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON line a response.")] = False,
+    summary: Annotated[bool, typer.Option("--summary", help="Only the counts.")] = False,
+) -> None:
+    """Find the first error in each response, and count the errors by type."""
+    from lm_eval_tcr.reporting.error_view import marked_error, task_summary, type_table
+    from lm_eval_tcr.reporting.records import BadRow
+    from lm_eval_tcr.reporting.responses import read_responses
+    from lm_eval_tcr.reporting.terminal import console, printable
+    from lm_eval_tcr.reporting.verdicts import Tally, judge
+
+    if as_json and summary:
+        raise TcrError("--json prints rows and --summary prints counts; choose one")
+    out = console()
+    tallies: dict[str, Tally] = {}
+    bad_rows = 0
+    for response in read_responses(path):
+        verdict = response if isinstance(response, BadRow) else judge(response)
+        if isinstance(verdict, BadRow):
+            bad_rows += 1
+            print(printable(str(verdict)), file=sys.stderr)
+            continue
+        tallies.setdefault(verdict.task, Tally(verdict.response.task.family)).add(verdict)
+        if as_json:
+            print(json.dumps(verdict.row()))
+        elif verdict.error is not None and not summary:
+            out.print(marked_error(verdict, verdict.error, out.width), soft_wrap=True)
+    for task, tally in () if as_json else tallies.items():
+        out.print(task_summary(task, tally), soft_wrap=True)
+        if table := type_table(tally):
+            out.print(table)
+        out.print()
+    # A closed pipe must show here, where typer ends quietly, and not at interpreter exit.
+    sys.stdout.flush()
+    scored = sum(tally.responses for tally in tallies.values())
+    if bad_rows:
+        raise TcrError(f"{scored} scored, {bad_rows} left out; correct the lines named above")
+    if not scored:
+        raise TcrError(f"{path} has no rows")

@@ -1,0 +1,124 @@
+"""Scores responses that were read from a file, and counts the outcomes by task."""
+
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_eval_tcr.alignment import FirstError, align
+from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
+from lm_eval_tcr.problems import Family, Problem
+from lm_eval_tcr.reporting.records import BadRow
+from lm_eval_tcr.reporting.responses import Response
+
+logger = logging.getLogger(__name__)
+
+KEY_TYPE_PERCENT = 30
+_ERROR_FIELDS = ("type", "name", "hop", "start", "end", "expected", "found")
+# A thousand in much of Europe, and one elsewhere.
+_AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    response: Response
+    task: str
+    status: str
+    answer: str | None
+    target: str
+    answer_correct: bool
+    error: FirstError | None = None
+    answer_only: bool = False  # there was no problem to hold the steps against
+
+    def row(self) -> dict[str, Any]:
+        error = self.error and {name: getattr(self.error, name) for name in _ERROR_FIELDS}
+        return {
+            "status": self.status,
+            "answer": self.answer,
+            "target": self.target,
+            "answer_correct": self.answer_correct,
+            "error": error,
+            "answer_only": self.answer_only,
+            "task": self.task,
+            "id": self.response.id,
+            "repeat": self.response.repeat,
+            "line": self.response.place.line,
+        }
+
+
+def judge(response: Response) -> Verdict | BadRow:
+    family = response.task.family
+    problem = family.read(response.question) if family else None
+    return _judge_answer(response) if problem is None else _judge_steps(response, problem)
+
+
+def _kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
+    return (family.answer_kind, family.answer_choices) if family else ("integer", ())
+
+
+def _judge_steps(response: Response, problem: Problem) -> Verdict:
+    kind = _kind(problem.family)
+    target = normalise_answer(problem.answer, *kind) or problem.answer
+    if response.target is not None and normalise_answer(response.target, *kind) != target:
+        logger.warning(
+            "%s: the target is %.40r, but the question's answer is %.40r, which is used",
+            *(response.place, response.target, target),
+        )
+    task = response.task.name if response.task.hops is None else problem.task
+    if task != response.task.name:
+        logger.warning(
+            "%s: the question has %d hops, so it counts under %s, not %s",
+            *(response.place, problem.hops, task, response.task.name),
+        )
+    found = align(problem, response.text)
+    return Verdict(
+        response, task, found.status, found.answer, target, found.answer_correct, found.error
+    )
+
+
+def _judge_answer(response: Response) -> Verdict | BadRow:
+    name, written = response.task.name, response.target
+    if written is None:
+        cause = "has no solver" if response.task.family is None else "does not word a question so"
+        return BadRow(response.place, f"{name} {cause}; add a target to score the answer alone")
+    kind, choices = _kind(response.task.family)
+    target = normalise_answer(written, kind, choices)
+    if kind == "integer" and (target is None or _AMBIGUOUS_NUMBER.fullmatch(written)):
+        return BadRow(
+            response.place,
+            f"the target {written!r:.40} is not a plain number; write all its digits, as in 1234",
+        )
+    if target is None:
+        wanted = " or ".join(choices) or kind
+        return BadRow(response.place, f"the target {written!r:.40} must be {wanted} for {name}")
+    answer = read_answer(response.text, kind, choices, question=response.question)
+    return Verdict(
+        response, name, "off_template", answer, target, answer == target, answer_only=True
+    )
+
+
+@dataclass
+class Tally:
+    """One task's counts. `statuses` leaves out the responses scored on their answer alone."""
+
+    family: Family | None
+    responses: int = 0
+    right_answers: int = 0
+    answer_only: int = 0
+    statuses: Counter[str] = field(default_factory=Counter)
+    error_types: Counter[int] = field(default_factory=Counter)
+
+    def add(self, verdict: Verdict) -> None:
+        self.responses += 1
+        self.right_answers += verdict.answer_correct
+        if verdict.answer_only:
+            self.answer_only += 1
+        else:
+            self.statuses[verdict.status] += 1
+        if verdict.error is not None:
+            self.error_types[verdict.error.type] += 1
+
+    def is_key(self, error_type: int) -> bool:
+        count = self.error_types[error_type]
+        return count > 0 and 100 * count >= KEY_TYPE_PERCENT * self.error_types.total()
