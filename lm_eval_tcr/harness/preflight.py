@@ -55,10 +55,9 @@ def _our_tasks(spec: Any, index: Mapping[str, Any], seen: set[str]) -> Iterator[
     elif isinstance(spec, str) and spec not in seen:
         seen.add(spec)
         entry = index.get(spec)
-        kind = None if entry is None else entry.kind.name
-        if kind == "TAG":
+        if entry and entry.kind.name == "TAG":
             yield from _our_tasks(list(entry.tags), index, seen)
-        elif kind == "GROUP":
+        elif entry and entry.kind.name == "GROUP":
             yield from _our_tasks(entry.cfg, index, seen)
         elif is_ours(spec) and not (entry and brings_own_data(entry.cfg)):
             yield spec
