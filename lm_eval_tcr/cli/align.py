@@ -50,6 +50,10 @@ def command(
         out.print()
     # A closed pipe must show here, where typer ends quietly, and not at interpreter exit.
     sys.stdout.flush()
+    for task, tally in tallies.items() if as_json else ():
+        if tally.family and tally.answer_only:
+            note = f"{task}: {tally.answer_only} scored on the answer alone (question not readable)"
+            print(note, file=sys.stderr)
     scored = sum(tally.responses for tally in tallies.values())
     if bad_rows:
         raise TcrError(f"{scored} scored, {bad_rows} left out; correct the lines named above")

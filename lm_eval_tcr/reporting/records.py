@@ -104,7 +104,7 @@ def _json_records(path: Path, text: str, position: int) -> Iterator[Record | Bad
         lines = text.count(newline, counted, position)
         place = Place(path, place.line + lines, 1 if lines else place.item + 1)
         counted = position
-        if text.startswith(("#", "//"), position):
+        if text.startswith(("#", "//", "```"), position):
             position = _end_of(_REST_OF_LINE.match(text, position))
             continue
         try:
@@ -182,7 +182,7 @@ def _table_records(
             start, lost = start + 1, lost or place
             continue
         start += reader.line_num
-        if not "".join(cells).strip() or [_name(cell) for cell in cells] == names:
+        if "".join(cells).strip() in ("", "```") or [_name(cell) for cell in cells] == names:
             continue
         needed = width - 1 if names[width - 1] not in columns else width
         if len(cells) >= needed and not "".join(cells[width:]).strip():

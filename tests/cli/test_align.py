@@ -99,7 +99,8 @@ def test_an_unreadable_question_is_scored_on_its_target(align):
         row("The answer is tails.", task="Parity-NL", question="Which?", target="Heads up"),
         row("#### 9007199254740992", task="big_gsm", target=9007199254740993),
     ]
-    _, lines, _ = align(rows, "--json")
+    _, lines, messages = align(rows, "--json")
+    assert "parity_nl: 1 scored on the answer alone" in messages
     assert [(r["answer"], r["target"], r["answer_correct"]) for r in lines] == [
         ("1204", "1204", True),
         ("tails", "heads", False),
