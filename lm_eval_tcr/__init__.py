@@ -1,1 +1,45 @@
-"""Reasoning-hop tasks and Test-time Correction of Reasoning for lm-evaluation-harness."""
+"""Reasoning-hop tasks and Test-time Correction of Reasoning for lm-evaluation-harness.
+
+The names below load on first use, since most of them need torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lm_eval_tcr.corrected_model import CorrectedModel
+    from lm_eval_tcr.decoding.records import Response, Trigger
+    from lm_eval_tcr.decoding.steps import Corrector, DecodingStep, Detector, Vote
+    from lm_eval_tcr.errors import TcrError
+    from lm_eval_tcr.harness import register
+    from lm_eval_tcr.runtime.gates import Gate, Head
+
+__all__ = [
+    "CorrectedModel",
+    "Corrector",
+    "DecodingStep",
+    "Detector",
+    "Gate",
+    "Head",
+    "Response",
+    "TcrError",
+    "Trigger",
+    "Vote",
+    "register",
+]
+
+_HOMES = {
+    "corrected_model": ("CorrectedModel",),
+    "decoding.records": ("Response", "Trigger"),
+    "decoding.steps": ("Corrector", "DecodingStep", "Detector", "Vote"),
+    "errors": ("TcrError",),
+    "harness": ("register",),
+    "runtime.gates": ("Gate", "Head"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

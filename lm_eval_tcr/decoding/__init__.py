@@ -1,0 +1,1 @@
+"""One decoding loop, and the parts that plug into it. No lm-eval."""

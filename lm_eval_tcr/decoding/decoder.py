@@ -1,0 +1,192 @@
+"""Turns settings into parts, checks requests against them, and starts the engine."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lm_eval_tcr.decoding import dola, parts
+from lm_eval_tcr.decoding.engine import Engine, Resources
+from lm_eval_tcr.decoding.guided import TokenGuide
+from lm_eval_tcr.decoding.plugins import load_part, part_digest, part_name
+from lm_eval_tcr.decoding.records import Request, Response
+from lm_eval_tcr.decoding.rounds import Policy
+from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.sampling import Sampling
+from lm_eval_tcr.decoding.settings import DEFAULT_TAU, Settings
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.gates import check_heads
+from lm_eval_tcr.runtime.runner import Work
+from lm_eval_tcr.runtime.verify import verify
+
+logger = logging.getLogger(__name__)
+
+OnProgress = Callable[[int, Row, int], None]
+
+
+class Decoder:
+    def __init__(self, backbone: Backbone, tokenizer: Any, settings: Settings) -> None:
+        self.backbone, self.settings = backbone, settings
+        self.vocabulary = Vocabulary(tokenizer)
+        self.work = Work()
+        self.seed = torch.initial_seed() if settings.seed is None else settings.seed
+        self.tau = DEFAULT_TAU if settings.tau is None else float(settings.tau)
+        heads = settings.heads or ()
+        check_heads(heads, backbone.layer_count, backbone.head_count)
+        if settings.needs_heads and settings.selector is None and len(heads) > 1:
+            logger.warning(
+                "No selector is known for these heads, so they are drawn at random at each "
+                "trigger. Pass selector=ranked to try them in the order given."
+            )
+        shuffled = settings.selector != "ranked"
+        self.selector = parts.Selector(heads, settings.votes, shuffled, self.seed)
+        self._own_parts: dict[str, str] = {}
+        self.detector, self.corrector = self._choose_parts()
+        self.dola_layers = self._dola_layers(settings.dola_layers)
+        with self.evaluating():
+            verify(backbone, self.vocabulary.encode("One, two, three, and then 4.") * 2)
+
+    def description(self) -> dict[str, Any]:
+        """Every setting that bears on the text, with defaults filled in."""
+        settings = self.settings
+        return {
+            "mode": settings.mode,
+            "bundle": settings.bundle,
+            "heads": "+".join(map(str, self.selector.heads)) or None,
+            "selector": "random" if self.selector.shuffled else "ranked",
+            "tau": self.tau,
+            "entropy": settings.entropy,
+            "votes": settings.votes,
+            "combine": settings.combine or "majority",
+            "detector": self.detector and ("gold" if self._is_gold else "entropy"),
+            "corrector": None,
+            "seed": self.seed,
+            "scope": settings.scope,
+            "guided": bool(settings.guided),
+            "dola_layers": list(self.dola_layers) or None,
+        } | self._own_parts
+
+    def policy(self, gen_kwargs: Mapping[str, Any]) -> Policy:
+        given = dict(gen_kwargs)
+        layers = self._dola_layers(given.pop("dola_layers", self.settings.dola_layers))
+        if layers and given.get("repetition_penalty") is None:
+            given["repetition_penalty"] = dola.DEFAULT_PENALTY
+        config = getattr(self.backbone.model, "generation_config", None)
+        return Policy(
+            Sampling.resolve(given, config, self.vocabulary.tokenizer.eos_token_id),
+            self.seed,
+            self.selector,
+            self.detector,
+            self.corrector,
+            self.settings.entropy == "processed",
+            layers,
+        )
+
+    def check(self, requests: Sequence[Request], context_length: int | None = None) -> None:
+        """Refuses what can't be decoded, before any of it is."""
+        limit = context_length or getattr(self.backbone.config, "max_position_embeddings", None)
+        limit = min((n for n in (limit, self.backbone.stable_length) if n), default=None)
+        for request in requests:
+            budget, name = request.max_new_tokens, request.task or "a request"
+            if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
+                raise TcrError(f"max_new_tokens={budget!r} must be a whole number from 1 up.")
+            if not request.tokens:
+                raise TcrError("A prompt is empty, and the model needs at least one token.")
+            if limit and len(request.tokens) + budget > limit:
+                raise TcrError(
+                    f"The prompt of {name} ({len(request.tokens)} tokens) and its response (up to "
+                    f"{budget}) don't fit the model's context of {limit} tokens. Use fewer hops "
+                    "or demonstrations, or a lower max_new_tokens."
+                )
+            if request.task is None and (self._is_gold or self.settings.guided):
+                raise TcrError(
+                    f"{'tcr-gold (detector=gold)' if self._is_gold else 'guided=true'} needs a "
+                    "task with a solution template, such as parity_nl_10, and this one has none. "
+                    "Use mode=tcr without guided."
+                )
+            if self._is_gold:
+                parts.GoldDetector.reader(request)
+
+    def decode(
+        self,
+        requests: Sequence[Request],
+        policy: Policy,
+        batch_size: int,
+        on_progress: OnProgress = lambda *_: None,
+    ) -> Iterator[tuple[int, Response]]:
+        """See `Engine.run`."""
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise TcrError(f"batch_size={batch_size!r} must be a whole number from 1 up.")
+        settings, both = self.settings, (self.detector, self.corrector)
+        stateless = all(part is None or getattr(part, "stateless", False) for part in both)
+        uses_gates = self.corrector is not None and not isinstance(self.corrector, parts.Sham)
+        resources = Resources(
+            batch_size,
+            self.selector.likely_heads if uses_gates else (),
+            settings.branch_memory,
+            drafts=settings.drafts and stateless and not settings.guided,
+            fast_linear=settings.fast_linear and not torch.is_autocast_enabled("cpu"),
+        )
+        guide = self._token_guide if settings.guided else None
+        eos = policy.sampling.eos_token_ids
+        engine = Engine(self.backbone, self.vocabulary, policy, resources, self.work)
+        with self.evaluating():
+            yield from engine.run(
+                requests, lambda request: Row(request, self.vocabulary, eos, guide), on_progress
+            )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout, in an adapter above all, must be off."""
+        with ExitStack() as stack:
+            for module in self.backbone.model.modules():
+                if module.training:
+                    module.training = False
+                    stack.callback(setattr, module, "training", True)
+            stack.enter_context(torch.no_grad())
+            yield
+
+    @property
+    def _is_gold(self) -> bool:
+        return isinstance(self.detector, parts.GoldDetector)
+
+    @cached_property
+    def _token_guide(self) -> TokenGuide:
+        return TokenGuide(self.vocabulary, self.backbone.config.vocab_size)
+
+    def _choose_parts(self) -> tuple[Any, Any]:
+        settings = self.settings
+        if settings.mode in ("base", "dola"):
+            return None, None
+        detector = settings.detector
+        if detector is None:
+            detector = "gold" if settings.mode == "tcr-gold" else "entropy"
+        if detector == "gold":
+            detector = parts.GoldDetector()
+        elif detector == "entropy":
+            detector = parts.EntropyDetector(self.tau)
+        else:
+            detector = self._own_part("detector", detector)
+        if settings.corrector is not None:
+            return detector, self._own_part("corrector", settings.corrector)
+        vote = parts.MajorityVote(self.selector.heads, settings.scope)
+        return detector, {"sham": parts.Sham(), "rr": parts.Resample()}.get(settings.mode, vote)
+
+    def _own_part(self, role: str, given: Any) -> Any:
+        part = load_part(role, given)
+        self._own_parts |= {role: part_name(part), f"{role}_digest": part_digest(part)}
+        return part
+
+    def _dola_layers(self, choice: Any) -> tuple[int, ...]:
+        if self.settings.mode != "dola":
+            if choice is not None:
+                raise TcrError("dola_layers has no effect in this mode. Add mode=dola.")
+            return ()
+        tied = bool(getattr(self.backbone.config, "tie_word_embeddings", False))
+        choice = "low" if choice is None else choice
+        return dola.candidate_layers(choice, self.backbone.layer_count, tied)

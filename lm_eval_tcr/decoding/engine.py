@@ -1,0 +1,170 @@
+"""The loop: keeps the batch full and within memory, and plays rounds until all is written."""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lm_eval_tcr.decoding.drafts import Drafter, History
+from lm_eval_tcr.decoding.records import Request, Response
+from lm_eval_tcr.decoding.rounds import Lane, Policy, Round
+from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.runtime.kernels import LinearKernels
+from lm_eval_tcr.runtime.memory import is_out_of_memory
+from lm_eval_tcr.runtime.runner import Runner, Work
+
+logger = logging.getLogger(__name__)
+
+# The rest is left for activations, logits and other programs.
+CACHE_SHARE_OF_FREE_MEMORY = 0.7
+# Bounds the logits of a round.
+MOST_DRAFTED = 512
+# What a pass and each row in it cost, in tokens fed. The processor's are measured; an
+# accelerator's follow from its ratio of arithmetic to bandwidth.
+CPU_COSTS, ACCELERATOR_COSTS = (14.0, 1.0), (200.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """All that decides the cost, and nothing that decides the text."""
+
+    batch_size: int
+    heads: tuple[Head, ...] = ()
+    branch_bytes: int | None = None
+    drafts: bool = True
+    fast_linear: bool = True
+
+
+class Engine:
+    def __init__(
+        self,
+        backbone: Backbone,
+        vocabulary: Vocabulary,
+        policy: Policy,
+        resources: Resources,
+        work: Work,
+    ) -> None:
+        kernels = LinearKernels(backbone.model) if resources.fast_linear else None
+        self._backbone, self._heads = backbone, resources.heads
+        free = backbone.free_bytes() - (kernels.packed_bytes if kernels else 0)
+        self._memory = int(CACHE_SHARE_OF_FREE_MEMORY * free)
+        layers = {head.layer for head in self._heads}
+        self._runner = Runner(backbone, layers, kernels=kernels, work=work)
+        self._branch_bytes = resources.branch_bytes
+        self._round = Round(self._runner, policy)
+        self._batch_size = resources.batch_size
+        costs = CPU_COSTS if backbone.device.type == "cpu" else ACCELERATOR_COSTS
+        self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
+        self._lanes: dict[Lane, tuple[int, History | None]] = {}
+        self._queue: deque[tuple[int, Request | Row]] = deque()
+
+    def run(
+        self,
+        requests: Sequence[Request],
+        new_row: Callable[[Request], Row],
+        on_progress: Callable[[int, Row, int], None],
+    ) -> Iterator[tuple[int, Response]]:
+        """Yields each request's index and response as soon as it is finished.
+
+        `on_progress` gets the index, the row, and the first of its tokens that is new.
+        """
+        # In this order, prompts that share a prefix are in the batch together.
+        self._queue.extend(sorted(enumerate(requests), key=lambda item: item[1].tokens))
+        while self._queue or self._lanes:
+            self._admit(new_row, on_progress)
+            self._advance(on_progress)
+            for lane in [lane for lane in self._lanes if lane.row.finished]:
+                index, _ = self._lanes.pop(lane)
+                self._runner.close(lane.context)
+                yield index, lane.row.response()
+
+    def _admit(
+        self, new_row: Callable[[Request], Row], on_progress: Callable[[int, Row, int], None]
+    ) -> None:
+        while self._queue and len(self._lanes) < self._batch_size:
+            index, waiting = self._queue[0]
+            request = waiting.request if isinstance(waiting, Row) else waiting
+            capacity = len(request.tokens) + request.max_new_tokens
+            if not self._reserve(capacity):
+                return
+            self._queue.popleft()
+            if isinstance(waiting, Request):
+                waiting = new_row(waiting)
+                on_progress(index, waiting, 0)
+            lane = Lane(waiting, self._runner.open(waiting.all_tokens, capacity), [])
+            history = History(tuple(waiting.all_tokens)) if self._drafter else None
+            self._lanes[lane] = index, history
+
+    def _reserve(self, capacity: int) -> bool:
+        """Whether one more row fits with all its branches; a lone row always does.
+
+        Rebuilding dropped branches round after round would cost more than a smaller batch.
+        """
+        capacities = [capacity, *(lane.context.trunk.capacity for lane in self._lanes)]
+        size, tokens = self._backbone.cache_bytes, sum(capacities)
+        # One more for the last finished row, which stays to lend its prefix.
+        trunks = size(tokens + max(capacities), residuals=len(self._runner.resume_layers))
+        branches = sum(size(tokens, head.layer) for head in self._heads)
+        budget = self._branch_bytes or max(self._memory - trunks, size(max(capacities)))
+        if self._lanes and (branches > budget or trunks + branches > self._memory):
+            return False
+        self._runner.branch_budget = budget
+        return True
+
+    def _advance(self, on_progress: Callable[[int, Row, int], None]) -> None:
+        starts = {lane: len(lane.row.tokens) for lane in self._lanes if not lane.row.finished}
+        if not starts:
+            return
+        for lane in starts:
+            history = self._lanes[lane][1]
+            if self._drafter and history:
+                room = lane.row.request.max_new_tokens - starts[lane] - 1
+                lane.draft = self._drafter.draft(history, min(room, MOST_DRAFTED // len(starts)))
+        if not self._play(list(starts)):
+            self._shrink()
+            return
+        for lane, start in starts.items():
+            index, history = self._lanes[lane]
+            on_progress(index, lane.row, start)
+            if self._drafter and history:
+                self._drafter.learn(history, lane.row.tokens[start:])
+        if self._drafter:
+            fed = sum(len(lane.draft) + 1 for lane in starts)
+            kept = sum(len(lane.row.tokens) - start for lane, start in starts.items())
+            self._drafter.account(len(starts), fed, kept)
+
+    def _play(self, lanes: list[Lane]) -> bool:
+        """False if memory ran out. The failed round's tensors are free once this returns."""
+        try:
+            self._round.play(lanes)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _shrink(self) -> None:
+        """Halves the batch. Rows that leave keep their text, and are read again later."""
+        if len(self._lanes) == 1:
+            if self._runner.pass_tokens <= 16:
+                raise TcrError(
+                    "Out of memory with a batch of one. Lower max_new_tokens or branch_memory, "
+                    "or load the model in a smaller dtype or with parallelize=True."
+                )
+            self._runner.pass_tokens //= 4
+        staying = len(self._lanes) // 2
+        self._batch_size = max(1, staying)
+        logger.warning("Out of memory: going on with a batch of %d.", self._batch_size)
+        for lane in reversed(list(self._lanes)[staying:]):
+            self._queue.appendleft((self._lanes.pop(lane)[0], lane.row))
+            self._runner.close(lane.context, keep_as_donor=False)
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

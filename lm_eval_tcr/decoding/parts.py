@@ -1,0 +1,106 @@
+"""The built-in detectors, correctors and head selectors."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lm_eval_tcr.alignment import Reader
+from lm_eval_tcr.decoding.randomness import keyed_integer
+from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.steps import DecodingStep, Vote
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.runtime.gates import Gate, Head
+
+
+@dataclass(frozen=True)
+class EntropyDetector:
+    tau: float
+    stateless = True
+
+    def fires(self, step: DecodingStep) -> bool:
+        return step.entropy > self.tau
+
+
+class GoldDetector:
+    """Fires when the proposed token would make the first error.
+
+    This is the only part of decoding that runs a solver, and all it passes on is one bit.
+    """
+
+    stateless = True
+
+    def fires(self, step: DecodingStep) -> bool:
+        row = step._row
+        before = row.reading(step.position, Reader, lambda: self.reader(row.request))
+        if before.doomed:
+            return False
+        # Guided text never triggers, so a choice answers for the text that it forces. The end
+        # of the response closes an open value, as a line break does.
+        ends = step.proposed in row.eos_token_ids
+        return before.feed(
+            "\n" if ends else row.text_if_pushed(step.position, step.proposed)
+        ).doomed
+
+    @staticmethod
+    def reader(request: Request) -> Reader:
+        problem = parse_task(request.task or "")[0].read(request.question or "")
+        if problem is None:
+            raise TcrError(f"The gold detector can't read this question as one of {request.task}.")
+        return Reader(problem)
+
+
+class MajorityVote:
+    """The paper's rule: each head is knocked out alone, and a tie goes to the better rank."""
+
+    stateless = True
+
+    def __init__(self, heads: Sequence[Head], scope: str) -> None:
+        self._knockouts = {head: Gate(head, scope=scope) for head in heads}
+
+    def gates(self, step: DecodingStep) -> Sequence[Gate]:
+        return [self._knockouts[head] for head in step.heads]
+
+    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        # Counter lists equal counts in the order in which they first appeared.
+        return Counter(vote.token for vote in votes).most_common(1)[0][0]
+
+
+class Sham:
+    """With no head removed, every vote goes to the intact model's likeliest token."""
+
+    stateless = True
+
+    def gates(self, step: DecodingStep) -> Sequence[Gate]:
+        return []
+
+    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        return step.likeliest
+
+
+class Resample(Sham):
+    """Removing and resampling (the paper's appendix G.4)."""
+
+    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        return step.redrawn
+
+
+@dataclass(frozen=True)
+class Selector:
+    heads: tuple[Head, ...]
+    votes: int
+    shuffled: bool
+    seed: int
+
+    @property
+    def likely_heads(self) -> tuple[Head, ...]:
+        """Those that will be asked, and so need room for a branch."""
+        return self.heads if self.shuffled else self.heads[: self.votes]
+
+    def __call__(self, key: tuple[object, ...]) -> tuple[Head, ...]:
+        if not self.heads:
+            raise TcrError("A part asked for `step.heads`, but none are known. Pass `heads`.")
+        order = list(self.heads)
+        if self.shuffled:
+            order.sort(key=lambda head: keyed_integer("select", self.seed, *key, str(head)))
+        return tuple(order[: self.votes])

@@ -1,0 +1,110 @@
+"""Generation settings, resolved as transformers resolves them."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import MinPLogitsWarper, TopPLogitsWarper
+
+from lm_eval_tcr.errors import TcrError
+
+logger = logging.getLogger(__name__)
+
+# Name: (transformers' default, lowest value, highest value).
+_NUMBERS = {
+    "temperature": (1.0, 0, math.inf),
+    "top_k": (50, -1, math.inf),
+    "top_p": (1.0, 0, 1),
+    "min_p": (0.0, 0, 1),
+    "repetition_penalty": (1.0, 1e-6, math.inf),
+}
+# These would change the text and are not implemented, so only the neutral value is accepted.
+_NEUTRAL: dict[str, Any] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "typical_p": 1,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+} | dict.fromkeys(
+    """no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff top_h
+    bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id
+    forced_eos_token_id exponential_decay_length_penalty penalty_alpha watermarking_config
+    stop_strings token_healing""".split()
+)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    eos_token_ids: tuple[int, ...] = ()
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], config: Any, eos_token_id: int | None) -> "Sampling":
+        """`given` beats the model's generation config. Greedy unless `given` asks otherwise."""
+        given = {name: value for name, value in given.items() if value is not None}
+        _refuse_unsupported(given, config)
+        do_sample = given.get("do_sample", _number("temperature", given.get("temperature", 0)) > 0)
+        if do_sample not in (True, False):
+            raise TcrError(f"do_sample={do_sample!r} is neither true nor false.")
+        if do_sample and given.get("temperature") == 0:
+            logger.warning("do_sample=true with temperature 0: the model's temperature is used.")
+            del given["temperature"]
+        values = {}
+        for name, (default, _, _) in _NUMBERS.items():
+            value = given.get(name, getattr(config, name, None))
+            if do_sample or name == "repetition_penalty":
+                values[name] = _number(name, default if value is None else value)
+        if values.get("temperature") == 0:
+            raise TcrError("The model's temperature is 0. To sample, give a temperature above 0.")
+        eos = given.get("eos_token_id", getattr(config, "eos_token_id", None))
+        ends = {eos_token_id, *(eos if isinstance(eos, list | tuple) else [eos])}
+        eos_token_ids = tuple(sorted(end for end in ends if end is not None))
+        return cls(do_sample=bool(do_sample), eos_token_ids=eos_token_ids, **values)
+
+    def shortlist(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Scores after temperature, top-k, top-p and min-p, and the tokens they belong to."""
+        if 0 < self.top_k < scores.shape[1]:
+            scores, tokens = scores.topk(self.top_k)
+        else:
+            tokens = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        warped: Any = scores / self.temperature
+        unused: Any = None
+        if self.top_p < 1:
+            warped = TopPLogitsWarper(self.top_p)(unused, warped)
+        if self.min_p > 0:
+            warped = MinPLogitsWarper(self.min_p)(unused, warped)
+        return warped, tokens
+
+
+def _number(name: str, value: Any) -> Any:
+    _, lowest, highest = _NUMBERS[name]
+    kinds = int if name == "top_k" else int | float
+    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:
+        kind = "a whole number" if name == "top_k" else "a number"
+        limit = f"from {lowest:g} " + ("up" if highest == math.inf else f"to {highest}")
+        raise TcrError(f"{name}={value!r} must be {kind} {limit}.")
+    return value if name == "top_k" else float(value)
+
+
+def _refuse_unsupported(given: Mapping[str, Any], config: Any) -> None:
+    known = ("do_sample", *_NUMBERS, "eos_token_id")
+    if unknown := sorted(set(given) - {*known, *_NEUTRAL, "use_cache", "pad_token_id"}):
+        raise TcrError(
+            f"The generation setting `{unknown[0]}` is unknown. "
+            f"Choose from: max_new_tokens, until, {', '.join(known)}."
+        )
+    for name, neutral in _NEUTRAL.items():
+        value = given.get(name, getattr(config, name, None))
+        if value and value != neutral:
+            raise TcrError(
+                f"The generation setting {name}={value!r} is not implemented here. Switch it off "
+                f"with {name}={neutral or 0} among the generation settings, or use --model hf."
+            )

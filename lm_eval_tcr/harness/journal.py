@@ -1,0 +1,107 @@
+"""Finished responses, on disk as soon as they exist, so that a killed run can resume.
+
+A journal is a folder for one model and its settings. Each process appends to a file of its own and
+reads them all, so a run may resume with any number of processes.
+"""
+
+import atexit
+import json
+import logging
+import os
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lm_eval_tcr.decoding.records import Response
+from lm_eval_tcr.errors import TcrError
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+# Files of runs that this process has completed. They go at exit, once the results are saved.
+_spent: set[Path] = set()
+
+
+def journal_root(option: Any) -> Path | None:
+    """The folder that the `journal` argument stands for, made and known to be writable."""
+    if option is False:
+        return None
+    is_default = option is None or option is True
+    root = _default_root() if is_default else Path(str(option)).expanduser()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        if not os.access(root, os.W_OK):
+            raise PermissionError(13, "Permission denied")
+    except OSError as error:
+        if not is_default:
+            raise TcrError(f"journal={option} can't be written: {error.strerror}.") from None
+        logger.warning(
+            "A killed run can't resume, since %s is not writable. Pass journal=DIR.", root
+        )
+        return None
+    return root
+
+
+def _default_root() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home) / "lm_eval_tcr" / "journal"
+
+
+class Journal:
+    def __init__(self, root: Path, identity: str) -> None:
+        self.folder = root / identity
+        self._temporary = root == _default_root()
+        self._file = self.folder / f"{uuid.uuid4().hex}.jsonl"
+
+    def read(self) -> dict[str, Response]:
+        return {key: response for path in self._files() for key, response in _entries(path)}
+
+    def add(self, key: str, response: Response) -> None:
+        line = json.dumps({"format": FORMAT, "key": key, "response": response.to_json()})
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._file.open("a", encoding="ascii") as file:
+            file.write(line + "\n")
+
+    def complete(self, keys: set[str]) -> None:
+        """Lets go of the files that hold only these responses; another run's stay."""
+        if self._temporary:
+            for path in self._files():
+                held = {key for key, _ in _entries(path)}
+                if held and held <= keys:
+                    _spent.add(path)
+            self._file = self.folder / f"{uuid.uuid4().hex}.jsonl"
+
+    def _files(self) -> list[Path]:
+        return sorted(set(self.folder.glob("*.jsonl")) - _spent)
+
+
+def _entries(path: Path) -> list[tuple[str, Response]]:
+    entries = []
+    with suppress(FileNotFoundError):
+        for line in path.read_bytes().splitlines():
+            try:
+                entry = json.loads(line)
+                version = entry["format"]
+                if version == FORMAT:
+                    entries.append((entry["key"], Response.from_json(entry["response"])))
+            except (ValueError, KeyError, TypeError):
+                # A kill can cut a line short. That response is written again.
+                continue
+            if version != FORMAT:
+                raise TcrError(
+                    f"The journal {path} has format {version!r}, and this release reads {FORMAT}. "
+                    "Upgrade, or pass another journal=DIR."
+                )
+    return entries
+
+
+@atexit.register
+def _remove_spent() -> None:
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return  # The program died of an exception, perhaps before it saved its results.
+    for path in _spent:
+        with suppress(OSError):
+            path.unlink()
+            path.parent.rmdir()

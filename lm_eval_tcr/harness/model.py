@@ -1,0 +1,229 @@
+"""`--model tcr-hf`: lm-eval's `hf`, with generation handed to this package's decoder."""
+
+import difflib
+import inspect
+import logging
+import os
+import re
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from lm_eval.models.huggingface import HFLM
+
+from lm_eval_tcr.corrected_model import CorrectedModel
+from lm_eval_tcr.decoding.plugins import check_parts
+from lm_eval_tcr.decoding.randomness import digest
+from lm_eval_tcr.decoding.records import Response
+from lm_eval_tcr.decoding.settings import Settings, unknown_argument
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.harness import response_cache
+from lm_eval_tcr.harness.journal import Journal, journal_root
+from lm_eval_tcr.harness.ledger import Entry, Ledger
+from lm_eval_tcr.harness.placement import existing_device, usable_dtype
+from lm_eval_tcr.harness.progress import Progress
+from lm_eval_tcr.harness.requests import Job, make_jobs, scored_text
+from lm_eval_tcr.runtime.fingerprint import weights_digest
+from lm_eval_tcr.runtime.gates import check_heads
+from lm_eval_tcr.training.bundles import choose_bundle
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OWN_ARGUMENTS = [*Settings.names(), "trace", "journal"]
+_HF_ARGUMENTS = list(inspect.signature(HFLM.__init__).parameters)
+
+
+class TcrLM(HFLM):
+    """Takes all that `hf` takes, the fields of `Settings`, `trace` and `journal`."""
+
+    def __init__(
+        self,
+        pretrained: Any = DEFAULT_MODEL,
+        *,
+        trace: Any = None,
+        journal: Any = None,
+        device: str | None = None,
+        dtype: Any = None,
+        **arguments: Any,
+    ) -> None:
+        own = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
+        self._settings = Settings(**own)
+        _refuse_bad_arguments(arguments)
+        check_parts(self._settings)
+        self._ledger, self._journal_root = Ledger(trace), journal_root(journal)
+        self._unshared: list[Job] = []
+        self._entries: list[Entry] = []
+        self._generation: list[dict[str, Any]] = []
+        self._noticed_loglikelihood = False
+        if isinstance(pretrained, os.PathLike):
+            pretrained = os.fspath(pretrained)
+        if isinstance(pretrained, str):
+            fine_tuned = bool(arguments.get("peft") or arguments.get("delta"))
+            self._bundle = choose_bundle(self._settings, pretrained, fine_tuned)
+            device = existing_device(device)
+            dtype = usable_dtype(dtype, device)
+        self._load(pretrained, device=device, dtype=dtype, **arguments)
+        with self._precision():
+            self.corrected = CorrectedModel(self.model, self.tokenizer, **own)
+        self._decoder = self.corrected._decoder
+        if self._settings.guided:
+            logger.warning("guided=true is not the paper's protocol. Label these results.")
+
+    def _load(self, pretrained: Any, **arguments: Any) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and arguments["device"] == "cpu":
+            # Without this, accelerate leaves processes on processors unaware of each other.
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+        try:
+            super().__init__(pretrained, **arguments)
+        except TypeError as error:
+            found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if found and found[1] in arguments:
+                raise unknown_argument(found[1], [*_OWN_ARGUMENTS, *_HF_ARGUMENTS]) from None
+            raise
+        if hasattr(self, "accelerator"):
+            # `hf` does this only where it sees several GPUs, and with the rank within one machine.
+            self._rank = self.accelerator.process_index
+            self._world_size = self.accelerator.num_processes
+
+    def _get_config(self, *args: Any, **kwargs: Any) -> None:
+        """The last moment before the weights are fetched."""
+        super()._get_config(*args, **kwargs)
+        config = self._config.get_text_config()
+        shape = [getattr(config, name, 0) for name in ("num_hidden_layers", "num_attention_heads")]
+        if all(shape):
+            check_heads(self._settings.heads or (), *shape)
+            if self._bundle:
+                self._bundle.check_shape(*shape)
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        jobs = make_jobs(self, self._decoder, requests)
+        distinct = list({id(job): job for job in jobs}.values())
+        self._decoder.check([job.request for job in distinct], self.max_length)
+        responses = self._respond(distinct, disable_tqdm or self.rank != 0)
+        self._unshared += distinct
+        self._entries += [job.entry(responses[job.key]) for job in distinct]
+        if self.world_size == 1:
+            self._record()
+        return [scored_text(self, job, responses[job.key]) for job in jobs]
+
+    def _respond(self, jobs: list[Job], quiet: bool) -> dict[str, Response]:
+        journal = self._journal
+        responses = journal.read() if journal else {}
+        todo = {job.key: job for job in jobs if job.key not in responses}
+        done = sum(job.key in responses for job in jobs)
+        if journal and done:
+            logger.warning(
+                "Resuming: %d of %d responses are in %s.", done, len(jobs), journal.folder
+            )
+        auto = self.batch_size == "auto"
+        batch_size = (self.max_batch_size or 64) if auto else self.batch_size
+        if batch_size == 1 and len(todo) > 8 and not quiet:
+            logger.warning("The batch size is 1. --batch_size auto gives the same text sooner.")
+        groups: dict[object, list[Job]] = {}
+        for job in todo.values():
+            groups.setdefault((job.policy.sampling, job.policy.dola_layers), []).append(job)
+        with Progress(done + len(todo), done, quiet) as progress, self._precision():
+            for group in groups.values():
+                requests = [job.request for job in group]
+                finished = self._decoder.decode(
+                    requests, group[0].policy, batch_size, progress.written
+                )
+                for index, response in finished:
+                    responses[group[index].key] = response
+                    if journal:
+                        journal.add(group[index].key, response)
+                    progress.update()
+        return responses
+
+    def barrier(self) -> None:
+        """Unlike `generate_until`, every rank gets here, even one whose share was all cached."""
+        for job in self._unshared:
+            del job.instance.resps[job.instance.repeats :]  # Those of the padding.
+        self._record()
+        super().barrier()
+
+    def _record(self) -> None:
+        policies = [job.policy for job in self._unshared]
+        generation = [asdict(p.sampling) | {"dola_layers": list(p.dola_layers)} for p in policies]
+        shares: list[Any] = [(self._entries, generation)]
+        if self.world_size > 1:
+            mine, shares = shares[0], [None] * self.world_size
+            torch.distributed.all_gather_object(shares, mine)
+        self._unshared, self._entries = [], []
+        entries = [entry for share, _ in shares for entry in share]
+        for settings in (settings for _, share in shares for settings in share):
+            if settings not in self._generation:
+                self._generation.append(settings)
+        if entries and self.rank == 0:
+            self._ledger.add(entries, digest(self._identity))
+        if entries and self._journal:
+            self._journal.complete({entry.key for entry in entries})
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+        self._notice_loglikelihood()
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+        self._notice_loglikelihood()
+        return super().loglikelihood_rolling(requests, disable_tqdm)
+
+    def _notice_loglikelihood(self) -> None:
+        if not self._noticed_loglikelihood:
+            logger.warning("Log-likelihood tasks are not corrected: they score as with --model hf.")
+        self._noticed_loglikelihood = True
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        database = cache_hook.dbdict
+        if database is not None and response_cache.claim(database, self._identity):
+            logger.warning("config.tcr does not count the responses that use_cache serves.")
+            self._ledger.keep_earlier_trace(digest(self._identity))
+        super().set_cache_hook(cache_hook)
+
+    def get_model_info(self) -> dict[str, Any]:
+        about = {
+            "version": version("lm_eval_tcr"),
+            "pretrained": self.model.name_or_path,
+            "device": str(self.device),
+            "generation": sorted(self._generation, key=repr),
+        }
+        tcr = self.corrected.settings | about | self._ledger.counts()
+        return super().get_model_info() | {"tcr": tcr}
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """All that a stored response depends on, apart from its request."""
+        configs = (self.model.config.to_dict(), self.model.generation_config.to_dict())
+        incidental = ("_name_or_path", "transformers_version")
+        return self.corrected.settings | {
+            "version": version("lm_eval_tcr"),
+            "weights": weights_digest(self.model),
+            "config": digest(
+                [{k: v for k, v in c.items() if k not in incidental} for c in configs]
+            ),
+            "tokenizer": digest(sorted(self.tokenizer.get_vocab().items()), self.add_bos_token),
+            "think_end_token": self.think_end_token,
+            "max_length": self.max_length,
+            "precision": str((self.mixed_precision_dtype, self.softmax_dtype)),
+        }
+
+    @cached_property
+    def _journal(self) -> Journal | None:
+        return self._journal_root and Journal(self._journal_root, digest(self._identity))
+
+    def _precision(self) -> Any:
+        dtype = self.mixed_precision_dtype
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+
+def _refuse_bad_arguments(arguments: dict[str, Any]) -> None:
+    """Catches misspellings of ours. `hf` hands what it doesn't know to transformers."""
+    for name in arguments:
+        if name not in _HF_ARGUMENTS and difflib.get_close_matches(
+            name, _OWN_ARGUMENTS, cutoff=0.8
+        ):
+            raise unknown_argument(name, _OWN_ARGUMENTS)
+    if arguments.get("tp_plan") is not None:
+        raise TcrError("tp_plan splits the heads that a gate must see. Use parallelize=True.")

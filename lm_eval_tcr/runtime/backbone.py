@@ -1,0 +1,203 @@
+"""A causal language model's own modules, driven layer by layer."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.attention import IMPLEMENTATION, Packing
+from lm_eval_tcr.runtime.caches import Span
+from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
+from lm_eval_tcr.runtime.memory import free_bytes
+
+
+def unsupported(model: Any, reason: str) -> TcrError:
+    return TcrError(
+        f"The heads of this architecture ({type(model).__name__}) can't be gated: {reason}. "
+        "Use a Llama-style decoder (Llama, Qwen2, Qwen3, Gemma-2, Phi-3), or --model hf."
+    )
+
+
+class Backbone:
+    """All that depends on how transformers lays a model out."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        try:
+            decoder = inner.get_decoder()
+            self.config = decoder.config
+            self._layers = list(decoder.layers[: self.config.num_hidden_layers])
+            self._projections = [layer.self_attn.o_proj for layer in self._layers]
+            self._embed, self._norm = decoder.embed_tokens, decoder.norm
+            self._rotary, self._unembed = decoder.rotary_emb, inner.get_output_embeddings()
+            self.head_dim: int = self._layers[0].self_attn.head_dim
+        except AttributeError as error:
+            raise unsupported(inner, f"it has no `{error.name}` in the usual place") from None
+        self.layer_count = len(self._layers)
+        self.head_count: int = self.config.num_attention_heads
+        self.device: torch.device = model.device
+        self.padded_attention = self.device.type != "cpu"
+        types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
+        if strange := set(types) - {"full_attention", "sliding_attention"}:
+            raise unsupported(inner, f"it has layers of type {min(strange)}")
+        for adapter in getattr(model, "peft_config", {}).values():
+            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+                raise unsupported(inner, "its adapter acts on the prompt, not on the weights")
+        by_type = "layer_type" in inspect.signature(self._rotary.forward).parameters
+        self._rotary_arguments = [(kind,) if by_type else () for kind in types]
+
+    @property
+    def stable_length(self) -> int | None:
+        """Past this length the rotary frequencies change, which would outdate every cache."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic":
+            return int(self.config.max_position_embeddings)
+        return None
+
+    def cache_bytes(self, tokens: int, first_layer: int = 0, residuals: int = 0) -> int:
+        key_heads = getattr(self.config, "num_key_value_heads", None) or self.head_count
+        numbers = 2 * key_heads * self.head_dim * (self.layer_count - first_layer)
+        numbers += residuals * self.config.hidden_size
+        return tokens * numbers * self.model.dtype.itemsize
+
+    def free_bytes(self) -> int:
+        """Room for caches, which are spread over devices as the layers are."""
+        homes = (next(layer.parameters()).device for layer in self._layers)
+        counts = Counter(self.device if home.type == "meta" else home for home in homes)
+        return min(free_bytes(home) * self.layer_count // count for home, count in counts.items())
+
+    def check_gate(self, gate: Gate) -> None:
+        check_heads(gate.heads, self.layer_count, self.head_count)
+        if gate.offset is not None and len(gate.offset) != len(gate.heads) * self.head_dim:
+            raise TcrError(
+                f"The offset of gate {gate} has {len(gate.offset)} numbers. "
+                f"It needs {self.head_dim} for each head."
+            )
+
+    def run(
+        self, spans: list[Span], resume_layers: frozenset[int], taps: tuple[int, ...] = ()
+    ) -> torch.Tensor:
+        """One pass over spans sorted by first layer, each of which joins at that layer.
+
+        Returns [outputs, taps + 1, hidden]: the residual entering each tapped layer, then the
+        normalised final state. Intact spans save their residuals at `resume_layers`.
+        """
+        positions = self._tensor([[p for span in spans for p in range(span.start, span.stop)]])
+        wanted, offset = [], 0
+        for span in spans:
+            wanted += [offset + position - span.start for position in span.outputs]
+            offset += len(span)
+        picks = self._tensor(wanted)
+        parts: list[torch.Tensor] = []
+        tapped, joined = {}, 0
+        with self._packed_attention():
+            for index in range(spans[0].first_layer, self.layer_count):
+                if joining := [span for span in spans[joined:] if span.first_layer == index]:
+                    parts.append(self._inputs(joining, index))
+                    parts = [torch.cat([part.to(parts[-1].device) for part in parts], dim=1)]
+                    joined += len(joining)
+                    packing = Packing(spans[:joined], self.padded_attention)
+                    position_ids = positions[:, : packing.bounds[-1]]
+                    angles = {
+                        arguments: self._rotary(parts[0], position_ids, *arguments)
+                        for arguments in set(self._rotary_arguments)
+                    }
+                hidden = parts[0]
+                if index in resume_layers:
+                    _save_residuals(packing, index, hidden[0])
+                if index in taps:
+                    tapped[index] = hidden[0, picks.to(hidden.device)]
+                with self._gated(index, packing):
+                    parts[0] = self._layers[index](
+                        hidden,
+                        attention_mask=None,
+                        position_ids=position_ids,
+                        position_embeddings=angles[self._rotary_arguments[index]],
+                        tcr_packing=packing,
+                    )
+        final = self._norm(parts[0][0, picks.to(parts[0].device)])
+        return torch.stack([*(tapped[index].to(final) for index in taps), final], dim=1)
+
+    def unembed(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._unembed(hidden).to(self.device)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = self.unembed(hidden)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits.float()
+
+    @torch.no_grad()
+    def head_outputs(self, head: Head, tokens: list[int]) -> torch.Tensor:
+        """What the gate of `head` would act on: [tokens, head_dim]."""
+        check_heads([head], self.layer_count, self.head_count)
+        seen: list[torch.Tensor] = []
+        with self._hooked(head.layer, lambda _, inputs: seen.append(inputs[0])):
+            self.model(input_ids=self._tensor([tokens]), use_cache=False)
+        return seen[0][0].unflatten(-1, (-1, self.head_dim))[:, head.head].clone()
+
+    def _tensor(self, values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def _inputs(self, spans: list[Span], layer: int) -> torch.Tensor:
+        if layer == 0:
+            tokens = [t for span in spans for t in span.context.tokens[span.start : span.stop]]
+            return self._embed(self._tensor([tokens]))
+        return torch.cat([s.context.trunk.residuals[layer][s.start : s.stop] for s in spans])[None]
+
+    @contextmanager
+    def _packed_attention(self) -> Iterator[None]:
+        usual = self.config._attn_implementation
+        self.config._attn_implementation = IMPLEMENTATION
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = usual
+
+    @contextmanager
+    def _hooked(self, layer: int, hook: Callable[..., Any] | None) -> Iterator[None]:
+        handle = self._projections[layer].register_forward_pre_hook(hook) if hook else None
+        try:
+            yield
+        finally:
+            if handle:
+                handle.remove()
+
+    def _gated(self, layer: int, packing: Packing) -> Any:
+        edits = [
+            (slice(begin, begin + len(span)), span.gate, number)
+            for span, begin in zip(packing.spans, packing.bounds, strict=False)
+            if span.gate is not None
+            for number, head in enumerate(span.gate.heads)
+            if head.layer == layer
+        ]
+        return self._hooked(layer, partial(self._apply_gates, edits) if edits else None)
+
+    def _apply_gates(
+        self, edits: list[tuple[slice, Gate, int]], _: Any, inputs: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...]:
+        heads = inputs[0].unflatten(-1, (-1, self.head_dim)).clone()
+        offsets: dict[Gate, torch.Tensor] = {}
+        for tokens, gate, number in edits:
+            output = heads[0, tokens, gate.heads[number].head].mul_(gate.scale)
+            if gate.offset is not None:
+                if gate not in offsets:
+                    offsets[gate] = heads.new_tensor(gate.offset).view(-1, self.head_dim)
+                output.add_(offsets[gate][number])
+        return (heads.flatten(-2), *inputs[1:])
+
+
+def _save_residuals(packing: Packing, layer: int, hidden: torch.Tensor) -> None:
+    for span, begin in zip(packing.spans, packing.bounds, strict=False):
+        if span.gate is None:
+            trunk = span.context.trunk
+            stored = trunk.reserve(trunk.residuals, layer, hidden)
+            stored[span.start : span.stop] = hidden[begin : begin + len(span)]

@@ -1,0 +1,94 @@
+"""What is kept of one text between forward passes."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from lm_eval_tcr.runtime.gates import Gate
+
+
+@dataclass(eq=False)
+class Cache:
+    """Keys and values of layers `first_layer` and up, for the first `length` tokens.
+
+    Nothing is evicted at a sliding window, so rolling back is just lowering `length`. Each tensor
+    is allocated once, on first use, where its layer lives.
+    """
+
+    capacity: int
+    first_layer: int = 0
+    length: int = 0
+    keys_values: dict[int, torch.Tensor] = field(default_factory=dict)
+    # The residual stream as it enters the layers from which branches resume.
+    residuals: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def reserve(
+        self, store: dict[int, torch.Tensor], layer: int, like: torch.Tensor
+    ) -> torch.Tensor:
+        """The layer's tensor in `store`; tokens run along its first dimension."""
+        if layer not in store:
+            store[layer] = like.new_empty((self.capacity, *like.shape[1:]))
+        return store[layer]
+
+    def copy_prefix(self, donor: "Cache", length: int) -> None:
+        for mine, theirs in (
+            (self.keys_values, donor.keys_values),
+            (self.residuals, donor.residuals),
+        ):
+            for layer, tensor in theirs.items():
+                self.reserve(mine, layer, tensor)[:length] = tensor[:length]
+        self.length = length
+
+
+class Context:
+    """A text, the intact model's cache of it, and a lagging cache for each gate that was asked."""
+
+    def __init__(self, tokens: list[int], capacity: int) -> None:
+        self.tokens = list(tokens)
+        self.trunk = Cache(capacity)
+        self.branches: dict[Gate, Cache] = {}
+
+    def cache_of(self, gate: Gate | None) -> Cache | None:
+        return self.trunk if gate is None else self.branches.get(gate)
+
+    def release(self) -> None:
+        """Frees the caches now, whoever still refers to this context."""
+        self.trunk = Cache(self.trunk.capacity)
+
+    def rewrite(self, tokens: list[int]) -> None:
+        """Make this the context of `tokens`, keeping what the caches hold of the common prefix."""
+        kept = common_length(self.tokens, tokens)
+        self.tokens = list(tokens)
+        for cache in (self.trunk, *self.branches.values()):
+            cache.length = min(cache.length, kept)
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """Bisects, since comparing slices is far quicker than a Python loop over tokens."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@dataclass(eq=False)
+class Span:
+    """Positions `start` to `stop` of one context, as one forward pass computes them.
+
+    A span with no cache of its own reads the trunk's earlier positions and leaves no trace.
+    """
+
+    context: Context
+    gate: Gate | None
+    cache: Cache | None
+    first_layer: int
+    start: int
+    stop: int
+    outputs: list[int]
+
+    def __len__(self) -> int:
+        return self.stop - self.start

@@ -1,0 +1,99 @@
+"""The fastest float32 linear kernel on this processor, found by timing real calls."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+
+from lm_eval_tcr.runtime.memory import free_bytes
+
+TRIALS = 3
+Kernel = Callable[[torch.nn.Linear, torch.Tensor], torch.Tensor]
+
+
+class LinearKernels:
+    """Tries each kernel on the first calls of each shape, then keeps the quickest.
+
+    Real calls are the fair test: in a timing loop the weights would sit in the processor's cache.
+    Packed weights are a copy, so an instance must not outlive a change to the model.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules = [
+            module
+            for module in model.modules()
+            if type(module) is torch.nn.Linear
+            and "forward" not in vars(module)
+            and type(module.weight) is torch.nn.Parameter
+            and module.weight.device.type == "cpu"
+            and module.weight.dtype == torch.float32
+        ]
+        self.kernels: list[Kernel] = [_plain, _transposed]
+        size = sum(module.weight.nbytes for module in self._modules)
+        self.packed_bytes = 0
+        if size and _has_packed_kernel() and 3 * size < free_bytes(torch.device("cpu")):
+            self.kernels.append(self._prepacked)
+            self.packed_bytes = size
+        self._packed: dict[torch.nn.Linear, torch.Tensor] = {}
+        self._chosen: dict[tuple[int, ...], Kernel] = {}
+        self._timings: dict[tuple[int, ...], list[float]] = defaultdict(list)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        for module in self._modules:
+            vars(module)["forward"] = partial(self._forward, module)
+        try:
+            yield
+        finally:
+            for module in self._modules:
+                del vars(module)["forward"]
+
+    def _forward(self, module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.numel() // module.in_features
+        shape = (module.in_features, module.out_features, rows.bit_length())
+        if shape in self._chosen:
+            return self._chosen[shape](module, inputs)
+        timings, count = self._timings[shape], len(self.kernels)
+        if self.packed_bytes:
+            self._pack(module)
+        began = time.perf_counter()
+        output = self.kernels[len(timings) % count](module, inputs)
+        timings.append((time.perf_counter() - began) / max(rows, 1))
+        if len(timings) == TRIALS * count:
+            self._chosen[shape] = self.kernels[timings.index(min(timings)) % count]
+        return output
+
+    def _pack(self, module: torch.nn.Linear) -> torch.Tensor:
+        if module not in self._packed:
+            self._packed[module] = torch.ops.mkldnn._reorder_linear_weight(module.weight, 64)
+        return self._packed[module]
+
+    def _prepacked(self, module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        weight = self._pack(module)
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, module.bias, "none", [], "")
+
+
+def _plain(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    return F.linear(inputs, module.weight, module.bias)
+
+
+def _transposed(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    output = (module.weight @ inputs.reshape(-1, module.in_features).T).T.contiguous()
+    if module.bias is not None:
+        output += module.bias
+    return output.view(*inputs.shape[:-1], -1)
+
+
+@cache
+def _has_packed_kernel() -> bool:
+    """oneDNN's operators are private to torch, and absent from some builds."""
+    try:
+        weight = torch.ops.mkldnn._reorder_linear_weight(torch.eye(8), 64)
+        output = torch.ops.mkldnn._linear_pointwise(torch.ones(2, 8), weight, None, "none", [], "")
+    except (AttributeError, RuntimeError):
+        return False
+    return bool((output == 1).all())

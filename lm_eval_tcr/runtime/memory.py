@@ -1,0 +1,43 @@
+"""How much memory is free, and how running out of it looks."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def free_bytes(device: torch.device) -> int:
+    """This process's share of what is free on the device."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    backend = getattr(torch, device.type, None)
+    if backend is not None and hasattr(backend, "mem_get_info"):
+        idle = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + idle)
+    free = min([psutil.virtual_memory().available, *_container_headroom()])
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _container_headroom(root: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """psutil reports the host, but a container is killed at its own limit."""
+    for limit, statistics, used in _CGROUP_FILES:
+        try:
+            words = (root / statistics).read_text(encoding="ascii").split()
+            ceiling = int((root / limit).read_text(encoding="ascii"))
+            return [max(0, ceiling - int(words[words.index(used) + 1]))]
+        except (OSError, ValueError):
+            continue
+    return []
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

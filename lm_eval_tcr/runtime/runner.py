@@ -1,0 +1,207 @@
+"""Brings caches up to date, as lazily as it can, to answer queries about positions."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.caches import Cache, Context, Span, common_length
+from lm_eval_tcr.runtime.gates import Gate
+from lm_eval_tcr.runtime.kernels import LinearKernels
+
+# A query waits for another to finish if that saves it reading this many shared tokens.
+WORTH_SHARING = 32
+
+
+@dataclass(eq=False)
+class Query:
+    """Asks for the states at rising `positions`, of the intact model if `gate` is None.
+
+    A gated query may only ask for positions that the intact model has already read.
+    """
+
+    context: Context
+    gate: Gate | None
+    positions: list[int]
+
+
+@dataclass
+class Work:
+    """What was computed, in units that don't depend on the machine."""
+
+    passes: int = 0
+    token_layers: int = 0
+    branches_dropped: int = 0
+    peak_branch_bytes: int = 0
+
+
+class Runner:
+    """Owns the live contexts, their shared prefixes, and the memory budget of their branches.
+
+    With a head gated, the layers below it compute what the intact model did. So a branch starts
+    from the trunk's saved residual at the nearest of `resume_layers`, and only when it is asked.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        resume_layers: Iterable[int] = (),
+        branch_budget: int = 2**62,
+        kernels: LinearKernels | None = None,
+        work: Work | None = None,
+    ) -> None:
+        self.backbone = backbone
+        self.resume_layers = frozenset(resume_layers) - {0}
+        self.branch_budget = branch_budget
+        self.pass_tokens = 768 if backbone.device.type == "cpu" else 4096
+        self.work = work or Work()
+        self._kernels = kernels
+        self._contexts: list[Context] = []
+        self._spare: Context | None = None
+        # Bytes of each branch, least recently used first.
+        self._branches: dict[tuple[Context, Gate | None], int] = {}
+
+    def open(self, tokens: list[int], capacity: int) -> Context:
+        self._contexts.append(Context(tokens, capacity))
+        return self._contexts[-1]
+
+    def close(self, context: Context, keep_as_donor: bool = True) -> None:
+        """The last context closed stays, so that even a batch of one reads shared text once."""
+        for old in (self._spare, None if keep_as_donor else context):
+            if old is not None:
+                self._contexts.remove(old)
+                old.release()
+                for gate in list(old.branches):
+                    self._drop(old, gate)
+        self._spare = context if keep_as_donor else None
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self._kernels:
+                stack.enter_context(self._kernels.installed())
+            yield
+
+    def read(self, queries: list[Query], taps: tuple[int, ...] = ()) -> torch.Tensor:
+        """[positions of all queries in order, taps + 1, hidden]; see `Backbone.run`."""
+        states: dict[tuple[Context, Gate | None], list[torch.Tensor]] = {}
+        waiting = queries
+        while waiting:
+            spans, waiting = self._next_wave(waiting)
+            for chunk in self._passes(sorted(spans, key=lambda span: span.first_layer)):
+                output = self.backbone.run(chunk, self.resume_layers, taps)
+                self.work.passes += 1
+                pieces = output.split([len(span.outputs) for span in chunk])
+                for span, piece in zip(chunk, pieces, strict=True):
+                    states.setdefault((span.context, span.gate), []).append(piece)
+                    depth = self.backbone.layer_count - span.first_layer
+                    self.work.token_layers += len(span) * depth
+                    if span.cache is not None:
+                        span.cache.length = span.stop
+        return torch.cat([piece for q in queries for piece in states[q.context, q.gate]])
+
+    def first_layer(self, gate: Gate | None) -> int:
+        below = (layer for layer in self.resume_layers if gate and layer <= gate.first_layer)
+        return max(below, default=0)
+
+    def _next_wave(self, queries: list[Query]) -> tuple[list[Span], list[Query]]:
+        """Spans that can run together, and the queries that wait for a prefix or for memory."""
+        spans: list[Span] = []
+        waiting = []
+        # Branches that exist go first, so that making room never drops one that is about to run.
+        for query in sorted(queries, key=lambda q: q.context.cache_of(q.gate) is None):
+            context, gate, positions = query.context, query.gate, query.positions
+            first_layer = self.first_layer(gate)
+            if gate is not None and gate.scope == "token":
+                spans += [Span(context, gate, None, first_layer, p, p + 1, [p]) for p in positions]
+                continue
+            cache = context.cache_of(gate)
+            if cache is None or cache.length == 0:
+                cache = self._start_cache(query, spans)
+                if cache is None:
+                    waiting.append(query)
+                    continue
+            if gate is not None:
+                self._branches[context, gate] = self._branches.pop((context, gate))
+            cache.length = min(cache.length, positions[0])
+            stop = positions[-1] + 1
+            spans.append(Span(context, gate, cache, first_layer, cache.length, stop, positions))
+        return spans, waiting
+
+    def _start_cache(self, query: Query, wave: list[Span]) -> Cache | None:
+        """A cache that holds the longest prefix already computed; None if it is better to wait."""
+        context, gate = query.context, query.gate
+        tokens = context.tokens[: query.positions[0]]
+        shared, donor = 0, None
+        for other in self._contexts:
+            theirs = other.cache_of(gate)
+            if theirs is not None and theirs.length > shared:
+                length = min(theirs.length, common_length(tokens, other.tokens))
+                if length > shared:
+                    shared, donor = length, theirs
+        if any(
+            min(span.stop, common_length(tokens, span.context.tokens)) >= shared + WORTH_SHARING
+            for span in wave
+            if span.gate == gate
+        ):
+            return None
+        if gate is not None and gate not in context.branches:
+            self._make_branch(context, gate, {(span.context, span.gate) for span in wave})
+        cache = context.cache_of(gate)
+        if cache is not None and donor is not None:
+            cache.copy_prefix(donor, shared)
+        return cache
+
+    def _make_branch(
+        self, context: Context, gate: Gate, in_use: set[tuple[Context, Gate | None]]
+    ) -> None:
+        """Makes the branch, unless those in use leave no room for it."""
+        self.backbone.check_gate(gate)
+        cache = Cache(context.trunk.capacity, self.first_layer(gate))
+        size = self.backbone.cache_bytes(cache.capacity, cache.first_layer)
+        if size > self.branch_budget:
+            raise TcrError(
+                f"The cache for head {gate} needs {size / 2**20:.3g} MiB, and branch_memory "
+                f"allows {self.branch_budget / 2**20:.3g} MiB. Raise it, or lower max_new_tokens."
+            )
+        if size + sum(self._branches.get(key, 0) for key in in_use) > self.branch_budget:
+            return
+        idle = [key for key in self._branches if key not in in_use]
+        idle.sort(key=lambda key: key[0] is not self._spare)
+        while size + sum(self._branches.values()) > self.branch_budget:
+            self._drop(*idle.pop(0))
+            self.work.branches_dropped += 1
+        context.branches[gate] = cache
+        self._branches[context, gate] = size
+        held = sum(self._branches.values())
+        self.work.peak_branch_bytes = max(self.work.peak_branch_bytes, held)
+
+    def _drop(self, context: Context, gate: Any) -> None:
+        del context.branches[gate], self._branches[context, gate]
+
+    def _passes(self, spans: list[Span]) -> Iterator[list[Span]]:
+        """Cuts a wave into passes of at most `pass_tokens`, which bounds the activations."""
+        chunk: list[Span] = []
+        room = self.pass_tokens
+        for span in spans:
+            start = span.start
+            while start < span.stop:
+                stop = min(span.stop, start + room)
+                outputs = [position for position in span.outputs if start <= position < stop]
+                chunk.append(
+                    Span(
+                        span.context, span.gate, span.cache, span.first_layer, start, stop, outputs
+                    )
+                )
+                room -= stop - start
+                start = stop
+                if room == 0:
+                    yield chunk
+                    chunk, room = [], self.pass_tokens
+        if chunk:
+            yield chunk

@@ -1,0 +1,1 @@
+"""Bundles: what is known about correcting one model."""

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def _own_journal_folder(tmp_path, monkeypatch):
+    """No test may resume from another's journal, or from the user's."""
+    monkeypatch.setenv("HF_HOME", constants.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.tiny_tokenizer()
+
+
+@pytest.fixture
+def llama():
+    return tiny.tiny_model("llama")
+
+
+@pytest.fixture(params=[*tiny.ARCHITECTURES, "adapter"])
+def any_model(request):
+    if request.param == "adapter":
+        return tiny.with_adapter(tiny.tiny_model("qwen2"))
+    return tiny.tiny_model(request.param)
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny.tiny_model("llama").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """SmolLM2-135M in float32, and its tokenizer. It is downloaded on first use."""
+    model = AutoModelForCausalLM.from_pretrained(tiny.SMALL_REAL_MODEL, dtype=torch.float32)
+    return model, AutoTokenizer.from_pretrained(tiny.SMALL_REAL_MODEL)

@@ -1,0 +1,183 @@
+"""Every fast path gives the text of its plain version."""
+
+import json
+import statistics
+
+import pytest
+import torch
+
+from lm_eval_tcr import CorrectedModel
+from lm_eval_tcr.decoding import drafts
+from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.runtime.gates import parse_heads
+from tests import oracles, tiny
+from tests.decoding import record_dola
+
+SHARED = "Let us go through the information step by step, and count what we find there. " * 2
+PROMPTS = [
+    SHARED + "1. Alan got 3 pears.",
+    SHARED + "1. Lila bought 12 plums. 2. Lila bought 12 plums. 3. Lila",
+    "The coin",
+    SHARED + "1. Alan got 3 pears. 2.",
+    SHARED,
+]
+HEADS = "0:1+2:3+3:0"
+TAU = 2.0
+COUNT = 30
+
+
+@pytest.fixture
+def drafts_from(monkeypatch):
+    """Random models are hard to guess, so this drafts known text with a wrong token now and then."""
+
+    def install(texts):
+        def draft(_, history, limit):
+            done = len(history.tokens)
+            text = next((text for text in texts if text[:done] == history.tokens), [])
+            guess = text[done : done + min(limit, 7)]
+            return [token if (done + i) % 9 else 5 for i, token in enumerate(guess)]
+
+        monkeypatch.setattr(drafts.Drafter, "draft", draft)
+
+    return install
+
+
+def plain_generate(model, tokens, count, **settings):
+    inputs = torch.tensor([tokens])
+    output = model.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=count,
+        do_sample=False,
+        **settings,
+    )
+    return output[0, len(tokens) :].tolist()
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_base_equals_generate(any_model, tokenizer, penalty):
+    responses = CorrectedModel(any_model, tokenizer, mode="base").generate(
+        PROMPTS, max_new_tokens=COUNT, batch_size=3, repetition_penalty=penalty
+    )
+    for prompt, response in zip(PROMPTS, responses, strict=True):
+        tokens = tokenizer.encode(prompt)
+        assert len(tokens) + COUNT > tiny.WINDOW
+        assert response.tokens == plain_generate(
+            any_model, tokens, COUNT, repetition_penalty=penalty
+        )
+    assert len({token for response in responses for token in response.tokens}) > 10
+
+
+@pytest.mark.parametrize(("scope", "penalty"), [("context", 1.0), ("context", 1.3), ("token", 1.3)])
+def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope, penalty):
+    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
+    tau = statistics.median(
+        oracles.entropy(oracles.next_logits(any_model, prompts[0][:n])) for n in range(20, 40)
+    )
+    expected = [
+        oracles.tcr(any_model, prompt, parse_heads(HEADS), tau, COUNT, tiny.EOS, penalty, scope)
+        for prompt in prompts
+    ]
+    fired = [trigger for _, triggers in expected for trigger in triggers]
+    assert 0 < sum(before != after for _, _, before, after in fired) < len(fired) < 3 * COUNT
+    drafts_from([prompt + tokens for prompt, (tokens, _) in zip(prompts, expected, strict=True)])
+    for drafting, padded in [(False, False), (True, False), (True, True)]:
+        corrected = CorrectedModel(
+            any_model,
+            tokenizer,
+            heads=HEADS,
+            selector="ranked",
+            tau=tau,
+            scope=scope,
+            drafts=drafting,
+        )
+        corrected._decoder.backbone.padded_attention = padded
+        responses = corrected.generate(
+            PROMPTS[:3], max_new_tokens=COUNT, repetition_penalty=penalty
+        )
+        assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "base"},
+        {"mode": "dola"},
+        {"mode": "rr", "tau": TAU},
+        {"mode": "sham", "tau": 1.0, "entropy": "processed"},
+        {"heads": HEADS + "+1:2+1:3", "selector": "random", "tau": TAU},
+    ],
+    ids=lambda settings: settings.get("mode", "tcr"),
+)
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_drafted_batch_equals_its_rows_alone(
+    any_model, tokenizer, drafts_from, settings, do_sample
+):
+    asked = {"max_new_tokens": 16, "do_sample": do_sample, "top_p": 0.9, "repetition_penalty": 1.1}
+    plain = CorrectedModel(
+        any_model, tokenizer, seed=7, drafts=False, fast_linear=False, **settings
+    )
+    alone = [plain.generate(prompt, **asked)[0] for prompt in PROMPTS]
+    drafts_from([tokenizer.encode(p) + r.tokens for p, r in zip(PROMPTS, alone, strict=True)])
+    fast = CorrectedModel(any_model, tokenizer, seed=7, **settings)
+    together = fast.generate(PROMPTS, batch_size=3, **asked)
+    assert [(r.tokens, oracles.triggers_of(r)) for r in together] == [
+        (r.tokens, oracles.triggers_of(r)) for r in alone
+    ]
+    assert fast._decoder.work.passes < plain._decoder.work.passes / 2
+
+
+@pytest.mark.parametrize(
+    "case",
+    json.loads(record_dola.RECORD.read_text(encoding="ascii")),
+    ids=lambda case: f"{case['model']}-{case['layers']}-{case['dola_layers']}",
+)
+def test_dola_equals_transformers_4_55(case, tokenizer, request):
+    if case["model"] == tiny.SMALL_REAL_MODEL:
+        model, tokenizer = request.getfixturevalue("smollm")
+    else:
+        model = record_dola.load(case)
+    decoder = CorrectedModel(
+        model, tokenizer, mode="dola", dola_layers=case["dola_layers"]
+    )._decoder
+    requests = [Request("", tuple(prompt), 24, "") for prompt in case["prompts"]]
+    responses = dict(decoder.decode(requests, decoder.policy({}), batch_size=3))
+    assert [responses[i].tokens for i in range(len(requests))] == case["outputs"]
+    assert case["outputs"] != [plain_generate(model, prompt, 24) for prompt in case["prompts"]]
+
+
+REAL_PROMPTS = [
+    "1. Alan got 4 pears. Total: 0 + 4 = 4.\n2. Lila got 6 plums. Total: 4 + 6 = 10.\n3.",
+    "1. Alan got 4 pears. Total: 0 + 4 = 4.\n2. Ava got 9 figs. Total:",
+]
+
+
+def test_smollm_base_equals_generate(smollm):
+    model, tokenizer = smollm
+    responses = CorrectedModel(model, tokenizer, mode="base").generate(
+        REAL_PROMPTS, max_new_tokens=48
+    )
+    for prompt, response in zip(REAL_PROMPTS, responses, strict=True):
+        assert response.tokens == plain_generate(model, tokenizer.encode(prompt), 48)
+
+
+def test_smollm_tcr_equals_the_uncached_oracle(smollm):
+    model, tokenizer = smollm
+    heads = "14:3+0:8+28:2"
+    corrected = CorrectedModel(model, tokenizer, heads=heads, selector="ranked")
+    responses = corrected.generate(REAL_PROMPTS, max_new_tokens=12)
+    for prompt, response in zip(REAL_PROMPTS, responses, strict=True):
+        tokens, eos = tokenizer.encode(prompt), tokenizer.eos_token_id
+        expected = oracles.tcr(model, tokens, parse_heads(heads), 0.3, 12, eos)
+        assert (response.tokens, oracles.triggers_of(response)) == expected
+        assert response.triggers
+
+
+def test_smollm_sampled_batch_equals_its_rows_alone(smollm):
+    corrected = CorrectedModel(
+        *smollm, heads="14:3+0:8+28:2+20:1", selector="random", tau=2, seed=3
+    )
+    asked = {"max_new_tokens": 24, "temperature": 0.8}
+    together = corrected.generate(REAL_PROMPTS, **asked)
+    alone = [corrected.generate(prompt, **asked)[0] for prompt in REAL_PROMPTS]
+    assert [response.tokens for response in together] == [response.tokens for response in alone]

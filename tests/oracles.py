@@ -1,0 +1,84 @@
+"""The plain versions: the whole context read again for every token and every head."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+
+def attention_of(model, layer):
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inner.model.layers[layer].self_attn
+
+
+@contextmanager
+def columns_zeroed(model, head):
+    """Removes a head by editing weights, an adapter's included, with no hook or gate."""
+    attention = attention_of(model, head[0])
+    columns = slice(head[1] * attention.head_dim, (head[1] + 1) * attention.head_dim)
+    weights = [
+        weight.data
+        for name, weight in attention.o_proj.named_parameters()
+        if "lora_B" not in name and weight.dim() == 2
+    ]
+    saved = [weight[:, columns].clone() for weight in weights]
+    for weight in weights:
+        weight[:, columns] = 0
+    try:
+        yield
+    finally:
+        for weight, values in zip(weights, saved, strict=True):
+            weight[:, columns] = values
+
+
+@contextmanager
+def output_replaced(model, head, replace, positions=slice(None)):
+    attention = attention_of(model, head[0])
+
+    def hook(_, inputs):
+        heads = inputs[0].unflatten(-1, (-1, attention.head_dim)).clone()
+        heads[0, positions, head[1]] = replace(heads[0, positions, head[1]])
+        return (heads.flatten(-2),)
+
+    with attention.o_proj.register_forward_pre_hook(hook):
+        yield
+
+
+@torch.no_grad()
+def next_logits(model, tokens):
+    return model(input_ids=torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+
+
+def best_token(logits, tokens, penalty):
+    processor = RepetitionPenaltyLogitsProcessor(float(penalty))
+    return int(processor(torch.tensor([tokens]), logits[None].clone()).argmax())
+
+
+def entropy(logits):
+    return float(torch.distributions.Categorical(logits=logits).entropy())
+
+
+def tcr(model, prompt, heads, tau, count, eos, penalty=1.0, scope="context"):
+    """Returns the tokens, and (position, votes, before, after) for each trigger."""
+    tokens, triggers = list(prompt), []
+    for position in range(count):
+        logits = next_logits(model, tokens)
+        token = proposed = best_token(logits, tokens, penalty)
+        if entropy(logits) > tau:
+            votes = []
+            for head in heads:
+                last_only = output_replaced(model, head, torch.zeros_like, -1)
+                with columns_zeroed(model, head) if scope == "context" else last_only:
+                    votes.append(best_token(next_logits(model, tokens), tokens, penalty))
+            counts = Counter(votes)
+            token = next(vote for vote in votes if counts[vote] == max(counts.values()))
+            triggers.append((position, votes, proposed, token))
+        tokens.append(token)
+        if token == eos:
+            break
+    return tokens[len(prompt) :], triggers
+
+
+def triggers_of(response):
+    return [(t.position, t.vote_ids, t.before_id, t.after_id) for t in response.triggers]

@@ -1,0 +1,115 @@
+"""Tiny random models of each tested architecture. Needs only torch and transformers, 4 or 5."""
+
+import torch
+import transformers
+
+VOCABULARY = 512
+BOS, EOS = 0, 1
+WINDOW = 12
+_SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+ARCHITECTURES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "gemma2": {
+        "head_dim": 8,
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 8,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 8.0,
+    },
+    "phi3": {"sliding_window": WINDOW, "num_key_value_heads": 4},
+}
+SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def randomise(model, seed):
+    """By name, so that the weights don't depend on how transformers initialises them."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in sorted(model.named_parameters()):
+            if "norm" not in name:
+                spread = 0.5 if "lm_head" in name or "embed" in name else 0.25
+                weight.copy_(torch.randn(weight.shape, generator=generator) * spread)
+    return model.eval()
+
+
+def tiny_model(architecture, layers=4, seed=0, **changes):
+    shape = _SHAPE | ARCHITECTURES.get(architecture, {}) | changes
+    config = transformers.AutoConfig.for_model(architecture, num_hidden_layers=layers, **shape)
+    attention = "eager" if architecture == "gemma2" else "sdpa"
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    if architecture == "gemma2":
+        # Its embeddings are scaled up and tied, so it would only ever repeat the last token.
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                weight.fill_(4.0 if "post_" in name else 0.0)
+    return randomise(model, seed)
+
+
+def with_adapter(model):
+    import peft
+
+    config = peft.LoraConfig(
+        r=2,
+        lora_alpha=1,
+        lora_dropout=0.5,
+        target_modules=["q_proj", "v_proj", "o_proj"],
+        task_type="CAUSAL_LM",
+    )
+    adapted = peft.get_peft_model(model, config)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, weight in sorted(adapted.named_parameters()):
+            if "lora_" in name:
+                weight.copy_(torch.randn(weight.shape, generator=generator) * 0.3)
+    return adapted.eval()
+
+
+def tiny_tokenizer(style="bytes"):
+    """A BPE tokenizer trained on the tasks: byte-level, or with SentencePiece's leading space."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    from lm_eval_tcr.problems import families
+    from lm_eval_tcr.problems.prompts import plain_prompt
+
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    tokenizer = Tokenizer(models.BPE())
+    if style == "bytes":
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, byte_level])
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        spaces = pre_tokenizers.Metaspace(prepend_scheme="first")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaces, digits])
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+        alphabet = ["\n", *map(chr, range(33, 127))]
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    texts = [plain_prompt(family.demonstrations(2), "") for family in families().values()]
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}bot:",
+    )
