@@ -1,4 +1,5 @@
 """LLC: concatenate the last letters of words. A hop is a word."""
+# ruff: noqa: SIM905
 
 from lm_eval_tcr.problems import WORD, Step
 

@@ -1,4 +1,5 @@
 """ObjC: total the fruit that people get. A hop is a sentence."""
+# ruff: noqa: SIM905
 
 from lm_eval_tcr.problems import NAME, WORDS, Step
 

@@ -1,4 +1,5 @@
 """Parity-NL: track a coin through flips. A hop is an action."""
+# ruff: noqa: SIM905
 
 from lm_eval_tcr.problems import NAME, Step, choice
 

@@ -13,6 +13,7 @@ from lm_eval_tcr.problems import Problem
 
 _LIST_ITEM = re.compile(r"^[ #*]{0,8}(?:step \d{1,5}|\d{1,5}[.)] |[-*\u2022] )", re.I | re.M)
 _EQUATION = re.compile(r"(?<![\d,])(\d[\d,]{0,40}(?: ?[-+*x] ?\d[\d,]{0,40}){1,1000}) ?= ?-?\d")
+_BARE_SUM = str.maketrans("x", "*", " ,")
 _SENTENCE = re.compile(r"[^\W\d_]{1,30} [^\W\d_]{1,30}[^\n.!?]{0,400}")
 _NOT_REASONING = re.compile(
     r"\b(?:let'?s|let (?:us|me)|(?:we|i)(?:'ll| will| can| need)|answer|hope|happy to|help"
@@ -34,11 +35,12 @@ def _shows_reasoning(question: str, response: str) -> bool:
     """Whether text outside the template does more than restate the question and answer it."""
     text = response.translate(lexicon.PLAIN)
     asked = lexicon.letters_of(question)
+    posed = question.translate(lexicon.PLAIN).translate(_BARE_SUM)
     if len(_LIST_ITEM.findall(text)) > 1:
         return True
     for line in text.split("\n"):
         sums = _EQUATION.finditer(line, 0, 2000) if "=" in line else ()
-        if any(lexicon.letters_of(found[1]) not in asked for found in sums):
+        if any(found[1].translate(_BARE_SUM) + "=" not in posed for found in sums):
             return True
         if line.count("=") > 1 and lexicon.letters_of(line) not in asked:
             return True

@@ -15,6 +15,7 @@ from lm_eval_tcr.problems.grammar import ANSWER
 WINDOW = 800  # a conclusion must be stated this soon after the last step, its answer aside
 _MAX_SENTENCES = 12
 _SENTENCE = re.compile(r"(?:[^\n.!?]|[.!?](?![ \n]|\Z))*(?:[.!?]|\n|\Z)")
+_CLOSING_MARKUP = re.compile(r"(?:\s{0,8}(?:\\[\])]|\$\$(?=\s|\Z)|</answer>)){0,3}")
 _WORD_START = re.compile(r"(?<![^\W_])[^\W_]|-(?=\d)")
 _WORK = re.compile(r"\d[ )]*(?:[-+*x]|\\times)[ (]*-?\d[\d,]*[ )]*= *-?\d")
 _CUE = re.compile(
@@ -122,8 +123,8 @@ def _sentences(text: str, at: int, limit: int) -> Iterator[tuple[int, int, bool,
         # Markup before the first word, such as a box, may be what marks the answer.
         start = lead.body if lead.number else max(at, text.rfind("\n", at, lead.body) + 1)
         sentence = _SENTENCE.match(text, lead.body, limit)
-        end = sentence.end() if sentence else limit
-        if end == limit < len(text):
+        end = lexicon.skip(_CLOSING_MARKUP, text, sentence.end()) if sentence else limit
+        if limit <= end and limit < len(text):
             return
         labelled = lead.number is not None and lead.body < len(text.rstrip())
         blank_line = text.count("\n", max(at - 1, 0), lead.start) > 1

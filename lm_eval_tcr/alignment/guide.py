@@ -15,6 +15,7 @@ from lm_eval_tcr.problems.slots import MAX_WORDS
 _LETTERS = frozenset(string.ascii_letters)
 _DIGITS = frozenset(string.digits)
 _SYMBOLS = frozenset(string.ascii_letters + string.digits + string.punctuation) - set("'\"`*,:()[]")
+_BREAKS = (" ", "joined")
 _FAR = 4  # a limit this many items away makes no difference to one token
 
 
@@ -119,8 +120,8 @@ class _Machine:
                 yield frozenset(typed[-1]), threads, False
         else:
             for chars, state in _shapes(slot.kind.name, shape):
-                moved = thread._replace(shape=state, items=thread.items + (state == " "))
-                if state == " " and moved.items >= MAX_WORDS:
+                moved = thread._replace(shape=state, items=thread.items + (state in _BREAKS))
+                if state in _BREAKS and moved.items >= MAX_WORDS:
                     continue
                 threads = [moved]
                 if state in ("value", "zero"):

@@ -1,6 +1,6 @@
 """What the tolerant reading passes over, and how it reads numbers.
 
-A model's text can be degenerate, so every repeat here is bounded.
+A model's text can be degenerate, so every repeat is bounded, here or by its caller.
 """
 
 import re
@@ -58,7 +58,7 @@ SENTENCE_CLOSE = re.compile(r"[ *_'$)\]}\\]{0,12}(?:[.!;\n]|\Z)")
 GOES_ON = re.compile(r"[ )]{0,3}(?:[+=](?!>)|(?:[-*/^x]|\\times) ?[\d(])")
 NEW_PROBLEM = re.compile(r"(?:new |next |another )?(?:problem|question)(?: \d{1,3})?\**:", re.I)
 
-WORD = re.compile(r"[^\W_]{1,20000}(?:['-][^\W_]{1,100}){0,8}")
+WORD = re.compile(r"[^\W_]+(?:['-][^\W_]{1,100}){0,8}")
 SPELLED_WORD = re.compile(r"[^\W_]{1,100}(?:[-+, ]{1,3}[^\W_]{1,100}){1,30}(?=')")
 CUT_SPELLED_WORD = re.compile(r"(?:[^\W_]{1,100}[-+, ]{1,3}){1,30}[^\W_]{0,100}\Z")
 FIRST_WORD = re.compile(WORD_PATTERN.replace("*(", "{0,100}(").replace("+)*", "{1,100}){0,8}"))

@@ -11,6 +11,9 @@ from lm_eval_tcr.alignment.patterns import Element, Pattern
 from lm_eval_tcr.alignment.values import Value, read_values
 from lm_eval_tcr.problems.grammar import Slot
 
+_ARTICLE = re.compile(r"the[ *]{1,5}|(?:t|th|the)\Z", re.IGNORECASE)
+_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")
+
 
 class State(IntEnum):
     FAILED = 0
@@ -65,7 +68,7 @@ def read_lead(text: str, at: int) -> Lead:
     _, new_line, indent = text[at:start].rpartition("\n")
     if start == len(text) or lexicon.CUT_MARKUP.match(text, start):
         return Lead(start, start, None, bool(new_line), True)
-    if "\\" not in indent and "$" not in indent:  # a number that opens a formula is no label
+    if not indent.rstrip(" ").endswith(("\\[", "\\(")):  # a number that opens a formula is no label
         if label := lexicon.LABEL.match(text, start):
             body = lexicon.skip(lexicon.LEAD_GAP, text, label.end())
             return Lead(start, body, int(label[1] or label[2]), bool(new_line), False)
@@ -100,7 +103,13 @@ def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -
             match.state = State.OPEN
             return match
         if isinstance(key, str):
-            if word := element.regex.match(text, at):
+            word = element.regex.match(text, at)
+            if word is None and (article := _ARTICLE.match(text, at)) and key.isalpha():
+                word = element.regex.match(text, article.end())
+                if word is None and key.startswith(text[article.end() :][:40].lower()):
+                    match.state = State.OPEN
+                    return match
+            if word:
                 match.end, match.reached = word.end(), index + 1
                 match.anchors += not element.optional
                 continue
@@ -164,24 +173,20 @@ def _best_split(
     checked: int,
 ) -> Match:
     """Try each length of a slot of several words, and keep the one that explains the most."""
-    best = None
+    if match.reached == len(match.pattern.elements) - 1:  # nothing else claims further words
+        values = [max(values, key=lambda value: value.end)]
+    attempts = []
     for value in values:
         attempt = Match(
             match.pattern, match.state, [*match.filled], match.reached, match.anchors, match.end
         )
         if _take(attempt, slot, value, text):
             attempt = _match(attempt, text, expected, checked)
-        ends_step = match.reached == match.pattern.last_slot
-        if attempt.is_full and not value.wrong and value.expected is not None:
+        is_right = value.expected is not None and not value.wrong
+        if is_right and (attempt.is_full or attempt.state == State.OPEN):
             return attempt
-        # At the end of a step nothing else claims the further words.
-        if (
-            best is None
-            or attempt.rank() > best.rank()
-            or (ends_step and attempt.rank() == best.rank())
-        ):
-            best = attempt
-    return best or match
+        attempts.append(attempt)
+    return max(attempts, key=Match.rank)
 
 
 def is_confirmed(match: Match, wrong: Filled, text: str) -> bool:
@@ -199,6 +204,3 @@ def is_confirmed(match: Match, wrong: Filled, text: str) -> bool:
     if match.state != State.FAILED:
         return wrong.anchors > 0
     return closed and wrong.anchors > 1 and (element.ends_sentence or bool(element.spellings))
-
-
-_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")

@@ -11,6 +11,7 @@ from lm_eval_tcr.problems.slots import MAX_WORDS
 _CUT_WORD = re.compile(r"['-]?\Z")
 _CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 _CUT_MINUS = re.compile(r"- ?\Z")
+_SPACES = re.compile(r"[ *_]+")
 _CUT_LIST = re.compile(r" {0,3}\Z")
 
 
@@ -93,7 +94,7 @@ _COMMA = re.compile(r"(?: ?[,;*] ?)?")
 
 def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None:
     wanted = lexicon.words_of(str(expected))
-    whole = None
+    whole, written = None, ""
     if found := element.regex.match(text, at):
         written = lexicon.words_of(found[0])
         meant = next((m for spelling, m in element.spellings if spelling == written), written)
@@ -102,17 +103,19 @@ def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None
             for spelling, _ in element.spellings
         )
         whole = Value(at, found.end(), expected, expected is not None and meant != wanted, may_grow)
-    if len(text) - at < lexicon.LOOKAHEAD and (whole is None or whole.wrong):
+    if len(text) - at < lexicon.LOOKAHEAD:
         rest = lexicon.words_of(text[at:])
         options = {m for s, m in element.spellings if s.startswith(rest) and s != rest}
-        if options and (whole is None or wanted in options):
+        if options and (whole is None or rest != written or (whole.wrong and wanted in options)):
             wrong = expected is not None and wanted not in options
             return Value(at, len(text), expected, wrong, True, whole=False)
     return whole
 
 
 def _word(element: Element, text: str, at: int, expected: Any) -> Value | None:
-    if (found := lexicon.WORD.match(text, at)) is None:
+    # A running string may be long, but one that outgrows the right one by this much is a loop.
+    limit = at + 1000 + (len(expected) if expected else 500)
+    if (found := lexicon.WORD.match(text, at, limit)) is None:
         return None
     cut = _CUT_WORD.match(text, found.end()) is not None
     quoted = text[at - 1 : at] == "'"
@@ -135,23 +138,31 @@ def _word(element: Element, text: str, at: int, expected: Any) -> Value | None:
 _LEADS_TO_QUOTE = re.compile(r"(?:the )?[a-z]{0,13}:? ?\*{0,2}\Z", re.IGNORECASE)
 
 
+def _spaced(text: str) -> str:
+    return _SPACES.sub(" ", text.lower().replace("\u2019", "'"))
+
+
 def _words(slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
     """Each number of words that the slot might take, the right reading first."""
     wanted = lexicon.words_of(str(expected))
-    readings = []
+    spaced = _spaced(str(expected))
+    readings: list[Value] = []
     word = lexicon.FIRST_WORD.match(text, at)
     while word and len(readings) < MAX_WORDS:
         found = lexicon.words_of(text[at : word.end()])
         value = _judge(at, word.end(), found, wanted, expected, word.end() == len(text))
-        if value.wrong and _CUT_WORDS.match(text, word.end()):
-            begun = text[at:].lower().replace("*", "").replace("_", "")
-            if str(expected).translate(lexicon.PLAIN).lower().startswith(begun):
-                value = Value(at, word.end(), expected, False, True, whole=False)
+        begun = _spaced(text[at : word.end() + 1])
+        if expected is not None and _CUT_WORDS.match(text, word.end()):
+            # Until the text moves on, a space may be the one that closes the value too early.
+            if found != wanted or readings:
+                on_course = f"{spaced} ".startswith(begun)
+                value = Value(at, word.end(), expected, not on_course, on_course or value.open)
+                value = value._replace(whole=not on_course or found == wanted)
         readings.append(value)
         if not (space := lexicon.NEXT_WORD.match(text, word.end())):
             break
         # A name runs on only through capitals, or through the words of the right name.
-        goes_on = text[space.end()].isupper() or (wanted.startswith(found) and wanted != found)
+        goes_on = text[space.end()].isupper() or spaced.startswith(begun)
         if slot.kind.name == "name" and not goes_on:
             break
         word = lexicon.FIRST_WORD.match(text, space.end())

@@ -126,7 +126,8 @@ def load_family(pack: Path, name: str) -> Family:
         error_types = read_taxonomy(yaml.safe_load(taxonomy), grammar)
     family = Family(
         name=name,
-        version=hashlib.sha256("\0".join(sources).encode()).hexdigest()[:12],
+        # The letter keeps a table from printing the hash as a number.
+        version="v" + hashlib.sha256("\0".join(sources).encode()).hexdigest()[:10],
         files=files,
         grammar=grammar,
         taxonomy=error_types,

@@ -19,7 +19,8 @@ MAX_QUESTION_LENGTH = 1_000_000
 _MARK = re.compile("\ue000aZ(\\w+):(\\d*):(\\w*)\ue001")
 _PLAIN = str.maketrans(
     dict.fromkeys('"\u2018\u2019\u201c\u201d', "'")
-    | {"\u2264": "<=", "\u2265": ">=", "\u00d7": "*", "\u2212": "-", "$": "", "\ufeff": ""}
+    | {"\u2264": "<=", "\u2265": ">=", "\u00d7": "*", "$": "", "\ufeff": "", "\u200b": ""}
+    | dict.fromkeys("\u2212\u2013\u2014\u2010\u2011", "-")
 )
 _LABELS = re.compile(r"^[ \t]*Problem:|\bAnswer:\s*\Z", re.MULTILINE)
 _INTEGER = re.compile(rf"-?\d{{1,{slots.MAX_DIGITS}}}(?!\d)")

@@ -1,0 +1,101 @@
+"""Gold solutions with exactly one thing wrong, and what the aligner must say of each."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from lm_eval_tcr.problems import ErrorType, Family, Problem
+from lm_eval_tcr.problems.grammar import Slot
+from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
+from lm_eval_tcr.problems.trace import TracedStep
+
+
+@dataclass(frozen=True)
+class Corruption:
+    """`slot` is a slot's name, with the span of its wrong value and the `expected` one; or else
+    variant, less_hops or more_hops, with the span of the whole step at fault."""
+
+    response: str
+    slot: str
+    type: ErrorType
+    hop: int
+    start: int
+    end: int
+    expected: str | None = None
+
+
+def _text(steps: Iterable[TracedStep]) -> str:
+    return "".join(step.gap + step.text for step in steps)
+
+
+@cache
+def _specimens(family: Family) -> list[TracedStep]:
+    """Steps of other problems, to borrow plausible values from."""
+    hops = min(8, family.max_hops)
+    return [step for seed in range(8) for step in family.draw(hops, seed).trace]
+
+
+def _wrong_values(family: Family, slot: Slot, right: str) -> list[str]:
+    if slot.kind.choices:
+        return [option for option in slot.kind.choices if option != right]
+    if slot.kind.name.startswith("integer"):
+        number = int(right)
+        near = [number + 1, number - 1, number * 10 + 3, int(number / 10), -number]
+        return [str(value) for value in near if value != number]
+    other = "q" if right[-1] in "xX" else "x"
+    options = {right + "x", right[:-1] + other}
+    if len(right) > 1 and right[-2].isalpha():
+        options.add(right[:-1])
+    options |= {
+        str(step.values[slot.name]) for step in _specimens(family) if slot in step.form.slots
+    }
+    # The right value among further words is a rewording, which the aligner doesn't judge.
+    return sorted(option for option in options if f" {right.lower()} " not in f" {option.lower()} ")
+
+
+def _wrong_slots(problem: Problem, rng: random.Random) -> Iterator[Corruption]:
+    family, gold, at = problem.family, problem.solution, 0
+    for step in problem.trace:
+        at += len(step.gap)
+        for right, slot in step.pieces():
+            kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
+            if slot and kind and (options := _wrong_values(family, slot, right)):
+                wrong = rng.choice(options)
+                response = gold[:at] + wrong + gold[at + len(right) :]
+                yield Corruption(response, slot.name, kind, step.hop, at, at + len(wrong), right)
+            at += len(right)
+
+
+def _wrong_steps(problem: Problem) -> Iterator[Corruption]:
+    family, trace = problem.family, problem.trace
+    stages = family.grammar.stages
+
+    def spliced(slot: str, hop: int, head: int, step: TracedStep, tail: int) -> Corruption:
+        before = _text(trace[:head]) + step.gap
+        kind = family.taxonomy.type_of(trace[head].form.name, slot)
+        assert kind is not None
+        response = before + step.text + _text(trace[tail:])
+        return Corruption(response, slot, kind, hop, len(before), len(before) + len(step.text))
+
+    hops = [index for index, step in enumerate(trace) if stages[step.stage].is_hop]
+    after = hops[-1] + 1
+    for index in hops[1:]:
+        yield spliced(LESS_HOPS, trace[index].hop, index, trace[after], after + 1)
+    last_stage = max(index for index, stage in enumerate(stages) if stage.is_hop)
+    specimens = {step.form: step for step in _specimens(family)}
+    for form, specimen in specimens.items():
+        if specimen.stage == last_stage:
+            extra = replace(specimen, number=trace[hops[-1]].number + 1, gap=stages[last_stage].gap)
+            yield spliced(MORE_HOPS, problem.hops + 1, after, extra, after)
+        for index, step in enumerate(trace[:-1]):
+            if step.stage == specimen.stage and step.form.pieces != form.pieces:
+                values: dict[str, Any] = {**specimen.values, **step.values}
+                other = replace(step, form=form, values=values)
+                yield spliced(VARIANT, step.hop, index, other, index + 1)
+
+
+def corruptions(problem: Problem) -> list[Corruption]:
+    """One for each slot, each other variant of a step, each early end and each extra step."""
+    return [*_wrong_slots(problem, random.Random(problem.id)), *_wrong_steps(problem)]
