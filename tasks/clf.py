@@ -27,7 +27,7 @@ def solve(logs):
         previous = depth
         if entry == "../":
             depth = max(0, depth - 1)
-            yield Step("leave", entry=entry, lowered=previous - 1, depth=depth)
+            yield Step("leave", entry=entry, previous=previous, lowered=previous - 1, depth=depth)
         elif entry == "./":
             yield Step("stay", entry=entry, previous=previous)
         else:

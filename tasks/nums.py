@@ -30,5 +30,5 @@ def solve(starts, ends, query):
             yield Step("add", **times, verdict="within", previous=count, count=count + 1)
             count += 1
         else:
-            yield Step("skip", **times, verdict="not within", previous=count)
+            yield Step("skip", **times, verdict="not within", previous=count, count=count)
     yield Step("conclusion", answer=count)

@@ -19,8 +19,12 @@ _CLOSING_MARKUP = re.compile(r"(?:\s{0,8}(?:\\[\])]|\$\$(?=\s|\Z)|</answer>)){0,
 _WORD_START = re.compile(r"(?<![^\W_])[^\W_]|-(?=\d)")
 _WORK = re.compile(r"\d[ )]*(?:[-+*x]|\\times)[ (]*-?\d[\d,]*[ )]*= *-?\d")
 _CUE = re.compile(
-    r"\b(?:therefore|thus|hence|so(?! far)|final|answer|conclusion|boxed|after (?:all|going))\b",
+    r"\b(?:therefore|thus|hence|so(?! far)|final(?:ly)?|answer|conclusion|boxed"
+    r"|after (?:all|going))\b",
     re.IGNORECASE,
+)
+_CONTINUES = re.compile(
+    r"[\W_]{0,20}(?:therefore|thus|hence|so|(?:the )?(?:final )?answer|boxed)\b", re.IGNORECASE
 )
 _NUMBERS = re.compile(f"{lexicon.GROUPED_NUMBER.pattern}|{lexicon.PLAIN_NUMBER.pattern}|[a-z-]+")
 _LETTERS = re.compile(rf"(?<='){lexicon.SPELLED_WORD.pattern}|[^\W_]+")
@@ -79,7 +83,7 @@ def _by_clause(problem: Problem, text: str, start: int, end: int) -> list[Stated
     """Values that the template's own words lead up to, anywhere in a sentence."""
     last = problem.trace[-1]
     taxonomy = problem.family.taxonomy
-    stated = {}
+    stated: dict[int, Stated] = {}
     for word in _WORD_START.finditer(text, start, end):
         for clause in patterns_of(problem.family.grammar).clauses[last.form.name]:
             match = match_step(clause, text, word.start(), last.values)
@@ -133,32 +137,41 @@ def _sentences(text: str, at: int, limit: int) -> Iterator[tuple[int, int, bool,
 
 
 def read_conclusion(problem: Problem, text: str, at: int) -> Conclusion:
-    """Read from the end of a step to the end of the first paragraph that states an answer."""
+    """Read from the end of a step to the end of the first paragraph that states an answer.
+
+    A paragraph that follows at once with "Therefore" or the like is still part of it.
+    """
     limit = min(len(text), at + WINDOW + 2 * len(problem.answer))
     stated: list[Stated] = []
+    in_passing: list[Stated] = []  # counts only if nothing plainer follows
     direct = after_work = False
     context, prose = None, 0
     for start, end, labelled, blank_line in _sentences(text, at, limit):
-        if any(item.slot == ANSWER for item in stated):
-            direct = direct and not labelled
-            if labelled or blank_line:
-                break
-            if _CUE.search(text, start, end):
-                stated += _in_sentence(problem, text, start, start, end)
-            continue
         # A heading or a colon leaves its value to the next line.
         context = start if context is None else context
-        found = _in_sentence(problem, text, context, start, end)
-        stated += found
-        if found:
-            whole = text[context:end]
-            direct = not prose and bool(_CUE.search(whole)) and not is_work(whole)
-        elif is_work(text[start:end]) or (labelled and not _CUE.search(text, start, end)):
+        whole = text[context:end]
+        concludes = _CUE.search(whole) is not None
+        if any(item.slot == ANSWER for item in stated):
+            direct = direct and not labelled
+            if labelled or (blank_line and not _CONTINUES.match(whole)):
+                break
+            if concludes:
+                stated += _in_sentence(problem, text, context, start, end)
+        elif found := _in_sentence(problem, text, context, start, end):
+            if concludes or _by_clause(problem, text, start, end):
+                stated += found
+                direct = concludes and not prose and not is_work(whole)
+            else:
+                in_passing = in_passing or found
+            context = None
+        elif is_work(text[start:end]) or (labelled and not concludes):
+            if in_passing:
+                break
             after_work = True
-        if text[start:end].rstrip().endswith((".", "!", "?")):
+        if whole.rstrip().endswith((".", "!", "?")):
             context, prose = None, prose + 1
     if not any(item.slot == ANSWER for item in stated):
-        stated = []
+        stated = in_passing if any(item.slot == ANSWER for item in in_passing) else []
     return Conclusion(stated, direct and not after_work, after_work, limit)
 
 

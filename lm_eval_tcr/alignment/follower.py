@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.matching import Match, State, match_step, read_lead
 from lm_eval_tcr.alignment.patterns import patterns_of
-from lm_eval_tcr.alignment.scan import MARGIN
 from lm_eval_tcr.alignment.thinking import Visible
 from lm_eval_tcr.problems import Grammar
 
@@ -33,9 +32,11 @@ class _Following:
                 at, stage = match.end, found
                 begun = begun or found >= self.grammar.has_opening
             else:  # take up the template again at the next sentence
-                ending = lexicon.SENTENCE_BREAK.search(text, lead.body, lead.body + MARGIN)
-                at = ending.end() if ending else min(len(text), lead.body + MARGIN)
-            if max(at, match.end) + MARGIN < len(text):
+                ending = lexicon.SENTENCE_BREAK.search(
+                    text, lead.body, lead.body + lexicon.LONG_SENTENCE
+                )
+                at = ending.end() if ending else min(len(text), lead.body + lexicon.LONG_SENTENCE)
+            if max(at, match.reach) + lexicon.LOOKAHEAD < len(text):
                 settled = at, stage
         return _Following(self.grammar, text[settled[0] :], settled[1], slot, begun)
 

@@ -1,5 +1,6 @@
 """Holding the text at one place against the step that the solver has there."""
 
+import re
 from typing import Any
 
 from lm_eval_tcr.alignment import lexicon
@@ -20,6 +21,7 @@ from lm_eval_tcr.problems.grammar import ANSWER
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
 from lm_eval_tcr.problems.trace import TracedStep
 
+_STEP_END = re.compile(r"(?:[.)'*}]|\\[\])]){0,8}")
 _CLOSERS = " \n*_'$.\\])"
 
 
@@ -45,7 +47,8 @@ class Judge:
         if step and self.taxonomy.unchecked:
             values = {k: v for k, v in values.items() if self.taxonomy.type_of(step.form.name, k)}
         match = match_step(pattern, self.text, at, values, checked)
-        self.reach = max(self.reach, len(self.text) if match.state == State.OPEN else match.end)
+        looked = len(self.text) if match.state == State.OPEN else max(match.reach, match.end)
+        self.reach = max(self.reach, looked)
         return match
 
     def _error(
@@ -54,6 +57,8 @@ class Judge:
         kind = self.taxonomy.type_of(step.form.name, cause)
         assert kind is not None, "only slots with a type are checked"
         hop = step.hop if cause != MORE_HOPS else self.problem.hops + 1
+        if cause in (LESS_HOPS, MORE_HOPS):
+            span = span[0], lexicon.skip(_STEP_END, self.text, span[1])
         found = self.raw[span[0] : span[1]]
         error = FirstError(kind.number, kind.name, hop, *span, str(expected), found)
         return self.verdict("error", error=error, doomed=True, **details)
@@ -84,7 +89,7 @@ class Judge:
                 return match.end
             readings.append((match, None))
         for pattern in self.patterns.rivals[step.form.name]:
-            shared = max(pattern.shared_with(other) for other in own)
+            shared = pattern.shared_with(own[0])
             readings.append((self.match(pattern, lead.body, step, shared), shared))
         for match, parting in readings:
             if match.state == State.OPEN and parting is None and not match.first_wrong:
@@ -97,7 +102,11 @@ class Judge:
             verdict = self.wrong_value(step, match, wrong, lead)
             return verdict or (self.verdict("off_template") if match.anchors > 1 else None)
         if parting is None and match.state == State.COMPLETE:
-            return match.end
+            # Where a step has variants, other words in place of its last ones may mean another.
+            following = read_lead(self.text, match.end)
+            ends_here = following.new_line or following.cut or following.number is not None
+            if match.is_full or ends_here or not self.patterns.rivals[step.form.name]:
+                return match.end
         if parting is not None and (verdict := self._wrong_variant(step, match, parting, lead)):
             return verdict
         if any(other.state == State.OPEN for other, _ in readings):
@@ -120,10 +129,13 @@ class Judge:
         )
         if not certain:
             return None
-        # Where one variant only adds to the other, the span takes in the value that they share.
+        # The span takes in a number that both variants go on from: "4 + 1 = 5" against "4".
         own = self.patterns.by_macro[step.form.name][0]
-        parting = min(parting, match.pattern.shared_with(own))
-        if parting and parting in (len(own.elements), len(match.pattern.elements)):
+        while parting and (
+            parting in (len(own.elements), len(match.pattern.elements))
+            or match.pattern.continues_a_sum(parting)
+            or own.continues_a_sum(parting)
+        ):
             parting -= 1
         start = _start_of(match.pattern, parting, self.text, lead.body, step)
         gold = step.text.translate(lexicon.PLAIN)
@@ -166,9 +178,8 @@ class Judge:
         stages = [i for i, stage in enumerate(self.grammar.stages) if stage.is_hop]
         match = self._any_of(stages[-1:], lead)
         labelled = lead.number is not None
-        if match.state == State.COMPLETE or (
-            match.filled and match.anchors > (1 if labelled else 4)
-        ):
+        shown = match.anchors + len(match.filled) if match.anchors and match.filled else 0
+        if match.state == State.COMPLETE or shown > (2 if labelled else 5):
             span = lead.body if step.form.numbered else lead.start, match.end
             return self._error(step, MORE_HOPS, span, step.text, slot=match.slot)
         if match.state == State.OPEN and labelled:

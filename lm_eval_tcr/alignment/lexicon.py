@@ -7,8 +7,9 @@ import re
 
 from lm_eval_tcr.problems.slots import WORD_PATTERN
 
-# No pattern looks further than this past the place where it stops.
-LOOKAHEAD = 120
+# Text further than this past the place where a reading stops can't change that reading.
+LOOKAHEAD = 48
+LONG_SENTENCE = 400  # prose with no break is taken in stretches of this length
 
 # One character for one, so that offsets hold for the raw text too.
 PLAIN = str.maketrans(
@@ -34,7 +35,7 @@ def _gap(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:{pattern}){{0,100}}", re.IGNORECASE)
 
 
-# What may stand beside an operator; before a value; before one that opens a sentence; before a word.
+# What may stand beside an operator, before a value, at a sentence's start, and before a word.
 TIGHT_GAP = _gap(_TIGHT)
 NEAR_GAP = _gap(_NEAR)
 WIDE_GAP = _gap(_WIDE)

@@ -37,6 +37,7 @@ class Match:
     anchors: int  # those of them that can't match by chance: fixed words, choices, right values
     end: int
     slot: str | None = None  # the slot that is open, or opens next
+    reach: int = 0  # how far the reading looked
 
     @property
     def first_wrong(self) -> Filled | None:
@@ -97,6 +98,7 @@ def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -
         key, at = element.key, match.end
         if index:
             at = lexicon.skip(element.gap, text, at)
+        match.reach = at
         if at == size:
             if isinstance(key, Slot) and (not index or _opens_next(element, text[match.end :])):
                 match.slot = key.name
@@ -186,7 +188,9 @@ def _best_split(
         if is_right and (attempt.is_full or attempt.state == State.OPEN):
             return attempt
         attempts.append(attempt)
-    return max(attempts, key=Match.rank)
+    best = max(attempts, key=Match.rank)
+    best.reach = max(max(attempt.reach, attempt.end) for attempt in attempts)
+    return best
 
 
 def is_confirmed(match: Match, wrong: Filled, text: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.problems.grammar import STEP_NUMBER, Form, Grammar, Slot
@@ -43,6 +44,11 @@ class Pattern:
         pairs = zip(self.elements, other.elements, strict=False)
         shorter = min(len(self.elements), len(other.elements))
         return next((i for i, (a, b) in enumerate(pairs) if a.key != b.key), shorter)
+
+    def continues_a_sum(self, index: int) -> bool:
+        """Whether an element is the sign or the second term of "number + number"."""
+        keys = [element.key for element in self.elements[max(index - 2, 0) : index + 1]]
+        return any(_is_number(a) and b in ("+", "-") for a, b in pairwise(keys))
 
     def same_as(self, other: "Pattern") -> bool:
         return len(self.elements) == len(other.elements) == self.shared_with(other)

@@ -3,7 +3,8 @@
 import copy
 from dataclasses import dataclass, field, replace
 
-from lm_eval_tcr.alignment.scan import MARGIN, Place, scan
+from lm_eval_tcr.alignment.lexicon import LOOKAHEAD
+from lm_eval_tcr.alignment.scan import Place, scan
 from lm_eval_tcr.alignment.thinking import Visible
 from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
 from lm_eval_tcr.problems import Problem
@@ -30,7 +31,7 @@ class _Reading:
             return self
         raw = self.pending + text
         verdict, place, begun = scan(self.problem, raw, self.place)
-        final = verdict.reach + MARGIN < len(raw)
+        final = verdict.reach + LOOKAHEAD < len(raw)
         verdict = verdict._replace(error=_shifted(verdict.error, self.offset))
         kept = max(place.at - 1, 0)  # some patterns look back by one character
         pending = "" if final else raw[kept:]

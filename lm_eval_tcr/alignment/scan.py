@@ -10,10 +10,7 @@ from lm_eval_tcr.alignment.matching import Lead, State, read_lead
 from lm_eval_tcr.alignment.verdict import Verdict
 from lm_eval_tcr.problems import Problem
 
-# A gap, and then what a pattern may look at beyond it.
-MARGIN = 2 * lexicon.LOOKAHEAD
 _PREAMBLE_SENTENCES = 3
-_LONG_SENTENCE = 400
 _REMARK = re.compile(r"[^\n\d=]{1,160}(?=\n|\Z)")
 
 
@@ -38,7 +35,7 @@ def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool
         if isinstance(outcome, Verdict):
             return outcome, settled, place.begun or outcome.error is not None
         place = outcome
-        if max(judge.reach, place.at) + MARGIN < len(raw):
+        if max(judge.reach, place.at) + lexicon.LOOKAHEAD < len(raw):
             settled = place
 
 
@@ -76,6 +73,10 @@ def _next_step(judge: Judge, place: Place) -> Place | Verdict:
         )
     if judge.is_hop(step) and (early := judge.early_answer(place.due, place.at, lead)):
         return early
+    # A step with no value in it is only a heading, which may be reworded or left out.
+    if not step.form.slots and not judge.is_hop(step):
+        heading = _REMARK.match(text, lead.body) if lead.number is not None else None
+        return Place(heading.end() if heading else place.at, place.due + 1, begun=True)
     # A few words at the end of a step's line, with no number in them, change nothing.
     if not lead.new_line and lead.number is None and (remark := _REMARK.match(text, lead.body)):
         return place._replace(at=remark.end())
@@ -83,7 +84,7 @@ def _next_step(judge: Judge, place: Place) -> Place | Verdict:
 
 
 def _first_step(judge: Judge, place: Place) -> Place | Verdict:
-    trace, text = judge.problem.trace, judge.text
+    text = judge.text
     lead = read_lead(text, place.at)
     judge.reach = max(judge.reach, lead.body)
     if lead.cut:
@@ -95,15 +96,13 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
     if first and not place.due and not place.worked and (outcome := _opening(judge, place, lead)):
         return outcome
     # After a numbered plan, the steps must start again from 1.
-    if lead.number in (0, 1) or not place.listed:
-        if outcome := _step_in_prose(judge, place, lead, first):
-            return outcome
-        # The step that only restates the starting point may be left out.
-        if not trace[first].hop and not place.listed and judge.is_hop(trace[first + 1]):
-            if outcome := _step_in_prose(judge, place, lead, first + 1):
-                return outcome
+    may_start = lead.number in (0, 1) or not place.listed
+    if may_start and (outcome := _step_in_prose(judge, place, lead, first)):
+        return outcome
+    if not place.listed and (outcome := _without_starting_point(judge, place, lead, first)):
+        return outcome
 
-    limit = min(len(text), lead.body + _LONG_SENTENCE)
+    limit = min(len(text), lead.body + lexicon.LONG_SENTENCE)
     ending = lexicon.SENTENCE_BREAK.search(text, lead.body, limit)
     end = max(ending.start() + (ending[0] != "\n"), lead.body + 1) if ending else limit
     listed = place.listed or lead.number is not None
@@ -115,6 +114,23 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
         or stated_answer(judge.problem, text[place.at : end]) is not None
     )
     return Place(end, place.due, False, False, place.prose + 1, worked, listed)
+
+
+def _without_starting_point(
+    judge: Judge, place: Place, lead: Lead, first: int
+) -> Place | Verdict | None:
+    """A step that only restates the starting point may be left out."""
+    start, following = judge.problem.trace[first : first + 2]
+    if judge.grammar.stages[start.stage].repeats or not judge.is_hop(following):
+        return None
+    if not start.hop:
+        return _step_in_prose(judge, place, lead, first + 1)
+    # Where it counts as a hop, the response's own numbering must show that it never meant one.
+    outcome = _step_in_prose(judge, place, lead, first + 1) if lead.number == 1 else None
+    error = outcome.error if isinstance(outcome, Verdict) else None
+    if error and error.expected in map(str, start.values.values()):
+        return judge.verdict("off_template")  # either step's type would be a guess
+    return outcome
 
 
 def _opening(judge: Judge, place: Place, lead: Lead) -> Place | Verdict | None:

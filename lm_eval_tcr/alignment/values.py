@@ -8,10 +8,13 @@ from lm_eval_tcr.alignment.patterns import Element
 from lm_eval_tcr.problems.grammar import Slot
 from lm_eval_tcr.problems.slots import MAX_WORDS
 
+_LONGEST_CHOICE = 200
 _CUT_WORD = re.compile(r"['-]?\Z")
 _CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 _CUT_MINUS = re.compile(r"- ?\Z")
 _SPACES = re.compile(r"[ *_]+")
+_COMMA = re.compile(r"(?: ?[,;*] ?)?")
+_LEADS_TO_QUOTE = re.compile(r"(?:the )?[a-z]{0,13}:? ?\*{0,2}\Z", re.IGNORECASE)
 _CUT_LIST = re.compile(r" {0,3}\Z")
 
 
@@ -52,9 +55,9 @@ def _integer(element: Element, text: str, at: int, expected: Any) -> Value | Non
     if text[end : end + 1] in (",", " ", "\\", "{"):
         if found != wanted and (cut_short := lexicon.CUT_GROUPED_NUMBER.match(text, at)):
             head = lexicon.number_of(cut_short[1])
-            if wanted.startswith(head + (cut_short[2] or "")) and wanted != head:
-                if (len(wanted) - len(head)) % 3 == 0:
-                    return Value(at, len(text), expected, False, True, whole=False)
+            groups_left, stray_digits = divmod(len(wanted) - len(head), 3)
+            if wanted.startswith(head + (cut_short[2] or "")) and groups_left and not stray_digits:
+                return Value(at, len(text), expected, False, True, whole=False)
         if grouped := lexicon.GROUPED_NUMBER.match(text, at):
             number = lexicon.number_of(grouped[0])
             # In "[100,200]" the comma parts two values.
@@ -89,9 +92,6 @@ def _integers(element: Element, text: str, at: int, expected: Any) -> Value | No
     return Value(start, end, expected, bool(expected) and count < len(expected), False)
 
 
-_COMMA = re.compile(r"(?: ?[,;*] ?)?")
-
-
 def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None:
     wanted = lexicon.words_of(str(expected))
     whole, written = None, ""
@@ -103,7 +103,7 @@ def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None
             for spelling, _ in element.spellings
         )
         whole = Value(at, found.end(), expected, expected is not None and meant != wanted, may_grow)
-    if len(text) - at < lexicon.LOOKAHEAD:
+    if len(text) - at < _LONGEST_CHOICE:
         rest = lexicon.words_of(text[at:])
         options = {m for s, m in element.spellings if s.startswith(rest) and s != rest}
         if options and (whole is None or rest != written or (whole.wrong and wanted in options)):
@@ -128,14 +128,10 @@ def _word(element: Element, text: str, at: int, expected: Any) -> Value | None:
         cut = False
     letters, wanted = lexicon.letters_of(found[0]), lexicon.letters_of(str(expected))
     value = _judge(at, found.end(), letters, wanted, expected, cut)
-    if value.wrong and not quoted and element.before.endswith("'"):
-        # These may be the words that lead up to the quoted value.
-        if _LEADS_TO_QUOTE.match(text, at):
-            return Value(at, len(text), expected, False, True, whole=False)
+    unquoted = not quoted and element.before.endswith("'")
+    if value.wrong and unquoted and _LEADS_TO_QUOTE.match(text, at):
+        return Value(at, len(text), expected, False, True, whole=False)
     return value
-
-
-_LEADS_TO_QUOTE = re.compile(r"(?:the )?[a-z]{0,13}:? ?\*{0,2}\Z", re.IGNORECASE)
 
 
 def _spaced(text: str) -> str:
@@ -152,12 +148,12 @@ def _words(slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
         found = lexicon.words_of(text[at : word.end()])
         value = _judge(at, word.end(), found, wanted, expected, word.end() == len(text))
         begun = _spaced(text[at : word.end() + 1])
-        if expected is not None and _CUT_WORDS.match(text, word.end()):
-            # Until the text moves on, a space may be the one that closes the value too early.
-            if found != wanted or readings:
-                on_course = f"{spaced} ".startswith(begun)
-                value = Value(at, word.end(), expected, not on_course, on_course or value.open)
-                value = value._replace(whole=not on_course or found == wanted)
+        undecided = expected is not None and (found != wanted or readings)
+        if undecided and _CUT_WORDS.match(text, word.end()):
+            # A space at the end of the text may be the one that closes the value too early.
+            on_course = f"{spaced} ".startswith(begun)
+            whole = not on_course or found == wanted
+            value = Value(at, word.end(), expected, not on_course, on_course or value.open, whole)
         readings.append(value)
         if not (space := lexicon.NEXT_WORD.match(text, word.end())):
             break
@@ -174,9 +170,9 @@ def _symbols(element: Element, text: str, at: int, expected: Any) -> Value | Non
         return None
     wanted, written = str(expected).lower(), found[0].lower().replace("\\", "")
     end = found.end()
-    if element.after[:1] in (".", ";") and written != wanted and written.endswith(element.after[0]):
-        if not (end == len(text) and wanted.startswith(written)):
-            written, end = written[:-1], end - 1
+    on_course = written == wanted or (end == len(text) and wanted.startswith(written))
+    if not on_course and written[-1:] == element.after[:1] != "":  # the sentence's full stop
+        written, end = written[:-1], end - 1
     return _judge(at, end, written, wanted, expected, end == len(text))
 
 

@@ -1,7 +1,6 @@
 """The properties. Each takes a problem, and raises AssertionError if it doesn't hold."""
 
 import copy
-import os.path
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -107,7 +106,8 @@ def corruptions_are_found(problem: Problem) -> None:
 def doom_starts_at_the_fault(problem: Problem) -> None:
     for case in _some_corruptions(problem):
         fault = f"a wrong {case.slot} in {_line(case.response, case.start)}"
-        agreed = len(os.path.commonprefix([problem.solution.lower(), case.response.lower()]))
+        pairs = enumerate(zip(problem.solution, case.response, strict=False))
+        agreed = next((at for at, (a, b) in pairs if a.lower() != b.lower()), case.start)
         reader = Reader(problem).feed(case.response[:agreed])
         doomed = [reader.doomed]
         # A value that is closed too early shows only in what follows it.

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.testing import corruptions
 from tests.alignment.styles import STYLES
 from tests.problems.figures import BUILT_IN, figure
-from lm_eval_tcr.testing import corruptions
 
 
 def edited(name, old, new):
@@ -39,7 +39,7 @@ ERRORS = [
     (
         "parity_nl",
         "\n\nAfter",
-        "\n<<12. Ethan flips the coin. (Coin becomes tails up>>.)\n\nAfter",
+        "\n<<12. Ethan flips the coin. (Coin becomes tails up.)>>\n\nAfter",
         7,
         11,
     ),
@@ -62,8 +62,8 @@ ERRORS = [
     ("mdm", "hundreds place", "<<ten-thousands>> place", 5, 3),
     ("mdm", "2 places", "<<3>> places", 5, 3),
     ("mdm", "[163000", "[<<16300>>", 5, 3),
-    ("mdm", "4: Multiply...", "4: <<Add all the results together**\n\\[2934 + 26080>>\\]", 6, 4),
-    ("mdm", "5: Add...", "5: <<Multiply 326 by 0 (millions place of 3589>>)**\nOh.", 7, 5),
+    ("mdm", "4: Multiply...", "4: <<Add all the results together**\n\\[2934 + 26080\\]>>", 6, 4),
+    ("mdm", "5: Add...", "5: <<Multiply 326 by 0 (millions place of 3589)**>>\nOh.", 7, 5),
     ("mdm", "+ 163000 +", "+ <<16300>> +", 8, 4),
     ("mdm", "2934 + 26080 + 163000 + 978000", "<<2934 + 26080 + 163000>>", 8, 4),
     ("mdm", "[29014 +", "[<<29104>> +", 8, 4),
@@ -74,8 +74,8 @@ ERRORS = [
     ("llc", "'ndd'", "'<<dnd>>'", 3, 3),
     ("llc", "'ndd'", "'<<n, d>>'", 3, 3),
     ("llc", "answer is 'nddoberhdl'", "answer is '<<nddoberhd>>'", 3, 10),
-    ("llc", "10. The...", "\n<<Therefore, the answer is 'nddoberhd>>'.", 4, 10),
-    ("llc", "\n\nTherefore...", "\n<<11. The last letter of 'hotel' is 'l>>'.", 5, 11),
+    ("llc", "10. The...", "\n<<Therefore, the answer is 'nddoberhd'.>>", 4, 10),
+    ("llc", "\n\nTherefore...", "\n<<11. The last letter of 'hotel' is 'l'.>>", 5, 11),
     ("moas", "with 17", "with <<48>>", 1, 1),
     ("moas", "17 + 48", "17 + <<84>>", 1, 2),
     ("moas", "Add 48", "<<Subtract>> 31", 2, 2),
@@ -85,8 +85,8 @@ ERRORS = [
     ("moas", "65 - 25", "65 <<+>> 25", 4, 3),
     ("moas", "= 139.", "= <<129>>.", 5, 4),
     ("moas", "= 139.", "= <<139.5>>.", 5, 4),
-    ("moas", "10. Subtract...", "<<The answer is 106>>.", 6, 10),
-    ("moas", "\n\nSo...", "\n<<11. Add 5: 18 + 5 = 23>>.", 7, 11),
+    ("moas", "10. Subtract...", "<<The answer is 106.>>", 6, 10),
+    ("moas", "\n\nSo...", "\n<<11. Add 5: 18 + 5 = 23.>>", 7, 11),
     ("clf", "'d1/'", "'<<d2/>>'", 1, 1),
     ("clf", "'../'", "'<<./>>'", 1, 3),
     ("clf", "depth = 0.", "depth = <<1>>.", 2, 0),
@@ -96,15 +96,17 @@ ERRORS = [
     ("clf", "max(0, 1)", "max(0, <<2>>)", 3, 3),
     ("clf", "3. (no change)", "<<folder_depth + 1 = 3 + 1 = 4>>.", 3, 6),
     ("clf", "folder_depth + 1 = 1 + 1 = 2.", "<<1. (no change)>>", 3, 2),
-    ("clf", "11. **Op...", "\n<<So the answer is 4>>.", 4, 10),
+    ("clf", "11. **Op...", "\n<<So the answer is 4.>>", 4, 10),
     (
         "clf",
         "\n\nTherefore...",
-        "\n<<12. **Operation './':** folder_depth = 4. (no change>>)",
+        "\n<<12. **Operation './':** folder_depth = 4. (no change)>>",
         5,
         11,
     ),
     ("clf", '"logs" is 4', '"logs" is <<3>>', 6, 10),
+    ("clf", "\nSo the answer is 4", "\n\nThus, the answer is <<5>>", 6, 10),
+    ("nums", "4 + 1 = 5", "<<4 + 0 = 4>>", 6, 6),
     ("clf", "answer is 4", "answer is <<3>>", 6, 10),
     ("objc", "Alessia got", "<<Lila>> got", 1, 1),
     ("objc", "Gregory picked", "<<Mary Ann>> picked", 1, 2),
@@ -118,11 +120,11 @@ ERRORS = [
     (
         "objc",
         "11. **Sen...",
-        "\n<<Therefore, the total number of fruit items mentioned is 44>>.",
+        "\n<<Therefore, the total number of fruit items mentioned is 44.>>",
         5,
         10,
     ),
-    ("objc", "\n\nTherefore...", "\n<<12. **Sentence:** Al got 2 figs>>.", 6, 11),
+    ("objc", "\n\nTherefore...", "\n<<12. **Sentence:** Al got 2 figs.>>", 6, 11),
     ("nums", "startTime[0] = 1", "startTime[0] = <<5>>", 1, 1),
     ("nums", "endTime[1]", "endTime[<<2>>]", 1, 2),
     ("nums", "[2, 8]", "[<<8>>, 8]", 2, 2),
@@ -133,8 +135,8 @@ ERRORS = [
     ("nums", "not within", "<<within>>", 5, 5),
     ("nums", "4 + 1 = 5", "<<4>>", 6, 6),
     ("nums", "**count**: 4.", "**count**: <<4 + 1 = 5>>.", 6, 5),
-    ("nums", "10. start...", "\n<<The final count is 6>>.", 7, 10),
-    ("nums", "\n\nAfter...", "\n<<11. startTime[10] = 4, endTime[10] = 9>>.", 8, 11),
+    ("nums", "10. start...", "\n<<The final count is 6.>>", 7, 10),
+    ("nums", "\n\nAfter...", "\n<<11. startTime[10] = 4, endTime[10] = 9.>>", 8, 11),
 ]
 
 
@@ -157,6 +159,15 @@ STATUSES = [
         "Let's",
         "Plan:\n1. Read.\n2. Count.\n\nThe coin starts to spin. Let's",
     ),
+    ("correct", "parity_nl", "The coin starts", "Initially, the coin is"),
+    ("correct", "parity_nl", "the coin. (Coin becomes", "the coin. (Coin is now"),
+    ("correct", "mdm", "Perform the addition step-by-step", "Now sum them"),
+    ("correct", "mdm", "Add all the results together", "Add the results"),
+    ("correct", "clf", "folder_depth + 1 = 0 + 1", "0 + 1"),
+    ("correct", "clf", "max(0, 1) = 1", "max(0, 2 - 1) = 1"),
+    ("correct", "nums", "**count**: 4.", "**count**: 4 + 0 = 4."),
+    ("correct", "nums", "After...", "The query time is 4, and 7 hold it. So the final value is 7."),
+    ("off_template", "clf", "folder_depth + 1 = 1 + 1 = 2.", "2."),
     ("correct", "mdm", "1 place", "1 places"),
     ("correct", "mdm", "units place", "ones place"),
     ("correct", "mdm", "**Final...", "So, the product of 326 and 3589 is **1,170,014**."),
@@ -171,6 +182,8 @@ STATUSES = [
     ("correct", "clf", "3. (no change)", "3."),
     ("correct", "objc", "6 watermelons", "six watermelons"),
     ("correct", "objc", " **Current", "\n   - **Current"),
+    ("correct", "moas", "1. Start with 17.\n2.", "1."),
+    ("off_template", "moas", "1. Start with 17.\n2. Add 48: 17", "1. Add 48: 18"),
     ("incomplete", "moas", "Certainly...", ""),
     ("incomplete", "moas", "Certainly...", "Sure, let me"),
     ("incomplete", "moas", "= 139...", "= 13"),
@@ -265,7 +278,7 @@ def test_has_steps(response, has_steps):
         ("mdm", " + 978000...", "\\"),
         ("clf", "3. (no change)...", "m"),
         ("nums", "4 + 1 = 5...", "4."),
-        ("nums", "**count**: 4....", "**count**: 4 +"),
+        ("nums", "**count**: 4....", "**count**: 4 + 1"),
     ],
 )
 def test_doomed_at_the_first_character_that_decides(name, old, new):

@@ -69,7 +69,7 @@ def test_figure_is_reproduced(name, hops, answer):
     problem, printed = figure(name), FIGURES[name]["solution"]
     assert (problem.hops, problem.answer) == (hops, answer)
     assert problem.family.question_macro(**problem.facts).strip() == FIGURES[name]["question"]
-    # Figure 30 repeats the list in its opening line; Figure 35, which the template follows, doesn't.
+    # Figure 30 repeats the list in its opening line. The template follows Figure 35 there.
     assert problem.solution == re.sub(r"(?<=given list logs) = \[.*\]", "", printed)
     result = align(problem, printed)
     assert (result.status, result.answer, result.answer_correct) == ("correct", answer, True)
@@ -110,7 +110,15 @@ def test_five_people_share_a_problem(name, items):
     assert len({item["name"] for item in problem.facts[items]}) == 5
 
 
-PINNED = {}
+PINNED = {
+    "clf": ("840a857f02fd", "vffaa92f5f3"),
+    "llc": ("414b068c1bbb", "v51bf676f94"),
+    "mdm": ("f8b6cefa1556", "v64a4e46dde"),
+    "moas": ("034cb7090604", "v2bff339a78"),
+    "nums": ("389168931a9e", "v1f8a242e33"),
+    "objc": ("24753b76d395", "v4a2d52fd62"),
+    "parity_nl": ("9f6eb33d046d", "v7bd19e9bac"),
+}
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from lm_eval_tcr.alignment import align
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families, get_family
+from tests.problems.figures import BUILT_IN
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "swaps"
 
@@ -61,6 +63,15 @@ def test_a_users_conclusion_gives_its_answer_after_an_error(monkeypatch):
     )
     longer = align(problem, problem.solution.removesuffix(".") + " holder.")
     assert (longer.status, longer.answer) == ("error", "tea cup holder")
+
+
+def test_half_of_the_wrong_variant_is_not_passed_over_as_a_remark(monkeypatch):
+    monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
+    problem = get_family("swaps").read(
+        "Al has the cup. Bo has the key. Then Al and Bo don't swap. What does Bo have at the end?"
+    )
+    response = problem.solution.replace("Everything stays where it is", "So they trade")
+    assert align(problem, response).status == "off_template"
 
 
 def test_new_task_overwrites_nothing(files):
@@ -158,3 +169,18 @@ def test_check_shows_the_smallest_failing_problem(files, part, old, new, failed,
     assert result.exit_code == 1
     assert f"{failed}: " in result.stdout
     assert task is None or f"The smallest failing problem, of {task}:" in result.stdout
+
+
+def test_the_docs_python_runs_and_the_guide_shows_the_example_pack(monkeypatch):
+    monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
+    docs = EXAMPLE.parents[1] / "docs"
+    pages = [(docs / f"{name}.md").read_text("utf-8") for name in ("tasks", "errors", "new-tasks")]
+    scope = {}
+    for code in re.findall(r"```python\n(.*?)```", "".join(pages), re.DOTALL):
+        exec(code, scope)
+    scope["test_whole_contract"]()
+    for path in get_family("swaps").files:
+        assert path.read_text("utf-8") in pages[2]
+    for name in BUILT_IN:
+        for kind in get_family(name).error_types:
+            assert f"| {kind.number} | `{kind.name}` | {kind.description} |" in pages[1]
