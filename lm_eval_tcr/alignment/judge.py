@@ -101,17 +101,20 @@ class Judge:
         if wrong := match.first_wrong:
             verdict = self.wrong_value(step, match, wrong, lead)
             return verdict or (self.verdict("off_template") if match.anchors > 1 else None)
-        if parting is None and match.state == State.COMPLETE:
-            # Where a step has variants, other words in place of its last ones may mean another.
-            following = read_lead(self.text, match.end)
-            ends_here = following.new_line or following.cut or following.number is not None
-            if match.is_full or ends_here or not self.patterns.rivals[step.form.name]:
-                return match.end
+        if parting is None and (match.is_full or self._only_drops_last_words(match, own[0])):
+            return match.end
         if parting is not None and (verdict := self._wrong_variant(step, match, parting, lead)):
             return verdict
         if any(other.state == State.OPEN for other, _ in readings):
             return self.verdict("incomplete", doomed=lead.new_line or match.anchors > 0)
         return None
+
+    def _only_drops_last_words(self, match: Match, written: Pattern) -> bool:
+        """Other words in place of a step's last ones may mean something else: "tails down"."""
+        if match.state != State.COMPLETE or match.pattern is not written:
+            return False
+        following = read_lead(self.text, match.end)
+        return following.new_line or following.cut or following.number is not None
 
     def _ends_line(self, at: int) -> bool:
         line, ended, _ = self.text[at : at + 12].partition("\n")

@@ -11,6 +11,13 @@ from lm_eval_tcr.alignment.patterns import Element, Pattern
 from lm_eval_tcr.alignment.values import Value, read_values
 from lm_eval_tcr.problems.grammar import Slot
 
+_LINKS = [
+    word + comma + subject
+    for word in ("then", "next", "now", "first", "finally", "lastly")
+    for comma in (",", "")
+    for subject in (" we", "")
+]
+_LINK = re.compile(f"(?:{'|'.join(_LINKS)}) [ *]{{0,4}}", re.IGNORECASE)
 _ARTICLE = re.compile(r"the[ *]{1,5}|(?:t|th|the)\Z", re.IGNORECASE)
 _MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")
 
@@ -72,6 +79,14 @@ def read_lead(text: str, at: int) -> Lead:
     if not indent.rstrip(" ").endswith(("\\[", "\\(")):  # a number that opens a formula is no label
         if label := lexicon.LABEL.match(text, start):
             body = lexicon.skip(lexicon.LEAD_GAP, text, label.end())
+            # A number that ends a line of prose is no label for the item on the next line.
+            if (
+                not new_line
+                and "\n" in text[start:body]
+                and (item := lexicon.LABEL.match(text, body))
+            ):
+                start, label, new_line = body, item, "\n"
+                body = lexicon.skip(lexicon.LEAD_GAP, text, item.end())
             return Lead(start, body, int(label[1] or label[2]), bool(new_line), False)
         if label := lexicon.CUT_LABEL.match(text, start):
             return Lead(start, start, int(label[1]) if label[1] else None, bool(new_line), True)
@@ -88,7 +103,19 @@ def match_step(
     pattern: Pattern, text: str, at: int, expected: Mapping[str, Any], checked: int = 1_000
 ) -> Match:
     """Read from `at`, holding the first `checked` elements against the `expected` values."""
-    return _match(Match(pattern, State.FAILED, [], 0, 0, at), text, expected, checked)
+    match = Match(pattern, State.FAILED, [], 0, 0, at)
+    # Before a name, "Th" must already count as wrong, so no "Then" is allowed for there.
+    if not pattern.starts_fixed or pattern.elements[0].regex.match(text, at):
+        return _match(match, text, expected, checked)
+    if link := _LINK.match(text, at):
+        match.end = link.end()
+    match = _match(match, text, expected, checked)
+    rest = text[at : at + 20].lower()
+    if (match.state == State.FAILED or match.first_wrong) and any(
+        f"{words} ".startswith(rest) for words in _LINKS
+    ):
+        return Match(pattern, State.OPEN, [], 0, 0, at)
+    return match
 
 
 def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -> Match:

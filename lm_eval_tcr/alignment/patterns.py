@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.grammar import STEP_NUMBER, Form, Grammar, Slot
 
 _OPTIONAL_WORDS = ("the", "a", "an", "is")
@@ -38,6 +39,11 @@ class Pattern:
     macro: str  # for a rewording, the step that it stands for
     elements: tuple[Element, ...]
     last_slot: int  # fixed words after the last value may be left out
+
+    @cached_property
+    def starts_fixed(self) -> bool:
+        key = self.elements[0].key
+        return isinstance(key, str) or bool(key.kind.choices)
 
     def shared_with(self, other: "Pattern") -> int:
         """How many elements the two have in common before they part."""
@@ -149,6 +155,8 @@ def compile_form(form: Form, macro: str) -> Pattern:
                 precedes_number=_is_number(following),
             )
         )
+    if not elements:
+        raise TcrError(f"the macro {form.name} needs a word or a slot, not only punctuation")
     slots = [index for index, element in enumerate(elements) if isinstance(element.key, Slot)]
     return Pattern(macro, tuple(elements), slots[-1] if slots else len(elements))
 

@@ -28,6 +28,7 @@ STYLES = {
     "step labels": lambda text: _labels(text, r"### Step \1: "),
     "bracket labels": lambda text: _labels(text, r"(\1) "),
     "wrong labels": lambda text: _labels(text, "7. "),
+    "linking words": lambda text: re.sub(r"\d+\. (?=Add|Subtract|The last)", "Then, ", text),
     "separators": lambda text: _numbers(text, str),
     "LaTeX": lambda text: _numbers(text, lambda n: n.replace(",", "{,}")).replace(
         " * ", " \\times "

@@ -111,7 +111,7 @@ def test_five_people_share_a_problem(name, items):
 
 
 PINNED = {
-    "clf": ("840a857f02fd", "vffaa92f5f3"),
+    "clf": ("840a857f02fd", "v0827bad3d1"),
     "llc": ("414b068c1bbb", "v51bf676f94"),
     "mdm": ("f8b6cefa1556", "v64a4e46dde"),
     "moas": ("034cb7090604", "v2bff339a78"),
