@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,14 +13,19 @@ from lm_eval_tcr.decoding.records import Request, Response, Trigger
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import Problem, parse_task
+from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP, chat_messages, plain_prompt
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
 from lm_eval_tcr.training.bundles import choose_bundle
 
 DEFAULT_MAX_NEW_TOKENS = 256
-DEMONSTRATIONS = 2
+
+
+class _Style(NamedTuple):
+    chat: bool
+    system: str
+    demonstrations: int
 
 
 class CorrectedModel:
@@ -48,23 +53,26 @@ class CorrectedModel:
         prompts: str | Problem | Sequence[str | Problem],
         *,
         chat: bool = False,
+        system: str = "",
+        demonstrations: int = 2,
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         batch_size: int = 32,
         on_text: Callable[[int, str, Trigger | None], None] | None = None,
         **gen_kwargs: Any,
     ) -> list[Response]:
-        """One response for each prompt. A `Problem` is asked with its two demonstrations.
+        """One response for each prompt. A `Problem` is asked as lm-eval would ask it.
 
         `on_text` gets the prompt's index, each token's text once it is final, and its trigger.
         `gen_kwargs` are `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`,
         `repetition_penalty` and `eos_token_id`. A prompt that is listed twice is sampled twice.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        style = _Style(chat, system, demonstrations)
         requests: list[Request] = []
         repeats: Counter[str] = Counter()
         for prompt in [prompts] if isinstance(prompts, str | Problem) else prompts:
-            request = self._request(prompt, chat, max_new_tokens, stops)
+            request = self._request(prompt, style, max_new_tokens, stops)
             requests.append(replace(request, key=digest(request.prompt, repeats[request.prompt])))
             repeats[request.prompt] += 1
 
@@ -93,24 +101,26 @@ class CorrectedModel:
         return self.tokenizer.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
 
     def _request(
-        self, prompt: str | Problem, chat: bool, budget: int | None, stop: tuple[str, ...]
+        self, prompt: str | Problem, style: _Style, budget: int | None, stop: tuple[str, ...]
     ) -> Request:
         task = question = None
         if isinstance(prompt, str):
             text, messages = prompt, [{"role": "user", "content": prompt}]
             usual_budget = DEFAULT_MAX_NEW_TOKENS
         else:
-            task, question = prompt.task, prompt.question
-            family, hops = parse_task(task)
-            demonstrations = family.demonstrations(DEMONSTRATIONS)
+            task, question, family = prompt.task, prompt.question, prompt.family
+            demonstrations = family.demonstrations(style.demonstrations)
             text = plain_prompt(demonstrations, question)
             messages = chat_messages(demonstrations, question)
-            usual_budget, stop = family.token_budget(hops), (*stop, *STOP)
-        if chat:
-            if not self.tokenizer.chat_template:
-                raise TcrError("This model has no chat template. Ask it with a plain prompt.")
+            usual_budget, stop = family.token_budget(prompt.hops), (*stop, *STOP)
+        if not style.chat:
+            text = f"{style.system}\n\n{text}" if style.system else text
+        elif not self.tokenizer.chat_template:
+            raise TcrError("This model has no chat template. Ask it with a plain prompt.")
+        else:
+            system = [{"role": "system", "content": style.system}] if style.system else []
             text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                system + messages, tokenize=False, add_generation_prompt=True
             )
         return Request(
             prompt=text,

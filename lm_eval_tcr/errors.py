@@ -2,4 +2,4 @@
 
 
 class TcrError(ValueError):
-    """A user's mistake. The message names the cause and the fix, and is shown without a traceback."""
+    """A user's mistake. The message names the cause and the fix; commands show no traceback."""

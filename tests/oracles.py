@@ -47,7 +47,9 @@ def output_replaced(model, head, replace, positions=slice(None)):
 
 @torch.no_grad()
 def next_logits(model, tokens):
-    return model(input_ids=torch.tensor([tokens]), use_cache=False, logits_to_keep=1).logits[0, -1]
+    return model(
+        input_ids=torch.tensor([tokens], device=model.device), use_cache=False, logits_to_keep=1
+    ).logits[0, -1]
 
 
 def best_token(logits, tokens, penalty):

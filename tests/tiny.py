@@ -91,8 +91,9 @@ def tiny_tokenizer(style="bytes"):
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
+        lines = pre_tokenizers.Split("\n", "isolated")
         spaces = pre_tokenizers.Metaspace(prepend_scheme="first")
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaces, digits])
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([spaces, lines, digits])
         tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
         alphabet = ["\n", *map(chr, range(33, 127))]
     trainer = trainers.BpeTrainer(

@@ -183,10 +183,4 @@ class Decoder:
         return part
 
     def _dola_layers(self, choice: Any) -> tuple[int, ...]:
-        if self.settings.mode != "dola":
-            if choice is not None:
-                raise TcrError("dola_layers has no effect in this mode. Add mode=dola.")
-            return ()
-        tied = bool(getattr(self.backbone.config, "tie_word_embeddings", False))
-        choice = "low" if choice is None else choice
-        return dola.candidate_layers(choice, self.backbone.layer_count, tied)
+        return dola.candidate_layers(self.settings.mode, choice, self.backbone.config)

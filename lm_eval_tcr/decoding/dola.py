@@ -14,10 +14,15 @@ DEFAULT_PENALTY = 1.2
 _POSITIONS_AT_ONCE = 32
 
 
-def candidate_layers(choice: Any, layer_count: int, tied: bool) -> tuple[int, ...]:
-    """Layer i stands for the residual stream that enters it."""
+def candidate_layers(mode: str, choice: Any, config: Any) -> tuple[int, ...]:
+    """Layer i stands for the residual stream that enters it. Other modes have none."""
+    if mode != "dola":
+        if choice is not None:
+            raise TcrError(f"dola_layers has no effect with mode={mode}. Add mode=dola.")
+        return ()
+    layer_count, tied = config.num_hidden_layers, getattr(config, "tie_word_embeddings", False)
     half, deep = layer_count // 2, layer_count > 40
-    if choice == "low":
+    if choice in (None, "low"):
         # With tied embeddings, an exit at layer 0 would only repeat the input token.
         start = min(2, layer_count - 1) if tied else 0
         return tuple(range(start, 20 if deep else half, 2)) or (start,)

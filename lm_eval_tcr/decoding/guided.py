@@ -94,7 +94,8 @@ class TokenGuide:
         """What is written for the model from here up to its next choice."""
         written: list[int] = []
         while not place.guide.finished and sum(map(len, self._allowed(place))) == 1:
-            written += max(self._allowed(place), key=len)
+            others, rest = self._allowed(place)
+            written += others + rest
             place = self.advance(place, written[-1])
         return written
 
@@ -112,7 +113,8 @@ class TokenGuide:
         """The tokens that all steps share at this place, and the rest."""
         if place not in self._choices:
             guide = place.guide
-            others, rest = (), self._partial_characters(place)
+            others: tuple[int, ...] = ()
+            rest = self._partial_characters(place)
             if not place.unfinished:
                 if guide.key not in self._others:
                     self._others[guide.key] = self._canonical(self._other, guide)

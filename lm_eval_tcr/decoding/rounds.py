@@ -12,7 +12,7 @@ from lm_eval_tcr.decoding.records import Trigger
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.decoding.scores import Scores, Site
-from lm_eval_tcr.decoding.steps import Corrector, Detector, DecodingStep, StepBatch, Vote
+from lm_eval_tcr.decoding.steps import Corrector, DecodingStep, Detector, StepBatch, Vote
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.caches import Context
 from lm_eval_tcr.runtime.gates import Gate, Head

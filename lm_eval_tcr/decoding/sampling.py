@@ -28,12 +28,24 @@ _NEUTRAL: dict[str, Any] = {
     "typical_p": 1,
     "guidance_scale": 1,
     "encoder_repetition_penalty": 1,
-} | dict.fromkeys(
-    """no_repeat_ngram_size min_length min_new_tokens epsilon_cutoff eta_cutoff top_h
-    bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias forced_bos_token_id
-    forced_eos_token_id exponential_decay_length_penalty penalty_alpha watermarking_config
-    stop_strings token_healing""".split()
-)
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": 0,
+    "bad_words_ids": 0,
+    "suppress_tokens": 0,
+    "begin_suppress_tokens": 0,
+    "sequence_bias": 0,
+    "forced_bos_token_id": 0,
+    "forced_eos_token_id": 0,
+    "exponential_decay_length_penalty": 0,
+    "penalty_alpha": 0,
+    "watermarking_config": 0,
+    "stop_strings": 0,
+    "token_healing": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -106,5 +118,5 @@ def _refuse_unsupported(given: Mapping[str, Any], config: Any) -> None:
         if value and value != neutral:
             raise TcrError(
                 f"The generation setting {name}={value!r} is not implemented here. Switch it off "
-                f"with {name}={neutral or 0} among the generation settings, or use --model hf."
+                f"with {name}={neutral} among the generation settings, or use --model hf."
             )

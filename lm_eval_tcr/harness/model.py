@@ -14,6 +14,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_tcr.corrected_model import CorrectedModel
+from lm_eval_tcr.decoding.dola import candidate_layers
 from lm_eval_tcr.decoding.plugins import check_parts
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Response
@@ -88,13 +89,18 @@ class TcrLM(HFLM):
             self._rank = self.accelerator.process_index
             self._world_size = self.accelerator.num_processes
 
-    def _get_config(self, *args: Any, **kwargs: Any) -> None:
+    def _get_config(self, pretrained: str, **arguments: Any) -> None:
         """The last moment before the weights are fetched."""
-        super()._get_config(*args, **kwargs)
+        try:
+            super()._get_config(pretrained, **arguments)
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise TcrError(f"The model {pretrained} can't be loaded: {cause}") from error
         config = self._config.get_text_config()
         shape = [getattr(config, name, 0) for name in ("num_hidden_layers", "num_attention_heads")]
         if all(shape):
             check_heads(self._settings.heads or (), *shape)
+            candidate_layers(self._settings.mode, self._settings.dola_layers, config)
             if self._bundle:
                 self._bundle.check_shape(*shape)
 
@@ -186,7 +192,7 @@ class TcrLM(HFLM):
         about = {
             "version": version("lm_eval_tcr"),
             "pretrained": self.model.name_or_path,
-            "device": str(self.device),
+            "device": self.device.type,
             "generation": sorted(self._generation, key=repr),
         }
         tcr = self.corrected.settings | about | self._ledger.counts()
@@ -211,7 +217,7 @@ class TcrLM(HFLM):
 
     @cached_property
     def _journal(self) -> Journal | None:
-        return self._journal_root and Journal(self._journal_root, digest(self._identity))
+        return Journal(self._journal_root, digest(self._identity)) if self._journal_root else None
 
     def _precision(self) -> Any:
         dtype = self.mixed_precision_dtype

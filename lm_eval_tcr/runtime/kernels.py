@@ -85,7 +85,7 @@ def _transposed(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     output = (module.weight @ inputs.reshape(-1, module.in_features).T).T.contiguous()
     if module.bias is not None:
         output += module.bias
-    return output.view(*inputs.shape[:-1], -1)
+    return output.view(*inputs.shape[:-1], module.out_features)
 
 
 @cache

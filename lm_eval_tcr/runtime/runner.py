@@ -90,6 +90,9 @@ class Runner:
     def read(self, queries: list[Query], taps: tuple[int, ...] = ()) -> torch.Tensor:
         """[positions of all queries in order, taps + 1, hidden]; see `Backbone.run`."""
         states: dict[tuple[Context, Gate | None], list[torch.Tensor]] = {}
+        for gate in {query.gate for query in queries}:
+            if gate is not None:
+                self.backbone.check_gate(gate)
         waiting = queries
         while waiting:
             spans, waiting = self._next_wave(waiting)
@@ -161,7 +164,6 @@ class Runner:
         self, context: Context, gate: Gate, in_use: set[tuple[Context, Gate | None]]
     ) -> None:
         """Makes the branch, unless those in use leave no room for it."""
-        self.backbone.check_gate(gate)
         cache = Cache(context.trunk.capacity, self.first_layer(gate))
         size = self.backbone.cache_bytes(cache.capacity, cache.first_layer)
         if size > self.branch_budget:

@@ -79,7 +79,7 @@ def choose_bundle(settings: Settings, model: str, fine_tuned: bool) -> Bundle | 
     transfer = f", borrow its base's with bundle={found.name}" if found else ""
     subject = f"this fine-tune of {model}" if fine_tuned else model or "this model"
     raise TcrError(
-        f"No heads are known for {subject}. Pass heads=LAYER:HEAD+...{transfer}, or use mode=base.\n"
+        f"No heads are known for {subject}. Pass heads=L:H+L:H{transfer}, or use mode=base.\n"
         f"`tcr fit {model or 'MODEL'} --out DIR` is meant to find them, but is not in this release."
     )
 

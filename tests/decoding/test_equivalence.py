@@ -28,7 +28,7 @@ COUNT = 30
 
 @pytest.fixture
 def drafts_from(monkeypatch):
-    """Random models are hard to guess, so this drafts known text with a wrong token now and then."""
+    """Random models are hard to guess, so this drafts known text, with some tokens wrong."""
 
     def install(texts):
         def draft(_, history, limit):
