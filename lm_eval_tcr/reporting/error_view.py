@@ -28,19 +28,24 @@ def _end_of(text: str, width: int) -> str:
 
 
 def marked_error(verdict: Verdict, error: FirstError, width: int) -> Text:
-    """The error's line and the one above it. Carets mark the span where there is no colour."""
     response = verdict.response
-    room = max(width - len(_INDENT), 40)
-    above, _, before = response.text[: error.start].rpartition("\n")
-    above = above.rstrip().rpartition("\n")[2]
-    wrong = _start_of(response.text[error.start : error.end], room // 2)
-    before = _end_of(before, room - len(wrong) - 10)
-    after = response.text[error.end :].partition("\n")[0].rstrip()
-    after = _start_of(after, room - len(wrong) - len(before))
-
     repeat = f", repeat {response.repeat}" if response.repeat else ""
     text = Text().append(f"{_one_line(str(response.place))}{repeat}\n", "dim")
     text.append(f"{verdict.task}, hop {error.hop}: type {error.type}, {error.name}\n", "bold")
+    return text.append(error_in_context(response.text, error, width))
+
+
+def error_in_context(response: str, error: FirstError, width: int) -> Text:
+    """The error's line and the one above it. Carets mark the span where there is no colour."""
+    room = max(width - len(_INDENT), 40)
+    above, _, before = response[: error.start].rpartition("\n")
+    above = above.rstrip().rpartition("\n")[2]
+    wrong = _start_of(response[error.start : error.end], room // 2)
+    before = _end_of(before, room - len(wrong) - 10)
+    after = response[error.end :].partition("\n")[0].rstrip()
+    after = _start_of(after, room - len(wrong) - len(before))
+
+    text = Text()
     if above:
         text.append(f"{_INDENT}{_start_of(above, room)}\n", "dim")
     text.append(_INDENT + before).append(wrong, "bold red").append(f"{after}\n")

@@ -1,0 +1,43 @@
+"""`tcr ask`: any prompt, decoded plainly and corrected."""
+
+from typing import Annotated
+
+import typer
+
+from lm_eval_tcr.cli import model_options as options
+from lm_eval_tcr.errors import TcrError
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    prompt: Annotated[str, typer.Argument(help="Any text. A task's question is also checked.")],
+    model_args: options.ModelArgs = "",
+    gen_kwargs: options.GenKwargs = "",
+    chat: options.Chat = None,
+    system: options.System = "",
+    demonstrations: options.Demonstrations = 2,
+) -> None:
+    """Watch a model answer a prompt, plainly and then with correction.
+
+    The chat template is applied if the model has one.
+    """
+    from lm_eval_tcr.problems import families
+
+    if not prompt.strip():
+        raise TcrError("The prompt is empty. Give the text to answer, in quotes.")
+    problem = next(filter(None, (family.read(prompt) for family in families().values())), None)
+    asked = options.generation_settings(gen_kwargs)
+    corrected = options.load_model(model, model_args)
+
+    from lm_eval_tcr.cli.first_look import show
+
+    if chat is None:
+        chat = bool(corrected.tokenizer.chat_template)
+    show(
+        corrected,
+        problem or prompt,
+        chat=chat,
+        system=system,
+        demonstrations=demonstrations,
+        **asked,
+    )

@@ -1,0 +1,75 @@
+"""One prompt decoded plainly and then corrected, shown as it is written."""
+
+from typing import Any
+
+from rich.text import Text
+
+from lm_eval_tcr.alignment import align
+from lm_eval_tcr.corrected_model import CorrectedModel
+from lm_eval_tcr.decoding.records import Response, Trigger
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.prompts import STOP
+from lm_eval_tcr.reporting.error_view import error_in_context
+from lm_eval_tcr.reporting.terminal import console, printable
+
+
+def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None:
+    out, settings = console(), corrected.settings
+    out.rule("Problem" if isinstance(prompt, Problem) else "Prompt")
+    out.print(printable(prompt.question if isinstance(prompt, Problem) else prompt))
+    runs = {f"mode={settings['mode']}": corrected}
+    if settings["mode"] != "base":
+        same = {name: settings[name] for name in ("seed", "guided")}
+        plain = CorrectedModel(corrected.model, corrected.tokenizer, mode="base", **same)
+        runs = {"mode=base": plain} | runs
+    for title, model in runs.items():
+        out.rule(title + (", guided" if settings["guided"] else ""))
+        (response,) = model.generate(
+            prompt,
+            on_text=lambda _, text, trigger: out.print(
+                _marked(text, trigger), end="", soft_wrap=True
+            ),
+            **asked,
+        )
+        out.print("\n")
+        if model.settings["detector"]:
+            out.print(_interventions(response))
+        if response.stop_reason == "length":
+            out.print("Cut off at the token budget; --gen-kwargs max_new_tokens=N raises it.")
+        if isinstance(prompt, Problem):
+            out.print(_verdict(prompt, response.text.split(STOP[0])[0], out.width))
+
+
+def _marked(text: str, trigger: Trigger | None) -> Text:
+    """A change is spelled out, so that it shows without colour too."""
+    if trigger is None:
+        return Text(printable(text))
+    if not trigger.changed:
+        return Text(printable(text), "underline")
+    before = printable(trigger.before).replace("\n", "\\n")
+    return Text.assemble((f"[-{before}-]", "red"), (printable(text), "bold green"))
+
+
+def _interventions(response: Response) -> Text:
+    changes = [trigger for trigger in response.triggers if trigger.changed]
+    text = Text(
+        f"{len(response.triggers)} triggers (underlined), {len(changes)} of which changed "
+        "the token ([-removed-]written)."
+    )
+    for trigger in changes:
+        votes = ", ".join(f"{h} {v!r}" for h, v in zip(trigger.heads, trigger.votes, strict=True))
+        text.append(
+            f"\n  token {trigger.position}, entropy {trigger.entropy:.2f}: "
+            f"{trigger.before!r} -> {trigger.after!r}" + (f"; votes: {votes}" if votes else "")
+        )
+    return text
+
+
+def _verdict(problem: Problem, response: str, width: int) -> Text:
+    result = align(problem, response)
+    answer = printable(result.answer) if result.answer is not None else "none"
+    text = Text(f"Chain: {result.status}. Answer: {answer} (the right one is {problem.answer}).")
+    if error := result.error:
+        text.append(f"\nFirst error at hop {error.hop}: type {error.type}, {error.name}\n", "bold")
+        text.append(error_in_context(response, error, width))
+    return text

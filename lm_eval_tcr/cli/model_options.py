@@ -1,0 +1,50 @@
+"""The options of every command that loads a model."""
+
+from typing import Annotated, Any
+
+import typer
+
+from lm_eval_tcr.errors import TcrError
+
+ModelArgs = Annotated[
+    str,
+    typer.Option(
+        "--model-args", "--model_args", help="As for tcr-hf: heads, tau, mode, dtype, peft, ..."
+    ),
+]
+GenKwargs = Annotated[
+    str, typer.Option("--gen-kwargs", "--gen_kwargs", help="As in lm_eval: temperature=0.7,...")
+]
+Chat = Annotated[
+    bool | None, typer.Option("--chat/--plain", help="Whether to apply the chat template.")
+]
+System = Annotated[str, typer.Option(help="A system prompt.")]
+Demonstrations = Annotated[int, typer.Option(min=0, help="Worked examples before a problem.")]
+
+
+def _parse_arguments(option: str, text: str) -> dict[str, Any]:
+    from lm_eval.utils import simple_parse_args_string
+
+    if stray := [item for item in text.split(",") if item.strip() and "=" not in item]:
+        raise TcrError(f"{option} takes name=value pairs joined by commas, not {stray[0]!r}.")
+    return {name.strip(): value for name, value in simple_parse_args_string(text).items()}
+
+
+def generation_settings(text: str) -> dict[str, Any]:
+    """lm-eval's names, as `CorrectedModel.generate` takes them."""
+    names = {"until": "stop", "max_gen_toks": "max_new_tokens"}
+    given = _parse_arguments("--gen-kwargs", text)
+    return {names.get(name, name): value for name, value in given.items()}
+
+
+def load_model(model: str | None, model_args: str) -> Any:
+    """The `CorrectedModel` that `tcr-hf` would use."""
+    arguments = _parse_arguments("--model-args", model_args)
+    if model is not None and arguments.setdefault("pretrained", model) != model:
+        raise TcrError("The model is named twice. Leave pretrained out of --model-args.")
+    if unused := {"trace", "journal"} & set(arguments):
+        raise TcrError(f"{min(unused)} works only under lm_eval. Leave it out of --model-args.")
+
+    from lm_eval_tcr.harness.model import TcrLM
+
+    return TcrLM(**arguments, journal=False).corrected
