@@ -20,7 +20,7 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy lm_eval_tcr startup
+	$(BIN)/mypy lm_eval_tcr startup benchmarks
 
 try-wheel: $(READY)
 	$(BIN)/python .ci/try_install.py wheel

@@ -1,0 +1,1 @@
+"""Timings, kept apart from the tests. See docs/performance.md."""

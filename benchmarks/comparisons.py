@@ -1,0 +1,162 @@
+"""Each comparison returns one row of figures. Times are in seconds."""
+
+import copy
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval.models.huggingface import HFLM
+
+from benchmarks.subject import Subject, timed
+from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.runtime.gates import parse_heads
+from tests import oracles
+
+BATCH_SIZES = (4, 8, 16, 32)
+
+
+def with_hf(subject: Subject, task: str, count: int, with_tcr: bool) -> dict[str, Any]:
+    """`base` runs before the peer and after it, which shows how far the machine drifted."""
+    requests = subject.requests(task, count)
+    base = subject.ours("base")
+    first, texts = timed(lambda: base.generate_until(requests))
+    estimates = _hf_decoding_estimates(subject, requests, texts)
+    batch_size = min(estimates, key=lambda size: estimates[size])
+    peer = HFLM(subject.model, tokenizer=subject.tokenizer, batch_size=batch_size)
+    hf_time, hf_texts = timed(lambda: peer.generate_until(requests))
+    again = subject.ours("base")
+    second, _ = timed(lambda: again.generate_until(requests))
+    layers = subject.model.config.num_hidden_layers
+    row = {
+        "problems": count,
+        "hf": hf_time,
+        "hf_batch_size": batch_size,
+        "hf_decoding_estimates": estimates,
+        "base": [first, second],
+        "speed_up": [hf_time / first, hf_time / second],
+        "same_text": sum(ours == theirs for ours, theirs in zip(texts, hf_texts, strict=True)),
+        "tokens_written": base._ledger.counts()["tokens"],
+        "tokens_fed": base._decoder.work.token_layers // layers,
+        "ceiling_tokens_per_second": subject.ceiling(),
+    }
+    if with_tcr:
+        tcr = subject.ours("tcr")
+        seconds, _ = timed(lambda: tcr.generate_until(requests))
+        row |= {
+            "tcr": seconds,
+            "tcr_over_hf": seconds / hf_time,
+            "tcr_counts": tcr._ledger.counts(),
+        }
+    return row
+
+
+@torch.no_grad()
+def _hf_decoding_estimates(
+    subject: Subject, requests: list[Any], texts: list[str]
+) -> dict[int, float]:
+    """For each batch size: a step's time at the mean length, times the steps that it would take.
+
+    Running the peer at every size would take hours. Reading the prompts is left out, since it
+    costs about the same at any size.
+    """
+    model, encode = subject.model, subject.tokenizer.encode
+    prompts = [encode(request.args[0]) for request in requests]
+    lengths = [len(encode(text)) + 1 for text in texts]
+    order = sorted(range(len(texts)), key=lambda i: (-len(prompts[i]), requests[i].args[0]))
+    inputs = torch.ones(1, len(prompts[0]) + max(lengths) // 2, dtype=torch.long)
+    one_row = model(inputs.to(model.device), logits_to_keep=1).past_key_values
+    estimates = {}
+    for size in (size for size in BATCH_SIZES if size <= len(texts)):
+        cache = copy.deepcopy(one_row)
+        cache.batch_repeat_interleave(size)
+        token = torch.ones(size, 1, dtype=torch.long, device=model.device)
+        step = min(timed(lambda: model(token, past_key_values=cache))[0] for _ in range(4))  # noqa: B023
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        estimates[size] = step * sum(max(lengths[i] for i in batch) for batch in batches)
+    return estimates
+
+
+@torch.no_grad()
+def with_rereading(subject: Subject, task: str) -> dict[str, Any]:
+    """The peer keeps the intact model's cache, and reads the context again for each vote."""
+    model, heads = subject.model, parse_heads(subject.heads)
+    (request,) = subject.requests(task, 1)
+    tcr = subject.ours("tcr")
+    seconds, (text,) = timed(lambda: tcr.generate_until([request]))
+    counts = tcr._ledger.counts()
+
+    def reread() -> str:
+        tokens, cache = subject.tokenizer.encode(request.args[0]), None
+        fresh, start = tokens, len(tokens)
+        for _ in range(counts["tokens"]):
+            inputs = torch.tensor([fresh], device=model.device)
+            output = model(inputs, past_key_values=cache, logits_to_keep=1)
+            cache, logits = output.past_key_values, output.logits[0, -1]
+            votes = [int(logits.argmax())]
+            if oracles.entropy(logits) > 0.3:
+                votes = []
+                for head in heads:
+                    with oracles.columns_zeroed(model, head):
+                        votes.append(int(oracles.next_logits(model, tokens).argmax()))
+            fresh = [max(votes, key=votes.count)]
+            tokens = tokens + fresh
+        return subject.tokenizer.decode(tokens[start:], skip_special_tokens=True)
+
+    peer, peer_text = timed(reread)
+    same = peer_text.startswith(text)
+    return {
+        "tcr": seconds,
+        "rereading": peer,
+        "speed_up": peer / seconds,
+        "same_text": same,
+    } | counts
+
+
+def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[str, Any]:
+    """Work for each token of text, prompt included, with a branch budget that is never spare."""
+    row = {}
+    for hops in hop_counts:
+        (request,) = subject.requests(f"{family}_{hops}", 1)
+        prompt = len(subject.tokenizer.encode(request.args[0]))
+        capacity = prompt + parse_task(request.task_name or "")[0].token_budget(hops)
+        size = subject.ours("base")._decoder.backbone.cache_bytes
+        budget = sum(size(capacity, head.layer) for head in parse_heads(subject.heads))
+        tcr = subject.ours("tcr", guided=True, branch_memory=budget)
+        seconds, _ = timed(lambda: tcr.generate_until([request]))  # noqa: B023
+        work, counts = tcr._decoder.work, tcr._ledger.counts()
+        row[f"{hops} hops"] = counts | {
+            "seconds": seconds,
+            "prompt": prompt,
+            "token_layers": work.token_layers,
+            "layers_per_token": work.token_layers / (prompt + counts["tokens"]),
+            "branch_budget": budget,
+            "peak_branch_bytes": work.peak_branch_bytes,
+        }
+    return row
+
+
+def with_old_dola(subject: Subject, task: str, count: int, python: str) -> dict[str, Any]:
+    """The peer runs at batch size 1, the only one at which it chooses the layer by row."""
+    requests = subject.requests(task, count)
+    dola = subject.ours("dola")
+    seconds, texts = timed(lambda: dola.generate_until(requests))
+    job = {
+        "model": subject.name,
+        "device": str(subject.model.device),
+        "requests": [request.args for request in requests],
+    }
+    script = Path(__file__).with_name("old_dola.py")
+    done = subprocess.run(
+        [python, str(script)], input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True
+    )
+    peer = json.loads(done.stdout)
+    return {
+        "problems": count,
+        "dola": seconds,
+        "transformers_4_55": peer["seconds"],
+        "speed_up": peer["seconds"] / seconds,
+        "same_text": sum(ours == theirs for ours, theirs in zip(texts, peer["texts"], strict=True)),
+        "tokens_written": dola._ledger.counts()["tokens"],
+    }
