@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jinja2
 import torch
 
 from lm_eval_tcr.decoding.decoder import Decoder
@@ -26,6 +27,7 @@ class _Style(NamedTuple):
     chat: bool
     system: str
     demonstrations: int
+    template_arguments: dict[str, Any]
 
 
 class CorrectedModel:
@@ -55,6 +57,7 @@ class CorrectedModel:
         chat: bool = False,
         system: str = "",
         demonstrations: int = 2,
+        chat_template_args: dict[str, Any] | None = None,
         max_new_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         batch_size: int = 32,
@@ -68,7 +71,7 @@ class CorrectedModel:
         `repetition_penalty` and `eos_token_id`. A prompt that is listed twice is sampled twice.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        style = _Style(chat, system, demonstrations)
+        style = _Style(chat, system, demonstrations, chat_template_args or {})
         requests: list[Request] = []
         repeats: Counter[str] = Counter()
         for prompt in [prompts] if isinstance(prompts, str | Problem) else prompts:
@@ -119,9 +122,13 @@ class CorrectedModel:
             raise TcrError("This model has no chat template. Ask it with a plain prompt.")
         else:
             system = [{"role": "system", "content": style.system}] if style.system else []
-            text = self.tokenizer.apply_chat_template(
-                system + messages, tokenize=False, add_generation_prompt=True
-            )
+            arguments = {"tokenize": False, "add_generation_prompt": True}
+            try:
+                text = self.tokenizer.apply_chat_template(
+                    system + messages, **arguments, **style.template_arguments
+                )
+            except jinja2.TemplateError as error:
+                raise TcrError(f"The model's chat template refuses this prompt: {error}") from None
         return Request(
             prompt=text,
             tokens=tuple(self._encode(text)),

@@ -47,7 +47,7 @@ def randomise(model, seed):
 def tiny_model(architecture, layers=4, seed=0, **changes):
     shape = _SHAPE | ARCHITECTURES.get(architecture, {}) | changes
     config = transformers.AutoConfig.for_model(architecture, num_hidden_layers=layers, **shape)
-    attention = "eager" if architecture == "gemma2" else "sdpa"
+    attention = "eager" if architecture in ("gemma2", "gpt_oss") else "sdpa"
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     if architecture == "gemma2":
         # Its embeddings are scaled up and tied, so it would only ever repeat the last token.

@@ -27,7 +27,7 @@ def command(
         raise TcrError("The prompt is empty. Give the text to answer, in quotes.")
     problem = next(filter(None, (family.read(prompt) for family in families().values())), None)
     asked = options.generation_settings(gen_kwargs)
-    corrected = options.load_model(model, model_args)
+    corrected, asked["chat_template_args"] = options.load_model(model, model_args)
 
     from lm_eval_tcr.cli.first_look import show
 

@@ -25,7 +25,7 @@ def command(
     if not problems:
         raise TcrError(f"{task} has no validation problem. Use more hops.")
     asked = options.generation_settings(gen_kwargs)
-    corrected = options.load_model(None, model_args)
+    corrected, asked["chat_template_args"] = options.load_model(None, model_args)
 
     from lm_eval_tcr.cli.first_look import show
 

@@ -24,12 +24,13 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
         runs = {"mode=base": plain} | runs
     for title, model in runs.items():
         out.rule(title + (", guided" if settings["guided"] else ""))
+        skipped = () if model is corrected else ("dola_layers",)
         (response,) = model.generate(
             prompt,
             on_text=lambda _, text, trigger: out.print(
                 _marked(text, trigger), end="", soft_wrap=True
             ),
-            **asked,
+            **{name: value for name, value in asked.items() if name not in skipped},
         )
         out.print("\n")
         if model.settings["detector"]:

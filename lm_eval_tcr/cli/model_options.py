@@ -6,6 +6,16 @@ import typer
 
 from lm_eval_tcr.errors import TcrError
 
+LM_EVAL_SEED: Any = 1234
+_ONLY_UNDER_LM_EVAL = {
+    "trace",
+    "journal",
+    "max_length",
+    "think_end_token",
+    "chat_template_args",
+    "mixed_precision_dtype",
+}
+
 ModelArgs = Annotated[
     str,
     typer.Option(
@@ -37,14 +47,15 @@ def generation_settings(text: str) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in given.items()}
 
 
-def load_model(model: str | None, model_args: str) -> Any:
-    """The `CorrectedModel` that `tcr-hf` would use."""
-    arguments = _parse_arguments("--model-args", model_args)
+def load_model(model: str | None, model_args: str) -> tuple[Any, dict[str, Any]]:
+    """The `CorrectedModel` that `tcr-hf` would use, and the arguments of its chat template."""
+    arguments = {"seed": LM_EVAL_SEED} | _parse_arguments("--model-args", model_args)
     if model is not None and arguments.setdefault("pretrained", model) != model:
         raise TcrError("The model is named twice. Leave pretrained out of --model-args.")
-    if unused := {"trace", "journal"} & set(arguments):
+    if unused := _ONLY_UNDER_LM_EVAL & set(arguments):
         raise TcrError(f"{min(unused)} works only under lm_eval. Leave it out of --model-args.")
+    template = {name: arguments.pop(name) for name in ["enable_thinking"] if name in arguments}
 
     from lm_eval_tcr.harness.model import TcrLM
 
-    return TcrLM(**arguments, journal=False).corrected
+    return TcrLM(**arguments, journal=False).corrected, template

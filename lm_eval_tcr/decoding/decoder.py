@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from lm_eval_tcr.decoding import dola, parts
 from lm_eval_tcr.decoding.engine import Engine, Resources
 from lm_eval_tcr.decoding.guided import TokenGuide
-from lm_eval_tcr.decoding.plugins import load_part, part_digest, part_name
+from lm_eval_tcr.decoding.plugins import load_part, part_name
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Policy
 from lm_eval_tcr.decoding.rows import Row
@@ -34,7 +34,6 @@ class Decoder:
         self.backbone, self.settings = backbone, settings
         self.vocabulary = Vocabulary(tokenizer)
         self.work = Work()
-        self.seed = torch.initial_seed() if settings.seed is None else settings.seed
         self.tau = DEFAULT_TAU if settings.tau is None else float(settings.tau)
         heads = settings.heads or ()
         check_heads(heads, backbone.layer_count, backbone.head_count)
@@ -44,12 +43,17 @@ class Decoder:
                 "trigger. Pass selector=ranked to try them in the order given."
             )
         shuffled = settings.selector != "ranked"
-        self.selector = parts.Selector(heads, settings.votes, shuffled, self.seed)
-        self._own_parts: dict[str, str] = {}
+        self.selector = parts.Selector(heads, settings.votes, shuffled)
+        self.own_parts: dict[str, Any] = {}
         self.detector, self.corrector = self._choose_parts()
         self.dola_layers = self._dola_layers(settings.dola_layers)
         with self.evaluating():
             verify(backbone, self.vocabulary.encode("One, two, three, and then 4.") * 2)
+
+    @property
+    def seed(self) -> int:
+        """Read late, since one model may serve evaluations with several seeds."""
+        return torch.initial_seed() if self.settings.seed is None else self.settings.seed
 
     def description(self) -> dict[str, Any]:
         """Every setting that bears on the text, with defaults filled in."""
@@ -69,7 +73,7 @@ class Decoder:
             "scope": settings.scope,
             "guided": bool(settings.guided),
             "dola_layers": list(self.dola_layers) or None,
-        } | self._own_parts
+        } | {role: part_name(part) for role, part in self.own_parts.items()}
 
     def policy(self, gen_kwargs: Mapping[str, Any]) -> Policy:
         given = dict(gen_kwargs)
@@ -80,7 +84,7 @@ class Decoder:
         return Policy(
             Sampling.resolve(given, config, self.vocabulary.tokenizer.eos_token_id),
             self.seed,
-            self.selector,
+            partial(self.selector, self.seed),
             self.detector,
             self.corrector,
             self.settings.entropy == "processed",
@@ -178,9 +182,8 @@ class Decoder:
         return detector, {"sham": parts.Sham(), "rr": parts.Resample()}.get(settings.mode, vote)
 
     def _own_part(self, role: str, given: Any) -> Any:
-        part = load_part(role, given)
-        self._own_parts |= {role: part_name(part), f"{role}_digest": part_digest(part)}
-        return part
+        self.own_parts[role] = load_part(role, given)
+        return self.own_parts[role]
 
     def _dola_layers(self, choice: Any) -> tuple[int, ...]:
         return dola.candidate_layers(self.settings.mode, choice, self.backbone.config)

@@ -90,17 +90,16 @@ class Selector:
     heads: tuple[Head, ...]
     votes: int
     shuffled: bool
-    seed: int
 
     @property
     def likely_heads(self) -> tuple[Head, ...]:
         """Those that will be asked, and so need room for a branch."""
         return self.heads if self.shuffled else self.heads[: self.votes]
 
-    def __call__(self, key: tuple[object, ...]) -> tuple[Head, ...]:
+    def __call__(self, seed: int, key: tuple[object, ...]) -> tuple[Head, ...]:
         if not self.heads:
             raise TcrError("A part asked for `step.heads`, but none are known. Pass `heads`.")
         order = list(self.heads)
         if self.shuffled:
-            order.sort(key=lambda head: keyed_integer("select", self.seed, *key, str(head)))
+            order.sort(key=lambda head: keyed_integer("select", seed, *key, str(head)))
         return tuple(order[: self.votes])

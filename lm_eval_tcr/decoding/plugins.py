@@ -6,10 +6,15 @@ import os
 import sys
 from typing import Any
 
+import numpy
+import torch
+
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.fingerprint import weights_digest
 
+_PLAIN = bool | int | float | str | bytes | os.PathLike | None
 _METHODS = {"detector": ("fires",), "corrector": ("gates", "choose")}
 
 
@@ -42,18 +47,54 @@ def part_name(part: Any) -> str:
     return f"{type(part).__module__}:{type(part).__qualname__}"
 
 
-def part_digest(part: Any) -> str:
-    """Changes when the part's source file or its attributes do, which outdates stored answers."""
+def part_digest(part: Any, skip: tuple[Any, ...] = ()) -> str:
+    """Changes with the part's source file or its data, which outdates stored responses."""
+    module = sys.modules.get(type(part).__module__)
     try:
-        source = inspect.getsource(sys.modules[type(part).__module__])
-    except (OSError, TypeError, KeyError):
-        # With no source to go by, nothing stored may be taken for this part's work.
-        source = os.urandom(16).hex()
-    attributes = {
-        name: value.tolist() if hasattr(value, "tolist") else value
-        for name, value in getattr(part, "__dict__", {}).items()
-    }
-    return digest(source, attributes)
+        source = inspect.getsource(module or type(part))
+    except (OSError, TypeError):
+        source = _unique()
+    # Constants of the module and the class may have been set at run time.
+    constants = [
+        (name, value)
+        for owner in (module, type(part))
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, _PLAIN) and not name.startswith("__")
+    ]
+    return digest(source, constants, _contents(part, set(map(id, skip))))
+
+
+def _contents(value: Any, seen: set[int]) -> Any:
+    """Plain values that stand for all that `value` holds. A repr would leave weights out."""
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if id(value) in seen:
+        return "seen"
+    seen = seen | {id(value)}
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        return digest(value.tolist())
+    if isinstance(value, torch.nn.Module):
+        return repr(value), weights_digest(value)
+    if isinstance(value, dict):
+        return [_contents(item, seen) for item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_contents(item, seen) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_contents(item, seen)) for item in value)
+    has_slots = any(vars(kind).get("__slots__") for kind in type(value).__mro__)
+    if (
+        hasattr(value, "__dict__")
+        and not has_slots
+        and not callable(value)
+        and not inspect.ismodule(value)
+    ):
+        return part_name(value), _contents(vars(value), seen)
+    return _unique()
+
+
+def _unique() -> str:
+    """For what can't be looked into: nothing stored may then pass for this part's work."""
+    return os.urandom(16).hex()
 
 
 def _import(role: str, path: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from lm_eval_tcr.decoding.guided import Place, TokenGuide
@@ -80,8 +81,9 @@ class Row:
             opened = self.request.prompt.rstrip().endswith("<think>") and not self.token_guide
             self.marks[0].readings[key] = start().feed("<think>") if opened else start()
         reader = self.marks[known].readings[key]
-        for mark in self.marks[known + 1 : position + 1]:
-            reader = mark.readings[key] = reader.feed(mark.piece)
+        for last, mark in pairwise(self.marks[known : position + 1]):
+            done_thinking = last.thinking and not mark.thinking
+            reader = mark.readings[key] = start() if done_thinking else reader.feed(mark.piece)
         return reader
 
     def response(self) -> Response:

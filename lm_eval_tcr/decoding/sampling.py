@@ -69,6 +69,8 @@ class Sampling:
         if do_sample and given.get("temperature") == 0:
             logger.warning("do_sample=true with temperature 0: the model's temperature is used.")
             del given["temperature"]
+        if not do_sample and given.get("temperature"):
+            logger.warning("do_sample is false, so the temperature is ignored. Add do_sample=true.")
         values = {}
         for name, (default, _, _) in _NUMBERS.items():
             value = given.get(name, getattr(config, name, None))

@@ -1,18 +1,20 @@
 """A tokenizer, seen one token at a time."""
 
+import re
 from typing import Any
 
 # A character is at most four bytes, and so at most four tokens.
 LONGEST_CHARACTER = 4
+_THINKING_TAG = re.compile(r"[<\[]/?think(ing)?[>\]]", re.IGNORECASE)
 
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        self.special = frozenset(tokenizer.all_special_ids) | {
-            token for token, entry in added.items() if entry.special
-        }
+        special = {*tokenizer.all_special_ids, *(t for t, entry in added.items() if entry.special)}
+        # Tokens that are left out of a response's text. A thinking block must stay visible.
+        self.special = {t for t in special if not _THINKING_TAG.fullmatch(self._decode([t]))}
         self._anchor = self.encode("a")
         self._anchor_length = len(self._decode(self._anchor))
         self._texts: dict[tuple[int, ...], str] = {}
@@ -27,7 +29,7 @@ class Vocabulary:
         return self._texts[tokens]
 
     def response_text(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return self.tokenizer.decode([token for token in tokens if token not in self.special])
 
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -16,8 +16,10 @@ TRACE_FORMAT = 1
 class Entry:
     """One response to one of lm-eval's requests. `key` covers all that the request asked for."""
 
+    run: str
     task: str | None
     doc_id: int | None
+    doc_hash: str
     id: str | None
     repeat: int
     key: str
@@ -29,10 +31,15 @@ class Ledger:
         self.trace = None if trace is None or trace is False else _writable(trace)
         self._entries: list[Entry] = []
         self._earlier: list[dict[str, Any]] = []
+        self._counted_from = 0
+
+    def restart_counts(self) -> None:
+        self._counted_from = len(self._entries)
 
     def keep_earlier_trace(self, identity: str) -> None:
         """Responses that lm-eval's cache serves never reach the model, so their rows stay."""
-        if self.trace and self.trace.exists():
+        if self.trace and self.trace.exists() and not self._entries:
+            self._earlier = []
             for line in self.trace.read_bytes().splitlines():
                 try:
                     row = json.loads(line)
@@ -41,18 +48,18 @@ class Ledger:
                 if isinstance(row, dict) and row.get("run") == identity:
                     self._earlier.append(row)
 
-    def add(self, entries: list[Entry], identity: str) -> None:
+    def add(self, entries: list[Entry]) -> None:
         order = lambda entry: (entry.task or "", entry.doc_id or 0, entry.repeat)  # noqa: E731
         self._entries += sorted(entries, key=order)
         if self.trace:
             keys = {entry.key for entry in self._entries}
             rows = [row for row in self._earlier if row.get("key") not in keys]
-            rows += [_trace_row(entry, identity) for entry in self._entries]
+            rows += [_trace_row(entry) for entry in self._entries]
             text = "".join(json.dumps(row) + "\n" for row in rows)
             self.trace.write_text(text, encoding="ascii", newline="\n")
 
     def counts(self) -> dict[str, int]:
-        responses = [entry.response for entry in self._entries]
+        responses = [entry.response for entry in self._entries[self._counted_from :]]
         triggers = [trigger for response in responses for trigger in response.triggers]
         return {
             "responses": len(responses),
@@ -62,10 +69,9 @@ class Ledger:
         }
 
 
-def _trace_row(entry: Entry, identity: str) -> dict[str, Any]:
-    names = ("task", "doc_id", "id", "repeat", "key")
-    header = {"format": TRACE_FORMAT, "run": identity} | {n: getattr(entry, n) for n in names}
-    return header | entry.response.to_json()
+def _trace_row(entry: Entry) -> dict[str, Any]:
+    header = {name: value for name, value in vars(entry).items() if name != "response"}
+    return {"format": TRACE_FORMAT} | header | entry.response.to_json()
 
 
 def _writable(trace: Any) -> Path:

@@ -5,8 +5,6 @@ import inspect
 import logging
 import os
 import re
-from dataclasses import asdict
-from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +13,7 @@ from lm_eval.models.huggingface import HFLM
 
 from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.decoding.dola import candidate_layers
-from lm_eval_tcr.decoding.plugins import check_parts
+from lm_eval_tcr.decoding.plugins import check_parts, part_digest
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.decoding.settings import Settings, unknown_argument
@@ -58,7 +56,8 @@ class TcrLM(HFLM):
         self._unshared: list[Job] = []
         self._entries: list[Entry] = []
         self._generation: list[dict[str, Any]] = []
-        self._noticed_loglikelihood = False
+        self._journal: Journal | None = None
+        self._noticed_loglikelihood = self._reported = self._uses_cache = False
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
         if isinstance(pretrained, str):
@@ -105,12 +104,16 @@ class TcrLM(HFLM):
                 self._bundle.check_shape(*shape)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        self._begin_evaluation()
         jobs = make_jobs(self, self._decoder, requests)
         distinct = list({id(job): job for job in jobs}.values())
         self._decoder.check([job.request for job in distinct], self.max_length)
+        self._refuse_cached_repeats(distinct)
+        run = digest(self._identity())
+        self._journal = Journal(self._journal_root, run) if self._journal_root else None
         responses = self._respond(distinct, disable_tqdm or self.rank != 0)
         self._unshared += distinct
-        self._entries += [job.entry(responses[job.key]) for job in distinct]
+        self._entries += [job.entry(run, responses[job.key]) for job in distinct]
         if self.world_size == 1:
             self._record()
         return [scored_text(self, job, responses[job.key]) for job in jobs]
@@ -152,8 +155,7 @@ class TcrLM(HFLM):
         super().barrier()
 
     def _record(self) -> None:
-        policies = [job.policy for job in self._unshared]
-        generation = [asdict(p.sampling) | {"dola_layers": list(p.dola_layers)} for p in policies]
+        generation = [job.generation_settings() for job in self._unshared]
         shares: list[Any] = [(self._entries, generation)]
         if self.world_size > 1:
             mine, shares = shares[0], [None] * self.world_size
@@ -164,7 +166,7 @@ class TcrLM(HFLM):
             if settings not in self._generation:
                 self._generation.append(settings)
         if entries and self.rank == 0:
-            self._ledger.add(entries, digest(self._identity))
+            self._ledger.add(entries)
         if entries and self._journal:
             self._journal.complete({entry.key for entry in entries})
 
@@ -177,16 +179,34 @@ class TcrLM(HFLM):
         return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def _notice_loglikelihood(self) -> None:
+        self._begin_evaluation()
         if not self._noticed_loglikelihood:
             logger.warning("Log-likelihood tasks are not corrected: they score as with --model hf.")
         self._noticed_loglikelihood = True
 
     def set_cache_hook(self, cache_hook: Any) -> None:
-        database = cache_hook.dbdict
-        if database is not None and response_cache.claim(database, self._identity):
+        self._begin_evaluation()
+        self._uses_cache = cache_hook.dbdict is not None
+        if self._uses_cache and response_cache.claim(cache_hook.dbdict, self._identity()):
             logger.warning("config.tcr does not count the responses that use_cache serves.")
-            self._ledger.keep_earlier_trace(digest(self._identity))
+            self._ledger.keep_earlier_trace(digest(self._identity()))
         super().set_cache_hook(cache_hook)
+
+    def _refuse_cached_repeats(self, jobs: list[Job]) -> None:
+        random_heads = self._settings.needs_heads and self._decoder.selector.shuffled
+        greedy_repeats = any(job.repeat and not job.policy.sampling.do_sample for job in jobs)
+        if self._uses_cache and random_heads and greedy_repeats:
+            raise TcrError(
+                "use_cache keeps one response for all greedy repeats, but with selector=random "
+                "they differ. Use journal=DIR in its place."
+            )
+
+    def _begin_evaluation(self) -> None:
+        """One object may serve several evaluations, and each reports its own counts."""
+        if self._reported:
+            self._reported = self._uses_cache = False
+            self._generation = []
+            self._ledger.restart_counts()
 
     def get_model_info(self) -> dict[str, Any]:
         about = {
@@ -195,16 +215,18 @@ class TcrLM(HFLM):
             "device": self.device.type,
             "generation": sorted(self._generation, key=repr),
         }
+        self._reported = True
         tcr = self.corrected.settings | about | self._ledger.counts()
         return super().get_model_info() | {"tcr": tcr}
 
-    @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that a stored response depends on, apart from its request."""
         configs = (self.model.config.to_dict(), self.model.generation_config.to_dict())
+        ours = (self.corrected, self.model, self.tokenizer)
         incidental = ("_name_or_path", "transformers_version")
         return self.corrected.settings | {
             "version": version("lm_eval_tcr"),
+            "parts": [part_digest(p, ours) for p in self._decoder.own_parts.values()],
             "weights": weights_digest(self.model),
             "config": digest(
                 [{k: v for k, v in c.items() if k not in incidental} for c in configs]
@@ -214,10 +236,6 @@ class TcrLM(HFLM):
             "max_length": self.max_length,
             "precision": str((self.mixed_precision_dtype, self.softmax_dtype)),
         }
-
-    @cached_property
-    def _journal(self) -> Journal | None:
-        return Journal(self._journal_root, digest(self._identity)) if self._journal_root else None
 
     def _precision(self) -> Any:
         dtype = self.mixed_precision_dtype

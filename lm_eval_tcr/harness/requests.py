@@ -1,11 +1,13 @@
 """From lm-eval's requests to the decoder's, and from a response to the text that lm-eval scores."""
 
 import json
+import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from lm_eval.models.utils import handle_stop_sequences, postprocess_generated_text
+from lm_eval.utils import handle_non_serializable, hash_string, warning_once
 
 from lm_eval_tcr.decoding.decoder import Decoder
 from lm_eval_tcr.decoding.randomness import digest
@@ -15,7 +17,9 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.ledger import Entry
 from lm_eval_tcr.problems import parse_task
 
-# In order of priority. `max_gen_toks` is last, since it is what a task sets, and not the user.
+logger = logging.getLogger(__name__)
+
+# In order of priority. `max_gen_toks` is last, since it is the one that tasks usually set.
 _BUDGET_NAMES = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_gen_toks")
 
 
@@ -27,11 +31,15 @@ class Job:
     policy: Policy
     key: str
 
-    def entry(self, response: Response) -> Entry:
+    def generation_settings(self) -> dict[str, Any]:
+        budget, layers = self.request.max_new_tokens, list(self.policy.dola_layers)
+        return asdict(self.policy.sampling) | {"max_new_tokens": budget, "dola_layers": layers}
+
+    def entry(self, run: str, response: Response) -> Entry:
         doc = self.instance.doc
         name = str(doc["id"]) if isinstance(doc, dict) and "id" in doc else None
         task, doc_id = self.instance.task_name, self.instance.doc_id
-        return Entry(task, doc_id, name, self.repeat, self.key, response)
+        return Entry(run, task, doc_id, _doc_hash(doc), name, self.repeat, self.key, response)
 
 
 def make_jobs(lm: Any, decoder: Decoder, instances: list[Any]) -> list[Job]:
@@ -58,7 +66,7 @@ def make_jobs(lm: Any, decoder: Decoder, instances: list[Any]) -> list[Job]:
 
 def scored_text(lm: Any, job: Job, response: Response) -> str:
     """Without the thinking and the stop string, exactly as `hf` returns it."""
-    text, end = response.text, lm.think_end_token
+    text, end = lm.tok_decode(response.tokens), lm.think_end_token
     if isinstance(end, int):
         ends = [i + 1 for i, token in enumerate(response.tokens) if token == end]
         text, end = lm.tok_decode(response.tokens[max(ends, default=0) :]).lstrip(), None
@@ -67,17 +75,22 @@ def scored_text(lm: Any, job: Job, response: Response) -> str:
 
 def _request(lm: Any, prompt: str, gen_kwargs: dict[str, Any], doc: Any, repeat: int) -> Request:
     """Takes the stop strings and the budget out of `gen_kwargs`."""
-    budgets = [gen_kwargs.pop(name, None) for name in _BUDGET_NAMES]
-    budget = next((value for value in budgets if value is not None), lm.max_gen_toks)
+    budgets = {n: v for n in _BUDGET_NAMES if (v := gen_kwargs.pop(n, None)) is not None}
+    budget = next(iter(budgets.values()), lm.max_gen_toks)
+    if any(value != budget for value in budgets.values()):
+        warning_once(logger, f"The token budgets {budgets} differ. The first is used.")
     tokens = lm.tok_batch_encode([prompt])[0][0].tolist() if prompt else [lm.prefix_token_id]
     if (total := gen_kwargs.pop("max_length", None)) is not None:
         budget = total - len(tokens)
+        warning_once(
+            logger, f"max_length={total} counts the prompt, and replaces the token budget."
+        )
     until = gen_kwargs.pop("until", None)
     eos = lm.tokenizer.eos_token
     stop = handle_stop_sequences(list(until) if isinstance(until, list | tuple) else until, eos)
     end = lm.think_end_token
     # The document is in the key so that two with the same prompt are sampled independently.
-    key = digest(prompt, json.dumps(doc, sort_keys=True, default=lambda _: None), repeat)
+    key = digest(prompt, json.dumps(doc, default=lambda _: None), repeat)
     return Request(
         prompt,
         tuple(tokens),
@@ -86,6 +99,13 @@ def _request(lm: Any, prompt: str, gen_kwargs: dict[str, Any], doc: Any, repeat:
         tuple(filter(None, stop)),
         lm.tok_decode(end, skip_special_tokens=False) if isinstance(end, int) else end,
         *_templated(doc),
+    )
+
+
+def _doc_hash(doc: Any) -> str:
+    """As in lm-eval's sample logs, whose `doc_id` is another one under `--samples`."""
+    return hash_string(
+        json.dumps(doc, indent=2, default=handle_non_serializable, ensure_ascii=False)
     )
 
 

@@ -17,6 +17,7 @@ from lm_eval_tcr.runtime.caches import Span
 IMPLEMENTATION = "tcr_packed"
 # Spans up to this length attend in one padded call on an accelerator, where launches cost most.
 SHORT_SPAN = 32
+_NOT_GIVEN = object()
 
 
 class Packing:
@@ -144,14 +145,21 @@ def _packed_attention(
     *,
     tcr_packing: Packing,
     scaling: float | None = None,
-    sliding_window: int | None = None,
+    sliding_window: Any = _NOT_GIVEN,
     softcap: float | None = None,
-    **_: Any,
+    position_ids: Any = None,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
     _batch, heads, tokens, dim = query.shape
-    layer_types = getattr(module.config, "layer_types", None)
-    if layer_types and layer_types[module.layer_idx] == "sliding_attention":
-        sliding_window = sliding_window or module.config.sliding_window
+    # In 16 bits, rounding could hide these from the check of the logits at load.
+    if extra := [name for name, given in others.items() if isinstance(given, torch.Tensor)]:
+        raise NotImplementedError(f"its attention takes `{extra[0]}`")
+    if sliding_window is _NOT_GIVEN:
+        sliding_window = None
+        kinds = getattr(module.config, "layer_types", None)
+        windowed = getattr(module.config, "sliding_window", None)
+        if kinds[module.layer_idx] == "sliding_attention" if kinds else windowed:
+            raise NotImplementedError("its attention is not told of its sliding window")
     # The query heads that share a key head attend as extra queries, so no key is repeated.
     grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).contiguous()
     fresh = torch.stack([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)

@@ -46,6 +46,9 @@ class Backbone:
         types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
         if strange := set(types) - {"full_attention", "sliding_attention"}:
             raise unsupported(inner, f"it has layers of type {min(strange)}")
+        for name in ("logit_scale", "logits_scaling", "embedding_multiplier"):
+            if getattr(self.config, name, None) not in (None, 1):
+                raise unsupported(inner, f"it has a `{name}`")
         for adapter in getattr(model, "peft_config", {}).values():
             if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
                 raise unsupported(inner, "its adapter acts on the prompt, not on the weights")

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
-from lm_eval_tcr.alignment import align
+from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import families, get_family
-from tests import oracles
+from tests import oracles, tiny
 from tests.decoding.puppet import script  # noqa: F401
 
 PROMPT = "Alan got 3 pears. Lila got"
@@ -137,3 +140,17 @@ def test_stop_strings_and_offsets(llama, tokenizer, script):  # noqa: F811
         assert response.text.startswith(trigger.after, trigger.offset)
     assert corrected.generate("Go:")[0].stop_reason == "eos"
     assert corrected.generate("Go:", max_new_tokens=2)[0].stop_reason == "length"
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_gold_reads_what_follows_the_thinking(special):
+    tokenizer = tiny.tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
+    problem, vocabulary = objc_problem(), Vocabulary(tokenizer)
+    text = f"<think>{with_wrong_total(problem)}</think>{problem.solution}"
+    row = Row(Request("", (0,), 9999, ""), vocabulary, ())
+    for token in vocabulary.encode(text):
+        row.push(token)
+    readers = [row.reading(n, Reader, lambda: Reader(problem)) for n in range(len(row.marks))]
+    assert not any(reader.doomed for reader in readers)
+    assert (readers[-1].status, row.response().text) == ("correct", text)

@@ -10,6 +10,7 @@ import torch
 from examples.margin_trigger import MarginTrigger
 from examples.mean_ablation import MeanAblation
 from lm_eval_tcr import CorrectedModel, Gate, TcrError
+from lm_eval_tcr.decoding.plugins import part_digest
 from lm_eval_tcr.problems import get_family
 from tests import oracles
 from tests.decoding.puppet import script  # noqa: F401
@@ -130,3 +131,19 @@ def test_drafts_are_off_unless_a_part_says_that_it_keeps_no_state(llama, tokeniz
 def test_a_faulty_part_is_named(llama, tokenizer, part, message):
     with pytest.raises(TcrError, match=message):
         CorrectedModel(llama, tokenizer, **{"mode": "sham", "tau": 0} | part).generate(PROMPT)
+
+
+def test_a_parts_digest_follows_all_its_data():
+    def digest(**attributes):
+        part = Always()
+        vars(part).update(attributes, itself=part)
+        return part_digest(part)
+
+    probe, table = torch.nn.Linear(4, 1), [{"gate": Gate("0:1"), "means": torch.zeros(5000)}]
+    before = digest(probe=probe, table=table)
+    assert digest(probe=probe, table=table) == before
+    probe.bias.data += 1
+    after = digest(probe=probe, table=table)
+    table[0]["means"][2500] = 1
+    assert len({before, after, digest(probe=probe, table=table)}) == 3
+    assert digest(rule=len) != digest(rule=len)

@@ -180,3 +180,37 @@ def test_an_unset_dtype_is_float32_on_a_slow_processor(tmp_path, tokenizer, monk
     assert any(narrow.generate_until(requests()))
     monkeypatch.setattr(placement, "has_fast_bfloat16", lambda: True)
     assert TcrLM(**load).model.dtype == torch.bfloat16
+
+
+def test_one_object_serves_evaluations_with_other_seeds_and_weights(llama, tokenizer, tmp_path):
+    lm = TcrLM(llama, tokenizer=tokenizer, mode="base")
+    sampled = SHORT | {"gen_kwargs": "max_new_tokens=12,temperature=3"}
+    runs = [evaluate(lm, ["moas_2"], torch_random_seed=seed, **sampled) for seed in (1, 2)]
+    assert texts(runs[0]) != texts(runs[1])
+    recorded = [results["config"]["tcr"] for results in runs]
+    assert [(tcr["seed"], tcr["responses"]) for tcr in recorded] == [(1, 3), (2, 3)]
+    evaluate(lm, ["moas_2"], use_cache=str(tmp_path / "cache"), **SHORT)
+    llama.model.norm.weight.data[0] = 2
+    with pytest.raises(TcrError, match=r"other settings \(weights\)"):
+        evaluate(lm, ["moas_2"], use_cache=str(tmp_path / "cache"), **SHORT)
+
+
+def test_use_cache_cannot_merge_repeats_that_differ(saved_model, tmp_path):
+    with pytest.raises(TcrError, match=r"use_cache.*repeats"):
+        tasks = [{"task": "moas_2", "repeats": 2}]
+        run(saved_model, "selector=random", tasks, use_cache=str(tmp_path / "cache"))
+
+
+def test_the_trace_joins_the_logs_under_samples(saved_model, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    results = run(saved_model, f"trace={trace}", limit=None, samples={"moas_2": [3, 5]})
+    hashes = [json.loads(line)["doc_hash"] for line in trace.read_bytes().splitlines()]
+    assert hashes == [sample["doc_hash"] for sample in results["samples"]["moas_2"]]
+
+
+def test_settings_that_conflict_get_a_warning(llama, tokenizer, caplog):
+    lm = TcrLM(llama, tokenizer=tokenizer, mode="base")
+    lm.generate_until(requests(max_new_tokens=3, until=[], do_sample=False, temperature=0.7))
+    assert lm._ledger.counts()["tokens"] == 9
+    assert "budgets" in caplog.text
+    assert "temperature is ignored" in caplog.text
