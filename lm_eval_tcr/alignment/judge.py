@@ -75,7 +75,9 @@ class Judge:
             span = value.start, value.end
             return self._error(step, wrong.slot.name, span, expected, slot=match.slot)
         if match.state == State.OPEN:
-            doomed = lead.new_line or lead.number is not None or match.anchors > 0
+            # Before the first hop, an unlabelled line may still be prose.
+            in_place = lead.number is not None or (lead.new_line and step.hop > 1)
+            doomed = in_place or match.anchors > 0
             return self.verdict("incomplete", doomed=doomed, slot=match.slot)
         return None
 

@@ -17,7 +17,8 @@ _LINKS = [
     for comma in (",", "")
     for subject in (" we", "")
 ]
-_LINK = re.compile(f"(?:{'|'.join(_LINKS)}) [ *]{{0,4}}", re.IGNORECASE)
+_OWN_LABEL = r"[a-z]{2,12} \d{1,5}\*{0,2}:\*{0,2}"  # "Event 3:"
+_LINK = re.compile(f"(?:{'|'.join(_LINKS)}|{_OWN_LABEL}) [ *]{{0,4}}", re.IGNORECASE)
 _ARTICLE = re.compile(r"the[ *]{1,5}|(?:t|th|the)\Z", re.IGNORECASE)
 _MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")
 
@@ -142,7 +143,7 @@ def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -
                 match.end, match.reached = word.end(), index + 1
                 match.anchors += not element.optional
                 continue
-            if size - at < len(key) and key.startswith(text[at:].lower()):
+            if size - at < 40 and any(w.startswith(text[at:].lower()) for w in _forms_of(key)):
                 match.state = State.OPEN
                 return match
             if element.optional and not lexicon.CUT_MARKUP.match(text, at):
@@ -163,6 +164,10 @@ def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -
             return match
     match.state = State.COMPLETE
     return match
+
+
+def _forms_of(word: str) -> tuple[str, ...]:
+    return (word, "is", "are", "equals") if word in ("is", "=") else (word,)
 
 
 def _stop(match: Match, text: str, at: int) -> Match:

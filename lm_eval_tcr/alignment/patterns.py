@@ -64,7 +64,7 @@ def _fixed(token: str) -> str:
     if token.isdigit():
         return rf"{token}(?![0-9])"
     if token in ("=", "is"):
-        return r"=(?!>)|(?:is|equals)(?![^\W_])"
+        return r"=(?!>)|(?:is|are|equals)(?![^\W_])"
     if not token[0].isalpha():
         return re.escape(token)
     if len(token) > _STEM + 1:  # "concatenated" for "concatenating"

@@ -77,9 +77,11 @@ def _next_step(judge: Judge, place: Place) -> Place | Verdict:
     if not step.form.slots and not judge.is_hop(step):
         heading = _REMARK.match(text, lead.body) if lead.number is not None else None
         return Place(heading.end() if heading else place.at, place.due + 1, begun=True)
-    # A few words at the end of a step's line, with no number in them, change nothing.
-    if not lead.new_line and lead.number is None and (remark := _REMARK.match(text, lead.body)):
-        return place._replace(at=remark.end())
+    # A few words with no number in them may end a step's line, or announce the first hop.
+    if lead.number is None and (remark := _REMARK.match(text, lead.body)):
+        announces = not trace[place.due - 1].hop and remark[0].rstrip(" *").endswith(":")
+        if announces or not lead.new_line:
+            return place._replace(at=remark.end())
     return judge.verdict("off_template")
 
 

@@ -29,6 +29,7 @@ STYLES = {
     "bracket labels": lambda text: _labels(text, r"(\1) "),
     "wrong labels": lambda text: _labels(text, "7. "),
     "linking words": lambda text: re.sub(r"\d+\. (?=Add|Subtract|The last)", "Then, ", text),
+    "announcement": lambda text: re.sub(r"(is 0|= 0|starts \w+ up)\.\n2", r"\1.\nNow on:\n2", text),
     "separators": lambda text: _numbers(text, str),
     "LaTeX": lambda text: _numbers(text, lambda n: n.replace(",", "{,}")).replace(
         " * ", " \\times "

@@ -113,7 +113,7 @@ def test_five_people_share_a_problem(name, items):
 PINNED = {
     "clf": ("840a857f02fd", "v0827bad3d1"),
     "llc": ("414b068c1bbb", "v51bf676f94"),
-    "mdm": ("f8b6cefa1556", "v64a4e46dde"),
+    "mdm": ("f8b6cefa1556", "vcdaeaefd64"),
     "moas": ("034cb7090604", "v2bff339a78"),
     "nums": ("389168931a9e", "v1f8a242e33"),
     "objc": ("24753b76d395", "v4a2d52fd62"),
