@@ -101,9 +101,14 @@ class Judge:
             readings, key=lambda r: (r[0].state > 0, r[0].end, not r[0].first_wrong, r[1] is None)
         )
         if wrong := match.first_wrong:
+            # "1" for "0 + 1 = 1" may be the right result without its working.
+            found = self.text[wrong.value.start : wrong.value.end]
+            bare = match.state == State.COMPLETE and wrong.element + 1 == parting
+            if bare and found == str(step.values[step.form.slots[-1].name]):
+                return self.verdict("off_template")
             verdict = self.wrong_value(step, match, wrong, lead)
             return verdict or (self.verdict("off_template") if match.anchors > 1 else None)
-        if parting is None and (match.is_full or self._only_drops_last_words(match, own[0])):
+        if parting is None and (match.is_full or self._only_drops_last_words(match)):
             return match.end
         if parting is not None and (verdict := self._wrong_variant(step, match, parting, lead)):
             return verdict
@@ -111,9 +116,9 @@ class Judge:
             return self.verdict("incomplete", doomed=lead.new_line or match.anchors > 0)
         return None
 
-    def _only_drops_last_words(self, match: Match, written: Pattern) -> bool:
+    def _only_drops_last_words(self, match: Match) -> bool:
         """Other words in place of a step's last ones may mean something else: "tails down"."""
-        if match.state != State.COMPLETE or match.pattern is not written:
+        if match.state != State.COMPLETE or match.pattern.reworded:
             return False
         following = read_lead(self.text, match.end)
         return following.new_line or following.cut or following.number is not None

@@ -39,6 +39,7 @@ class Pattern:
     macro: str  # for a rewording, the step that it stands for
     elements: tuple[Element, ...]
     last_slot: int  # fixed words after the last value may be left out
+    reworded: bool = False
 
     @cached_property
     def starts_fixed(self) -> bool:
@@ -158,7 +159,9 @@ def compile_form(form: Form, macro: str) -> Pattern:
     if not elements:
         raise TcrError(f"the macro {form.name} needs a word or a slot, not only punctuation")
     slots = [index for index, element in enumerate(elements) if isinstance(element.key, Slot)]
-    return Pattern(macro, tuple(elements), slots[-1] if slots else len(elements))
+    return Pattern(
+        macro, tuple(elements), slots[-1] if slots else len(elements), form.name != macro
+    )
 
 
 def _clauses(pattern: Pattern) -> list[Pattern]:

@@ -97,6 +97,11 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
     first = int(judge.grammar.has_opening)
     if first and not place.due and not place.worked and (outcome := _opening(judge, place, lead)):
         return outcome
+    # The template's opening and conclusion with no step between them: what follows is ignored.
+    for pattern in judge.patterns.by_stage[-1] if place.opened else ():
+        match = judge.match(pattern, lead.body, None)
+        if match.state == State.COMPLETE or match.anchors > 4:
+            return judge.verdict("off_template")
     # After a numbered plan, the steps must start again from 1.
     may_start = lead.number in (0, 1) or not place.listed
     if may_start and (outcome := _step_in_prose(judge, place, lead, first)):
@@ -154,13 +159,16 @@ def _step_in_prose(judge: Judge, place: Place, lead: Lead, index: int) -> Place 
     outcome = judge.step(step, lead)
     if outcome is None:
         return None
-    if isinstance(outcome, int):
-        return Place(outcome, index + 1, begun=True)
     match = max(
         (judge.match(p, lead.body, step) for p in judge.patterns.by_stage[step.stage]),
         key=lambda match: match.rank(),
     )
     labelled = lead.number is not None
+    # An unlabelled rewording may only be the question, restated.
+    if not labelled and match.is_full and match.pattern.reworded:
+        return None
+    if isinstance(outcome, int):
+        return Place(outcome, index + 1, begun=True)
     expected_here = place.opened and lead.new_line and index == place.due
     plain = (
         (labelled and (expected_here or match.anchors > 1))
