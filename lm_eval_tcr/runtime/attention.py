@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 from lm_eval_tcr.runtime.caches import Span
+from lm_eval_tcr.runtime.shared_attention import attend_siblings, find_siblings
 
 IMPLEMENTATION = "tcr_packed"
 # Spans up to this length attend in one padded call on an accelerator, where launches cost most.
@@ -27,6 +28,7 @@ class Packing:
         self.spans = spans
         self.bounds = list(accumulate(map(len, spans), initial=0))
         self.padded = [i for i, span in enumerate(spans) if padded and len(span) <= SHORT_SPAN]
+        self.siblings = [] if padded else find_siblings(spans)
         self._plans: dict[tuple[Any, ...], Any] = {}
 
     def attend(
@@ -39,22 +41,31 @@ class Packing:
         softcap: float | None,
     ) -> torch.Tensor:
         """`query` is [kv heads, tokens, group, dim]; `fresh` is [tokens, 2, kv heads, dim]."""
-        group = query.shape[2]
-        folded = query.flatten(1, 2)[None]
+        lengths = [len(span) for span in self.spans]
         histories = [
-            _history(span, layer, fresh[begin:end])
-            for span, begin, end in zip(self.spans, self.bounds, self.bounds[1:], strict=False)
+            _history(span, layer, own)
+            for span, own in zip(self.spans, fresh.split(lengths), strict=True)
         ]
         outputs: dict[int, torch.Tensor] = {}
         if self.padded:
             outputs = self._attend_padded(query, histories, window, scale, softcap)
+        queries = query.flatten(1, 2)[None].split([n * query.shape[2] for n in lengths], dim=2)
+        for siblings in self.siblings if window is None and softcap is None else ():
+            members, length = siblings.members, siblings.length
+            results = attend_siblings(
+                [queries[i] for i in members],
+                [_by_head(histories[i]) for i in members],
+                [self._span_mask(i, length, None, query) for i in members],
+                length,
+                scale,
+            )
+            outputs.update(zip(members, results, strict=True))
         for i, span in enumerate(self.spans):
             if i not in outputs:
                 first = max(0, span.start - window + 1) if window else 0
-                keys, values = histories[i][first:].permute(1, 2, 0, 3)[:, None].unbind()
-                queries = folded[:, :, self.bounds[i] * group : self.bounds[i + 1] * group]
+                keys, values = _by_head(histories[i][first:]).unbind()
                 mask = self._span_mask(i, first, window, query)
-                outputs[i] = _attention(queries, keys, values, mask, scale, softcap)[0]
+                outputs[i] = _attention(queries[i], keys, values, mask, scale, softcap)[0]
         return torch.cat([outputs[i] for i in range(len(self.spans))], dim=1).view(query.shape)
 
     def _span_mask(
@@ -63,7 +74,7 @@ class Packing:
         span = self.spans[i]
         if len(span) == 1:
             return None
-        key = (i, window, query.device)
+        key = (i, first, window, query.device)
         if key not in self._plans:
             positions = torch.arange(first, span.stop, device=query.device)
             self._plans[key] = _mask(positions[-len(span) :], positions, window, query)
@@ -107,6 +118,10 @@ def _history(span: Span, layer: int, fresh: torch.Tensor) -> torch.Tensor:
     stored = span.cache.reserve(span.cache.keys_values, layer, fresh)
     stored[span.start : span.stop] = fresh
     return stored[: span.stop]
+
+
+def _by_head(history: torch.Tensor) -> torch.Tensor:
+    return history.permute(1, 2, 0, 3)[:, None]
 
 
 def _mask(

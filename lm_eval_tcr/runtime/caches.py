@@ -26,8 +26,14 @@ class Cache:
         self, store: dict[int, torch.Tensor], layer: int, like: torch.Tensor
     ) -> torch.Tensor:
         """The layer's tensor in `store`; tokens run along its first dimension."""
-        if layer not in store:
-            store[layer] = like.new_empty((self.capacity, *like.shape[1:]))
+        if layer in store:
+            return store[layer]
+        *heads, width = like.shape[1:]
+        if like.device.type == "cpu":
+            # A processor reads one head at a time, and faster if its positions lie together.
+            store[layer] = like.new_empty((*heads, self.capacity, width)).movedim(-2, 0)
+        else:
+            store[layer] = like.new_empty((self.capacity, *heads, width))
         return store[layer]
 
     def copy_prefix(self, donor: "Cache", length: int) -> None:

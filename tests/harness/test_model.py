@@ -171,13 +171,15 @@ def test_a_prompt_that_does_not_fit_is_refused(saved_model):
 def test_an_unset_dtype_is_float32_on_a_slow_processor(tmp_path, tokenizer, monkeypatch, caplog):
     tiny.tiny_model("llama").bfloat16().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    load = {"pretrained": str(tmp_path), "heads": "0:1", "device": "cpu"}
+    load = {"pretrained": str(tmp_path), "heads": "0:1", "device": "cpu", "batch_size": 2}
     monkeypatch.setattr(placement, "has_fast_bfloat16", lambda: False)
     assert TcrLM(**load).model.dtype == torch.float32
     assert "loaded in float32" in caplog.text
     narrow = TcrLM(**load, dtype="auto")
     assert narrow.model.dtype == torch.bfloat16
-    assert any(narrow.generate_until(requests()))
+    long = requests([PROMPTS[0] * 9 + end for end in "ab"])
+    assert any(narrow.generate_until(long))
+    assert any(TcrLM(**load, mixed_precision_dtype="bfloat16").generate_until(long))
     monkeypatch.setattr(placement, "has_fast_bfloat16", lambda: True)
     assert TcrLM(**load).model.dtype == torch.bfloat16
 
