@@ -10,7 +10,12 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import backends
 from lm_eval_tcr.harness.metrics import Metric, average_scores
-from lm_eval_tcr.harness.task_settings import greedy_unless_asked, read_generation, whole_number
+from lm_eval_tcr.harness.task_settings import (
+    greedy_unless_asked,
+    overridden,
+    read_generation,
+    whole_number,
+)
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP, chat_messages, plain_prompt
 
@@ -81,7 +86,7 @@ class ReasoningTask(ConfigurableTask):
     def set_config(self, key: str, value: Any, update: bool = False) -> None:
         if key == "generation_kwargs":
             # Kept apart from the config, where a default would look like the user's choice.
-            self._generation |= read_generation(value)
+            self._generation = overridden(self._generation, read_generation(value))
             value, update = greedy_unless_asked(self._generation), False
         elif key == "num_fewshot" and value is not None:
             value = whole_number("num_fewshot", value, 0)

@@ -13,8 +13,9 @@ from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.base_task import ReasoningTask
 from lm_eval_tcr.harness.metrics import EXACT_MATCH
-from lm_eval_tcr.harness.task_settings import BIG_GSM, BIG_GSM_FILE
+from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE
 from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.reporting.records import BadRow, read_records
 
 HUB_NAME = "LightChen2333/BigGSM"

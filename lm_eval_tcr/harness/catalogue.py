@@ -8,13 +8,11 @@ from typing import Any
 from lm_eval.tasks._factory import GROUP_FIELD_NAMES, TaskFactory
 from lm_eval.tasks._index import Entry, Kind
 
-from lm_eval_tcr.harness.task_settings import BIG_GSM
 from lm_eval_tcr.problems import families, parse_task
-from lm_eval_tcr.problems.discovery import built_in_pack, locations
+from lm_eval_tcr.problems.discovery import locations, paper_tasks
+from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG
 
 logger = logging.getLogger(__name__)
-
-PAPER_TAG = "tcr_paper"
 
 # A config with one of these defines a task of its own, whatever it is called.
 _OWN_SOURCE = frozenset({"class", "dataset_path", "custom_dataset"})
@@ -38,11 +36,9 @@ def brings_own_data(config: dict[str, Any] | None) -> bool:
 
 def listed_entries() -> dict[str, Entry]:
     """The paper's splits, and the tags that select several. Tags may overlap; groups may not."""
-    tags: dict[str, set[str]] = {PAPER_TAG: set()}
+    tags = {PAPER_TAG: set(paper_tasks())}
     for name, family in families().items():
         tags[name] = {f"{name}_{hops}" for hops in family.hop_counts}
-        if family.paper_hops is not None and locations()[0][name] == built_in_pack():
-            tags[PAPER_TAG].add(f"{name}_{family.paper_hops}")
     entries = {name: _entry(name) for name in sorted({BIG_GSM}.union(*tags.values()))}
     return entries | {tag: Entry(tag, Kind.TAG, None, tags=names) for tag, names in tags.items()}
 

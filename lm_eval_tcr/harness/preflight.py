@@ -5,14 +5,15 @@ from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.task_settings import (
-    BIG_GSM,
     BIG_GSM_FILE,
     SETTING_NAMES,
     DataSettings,
     read_generation,
+    warn_of_unread_settings,
     whole_number,
 )
 from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.problems.loading import BIG_GSM
 
 
 def check_run(run: dict[str, Any]) -> None:
@@ -24,18 +25,24 @@ def check_run(run: dict[str, Any]) -> None:
 
         manager = run.get("task_manager")
         index = catalogue.listed_entries() if manager is None else manager.task_index
-        names = sorted(set(_our_tasks(run.get("tasks"), index, seen=set())))
+        uses = list(_our_tasks(run.get("tasks"), index, {}, within=()))
     except Exception:
         # A malformed list is lm-eval's to report, and a misfit has had its warning.
         return
-    if not names:
+    if not uses:
         return
+    _refuse_rival_settings(uses)
+    names = sorted({name for name, _ in uses})
 
     metadata = run.get("metadata") or {}
     if manager is not None:
         _refuse_ignored_metadata(metadata, manager.metadata or {})
         metadata = manager.metadata or {}
     _check_tasks(names, metadata)
+    model_arguments = run.get("model_args") or {}
+    if isinstance(model_arguments, str):
+        model_arguments = simple_parse_args_string(model_arguments)
+    warn_of_unread_settings(metadata, model_arguments)
     if generation := run.get("gen_kwargs"):
         is_text = isinstance(generation, str)
         read_generation(simple_parse_args_string(generation) if is_text else generation)
@@ -43,24 +50,36 @@ def check_run(run: dict[str, Any]) -> None:
         _check_demonstrations(names, whole_number("num_fewshot", run["num_fewshot"], 0))
 
 
-def _our_tasks(spec: Any, index: Mapping[str, Any], seen: set[str]) -> Iterator[str]:
-    """The names of our tasks in a name, a config, or a list of those, through groups and tags."""
+def _our_tasks(
+    spec: Any, index: Mapping[str, Any], settings: dict[str, Any], within: tuple[str, ...]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Our tasks in a name, a config or a list of those, each with the settings given to it."""
     from lm_eval_tcr.harness.catalogue import brings_own_data, is_ours
 
     if isinstance(spec, list):
         for member in spec:
-            yield from _our_tasks(member, index, seen)
+            yield from _our_tasks(member, index, settings, within)
     elif isinstance(spec, dict) and not brings_own_data(spec):
-        yield from _our_tasks(spec.get("task", spec.get("group")), index, seen)
-    elif isinstance(spec, str) and spec not in seen:
-        seen.add(spec)
+        own = {key: value for key, value in spec.items() if key not in ("task", "group")}
+        yield from _our_tasks(spec.get("task", spec.get("group")), index, settings | own, within)
+    elif isinstance(spec, str) and spec not in within:
         entry = index.get(spec)
         if entry and entry.kind.name == "TAG":
-            yield from _our_tasks(list(entry.tags), index, seen)
+            yield from _our_tasks(list(entry.tags), index, settings, (*within, spec))
         elif entry and entry.kind.name == "GROUP":
-            yield from _our_tasks(entry.cfg, index, seen)
+            yield from _our_tasks(entry.cfg, index, settings, (*within, spec))
         elif is_ours(spec) and not (entry and brings_own_data(entry.cfg)):
-            yield spec
+            yield spec, settings
+
+
+def _refuse_rival_settings(uses: list[tuple[str, dict[str, Any]]]) -> None:
+    first: dict[str, dict[str, Any]] = {}
+    for name, settings in uses:
+        if first.setdefault(name, settings) != settings:
+            raise TcrError(
+                f"{name} is selected twice, in different groups or with different settings, "
+                "but lm-eval runs a name once.\nKeep one, and give the other a run of its own."
+            )
 
 
 def _refuse_ignored_metadata(given: dict[str, Any], used: dict[str, Any]) -> None:

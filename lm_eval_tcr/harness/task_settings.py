@@ -1,7 +1,9 @@
 """What a user may set on a task: `--metadata` and `--gen_kwargs`, checked."""
 
 import difflib
+import logging
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,10 +11,16 @@ from typing import Any
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import SPLITS
 
+logger = logging.getLogger(__name__)
+
 MAX_PROBLEMS = 100_000
-BIG_GSM = "big_gsm"
 BIG_GSM_FILE = "big_gsm_file"
 SETTING_NAMES = ("data_seed", "num_problems", "split", BIG_GSM_FILE)
+
+# Other tasks and models may read these, so they can't be refused.
+_LOOKALIKES = {"seed": "data_seed"} | dict.fromkeys(
+    ("limit", "n", "n_samples", "num_samples", "samples"), "num_problems"
+)
 
 # lm-eval's back ends disagree on which of these they read, but all read the first.
 _BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
@@ -35,6 +43,12 @@ def refuse_misspelt_settings(metadata: dict[str, Any]) -> None:
     for key in metadata.keys() - set(SETTING_NAMES):
         if meant := difflib.get_close_matches(str(key).lower(), long_names, n=1, cutoff=0.85):
             raise TcrError(f"The metadata has {key!r}, which no task reads. Write {meant[0]}.")
+
+
+def warn_of_unread_settings(metadata: dict[str, Any], model_arguments: Container[str]) -> None:
+    for key, meant in _LOOKALIKES.items():
+        if key in metadata and key not in model_arguments and meant not in metadata:
+            logger.warning("The metadata's %s does not change the problems; %s does.", key, meant)
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,14 @@ def read_generation(asked: Any) -> dict[str, Any]:
             raise TcrError(f"temperature is {temperature!r}; it must be a number, 0 or more.")
         settings["temperature"] = float(temperature)
     return settings
+
+
+def overridden(settings: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """A later temperature says whether to sample, whatever an earlier `do_sample` said."""
+    dropped = {"do_sample"} if "temperature" in later else set()
+    if later.get("do_sample") and settings.get("temperature") == 0:
+        dropped.add("temperature")
+    return {k: v for k, v in settings.items() if k not in dropped} | later
 
 
 def greedy_unless_asked(settings: dict[str, Any]) -> dict[str, Any]:

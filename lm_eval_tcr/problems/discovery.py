@@ -110,3 +110,9 @@ def parse_task(name: str) -> tuple[Family, int]:
         raise TcrError(f"{name} needs a hop count, as in {name}_{family.hop_counts[0]}")
     family.check_hops(int(match[2]))
     return family, int(match[2])
+
+
+def paper_tasks() -> list[str]:
+    """The paper's Table 2 column, which no pack of the user's can add to."""
+    built_in = [_current(built_in_pack(), name) for name in _names_in(built_in_pack())]
+    return [f"{f.name}_{f.paper_hops}" for f in built_in if isinstance(f, Family) and f.paper_hops]

@@ -19,9 +19,14 @@ from lm_eval_tcr.problems.slots import INTEGER, Kind
 from lm_eval_tcr.problems.taxonomy import read_taxonomy
 
 MAX_FILE_BYTES = 1_000_000
+# Task names that belong to no family.
+BIG_GSM = "big_gsm"
+PAPER_TAG = "tcr_paper"
 
 
 def check_name(name: str) -> None:
+    if name in (BIG_GSM, PAPER_TAG):
+        raise TcrError(f"{name} already names other tasks; give the family another name")
     if not re.fullmatch(r"[a-z][a-z0-9]{0,29}(_[a-z0-9]{1,30}){0,5}", name) or re.search(
         r"_\d+$", name
     ):

@@ -23,7 +23,8 @@ _PLAIN = str.maketrans(
     | dict.fromkeys("\u2212\u2013\u2014\u2010\u2011", "-")
 )
 _LABELS = re.compile(r"^[ \t]*Problem:|\bAnswer:\s*\Z", re.MULTILINE)
-_INTEGER = re.compile(rf"-?\d{{1,{slots.MAX_DIGITS}}}(?!\d)")
+_ANY_DIGITS = rf"\d{{1,{slots.MAX_DIGITS}}}(?!\d)"
+_INTEGER = re.compile("-?" + _ANY_DIGITS)
 _GROUPED_INTEGER = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3}){1,19}(?!\d)")
 _WORD = re.compile(slots.WORD_PATTERN)
 _NEXT_WORD = re.compile(" " + slots.WORD_PATTERN)
@@ -86,7 +87,7 @@ def _values(kind: Kind, text: str, start: int) -> Iterator[tuple[Any, int]]:
             ends.append(match.end())
         if kind.name == "name":  # a name runs on while its words are capitalised
             ends.sort(key=lambda end: text[end + 1 : end + 2].isupper() and text[end] == " ")
-        yield from ((text[start:end], end) for end in ends)
+        yield from ((text[start:end], end) for end in ends if kind.holds(text[start:end]))
 
 
 class QuestionReader:
@@ -133,8 +134,11 @@ class QuestionReader:
         self._connect(place, _Edge(parts[-1], None, False))
 
     def _connect(self, place: _Place | None, edge: _Edge) -> None:
+        # Fixed text may count the items, so any number fits here; `read` checks it afterwards.
+        edge = edge._replace(text=re.sub(r"\d+", "0", edge.text))
         if edge not in self._edges[place]:
-            tokens = [re.escape(token) for token in re.findall(r"\w+|\S", edge.text)]
+            words = re.findall(r"\w+|\S", edge.text)
+            tokens = [re.escape(word).replace("0", _ANY_DIGITS) for word in words]
             start = r"(?!(?<=\w)\w)" if edge.text.startswith(" ") else ""
             end = r"(?!(?<=\w)\w)" if edge.text.endswith(" ") else ""
             pattern = start + " ?".join(["", *tokens, ""]) + (end if edge.to else r"\Z")

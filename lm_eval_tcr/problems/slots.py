@@ -38,7 +38,10 @@ class Kind:
             )
         if self.name == "choice":
             return value in self.choices
-        return isinstance(value, str) and _SHAPES[self.name].fullmatch(value) is not None
+        if not isinstance(value, str) or not _SHAPES[self.name].fullmatch(value):
+            return False
+        # "Mary never" is no name, or "Mary never flips" would be read as a flip.
+        return self.name != "name" or not (value[0].isupper() and value.split()[-1].islower())
 
     @property
     def spellings(self) -> dict[str, str]:

@@ -11,11 +11,11 @@ from typing import Any
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, get_family, parse_task
 from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.reporting.records import BadRow, Place, Record, read_records
 
 logger = logging.getLogger(__name__)
 
-BIG_GSM = "big_gsm"
 COLUMNS = ("task", "question", "response")
 MAX_CHARACTERS = 1_000_000
 

@@ -12,6 +12,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
 from lm_eval_tcr.problems.faults import blame
 from lm_eval_tcr.testing.mutations import Corruption, corruptions
+from lm_eval_tcr.testing.other_process import questions_of
 
 _SAMPLED_CORRUPTIONS = 4
 _HOPS = (1, 2, 3, 4, 6)
@@ -155,9 +156,17 @@ class Failure:
 
 
 def _sampling_is_repeatable(family: Family, drawn: list[Problem]) -> None:
-    for problem in drawn:
-        again = family.draw(problem.hops, int(problem.id.rpartition("/")[2]))
-        _require(again == problem, "one seed gave two problems; draw only from sample()'s rng")
+    draws = [(problem.hops, int(problem.id.rpartition("/")[2])) for problem in drawn]
+    _require(
+        [family.draw(*draw) for draw in draws] == drawn,
+        "one seed gave two problems; draw only from sample()'s rng",
+    )
+    for hash_seed in (1, 2):
+        _require(
+            questions_of(family, draws, hash_seed) == [problem.question for problem in drawn],
+            "one seed gave another problem in a new process; sort any set before drawing from "
+            "it, and don't use hash()",
+        )
 
 
 def _every_type_is_reachable(family: Family, drawn: list[Problem]) -> None:

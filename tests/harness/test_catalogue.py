@@ -116,3 +116,10 @@ def test_a_users_family_runs_at_any_hop_count_and_stays_out_of_tcr_paper(pack):
 def test_asking_for_a_broken_family_names_its_file(pack, name):
     with pytest.raises(TcrError, match=r"broken\.py"):
         manager().match_tasks([name])
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_one_task_with_two_settings_is_refused_since_only_one_would_run(grouped):
+    tasks = [{"task": "mdm_3", "metadata": {"data_seed": seed}} for seed in (1, 2)]
+    with pytest.raises(TcrError, match="mdm_3 is selected twice"):
+        evaluate(Scripted(), [{"group": "seeds", "task": tasks}] if grouped else tasks, FEW)

@@ -185,3 +185,24 @@ def test_repeats_that_a_filter_keeps_are_averaged():
     model = Scripted(lambda doc: doc["solution"] if next(right) else "")
     results = evaluate(model, [{"task": "objc_3", "repeats": 4, "filter_list": keep_all}], ONE)
     assert results["results"]["objc_3"]["exact_match,all"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("config", "command", "sent"),
+    [
+        ({"do_sample": False}, {"temperature": 0.7}, (True, 0.7)),
+        ({"do_sample": True, "temperature": 0.7}, {"temperature": 0}, (False, 0.0)),
+        ({"do_sample": False, "temperature": 0}, {"do_sample": True}, (True, None)),
+        ({"do_sample": False, "temperature": 0.7}, {"do_sample": True}, (True, 0.7)),
+    ],
+)
+def test_the_command_decides_whether_to_sample(config, command, sent):
+    task = {"task": "objc_3", "generation_kwargs": config}
+    settings = first_request(task, gen_kwargs=command).args[1]
+    assert (settings["do_sample"], settings.get("temperature")) == sent
+
+
+@pytest.mark.parametrize(("model_args", "warned"), [(None, True), ("seed=3", False)])
+def test_a_seed_that_chooses_no_problems_is_pointed_out(caplog, model_args, warned):
+    evaluate(Scripted(), ["moas_3"], ONE | {"seed": 3}, model_args=model_args)
+    assert ("seed does not change the problems; data_seed does" in caplog.text) == warned

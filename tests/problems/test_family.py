@@ -96,6 +96,7 @@ def test_budget_holds_a_solution_split_digit_by_digit(name):
             "Problem:\n\n$1,204 \u00d7 12 = ?$ Please think step-by-step.\n\nAnswer:\n",
             "14448",
         ),
+        ("moas", "17 \u2013 48 \u2212 3 = ? Please think step-by-step.", "-34"),
         ("moas", "-5-1200+0 = ? Please think step-by-step.", "-1205"),
         (
             "llc",
@@ -133,6 +134,8 @@ def test_a_name_of_two_words_is_kept_whole():
         ("mdm", "3589", "1" * 21),
         ("mdm", "3589", "-3589"),
         ("parity_nl", "Daniel flips", "Daniel flips twice"),
+        ("parity_nl", "Daniel flips", "Daniel never flips"),
+        ("clf", "max(0,", "max(1,"),
         ("llc", "last", "first"),
     ],
 )

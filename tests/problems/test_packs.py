@@ -74,9 +74,30 @@ def test_half_of_the_wrong_variant_is_not_passed_over_as_a_remark(monkeypatch):
     assert align(problem, response).status == "off_template"
 
 
+def test_a_question_may_count_and_number_its_items(files):
+    edit(files.template, "{{ goods }}.\n{%-", "{{ goods }} before {{ events|length }} events.\n{%-")
+    edit(files.template, " {{ event.name }}", " ({{ loop.index }}) {{ event.name }}")
+    family = get_family("stock")
+    problem = family.draw(40, 0)
+    assert family.read(problem.question).solution == problem.solution
+    assert family.read(problem.question.replace("40 events", "41 events")) is None
+
+
+def test_generate_takes_the_names_and_seeds_that_lm_eval_takes():
+    rows = tcr("generate", "tcr_paper", "--limit", "1").stdout.splitlines()
+    assert [json.loads(row)["hops"] for row in rows] == [30, 6, 6, 50, 10, 30, 50]
+    with pytest.raises(TcrError, match="--seed must be 0 or more"):
+        tcr("generate", "moas_3", "--seed", "-1")
+
+
+def test_a_version_cannot_be_read_as_a_number(files):
+    """lm-eval's table would print a hash such as 1e345678 as inf."""
+    assert re.fullmatch("v[0-9a-f]{10}", get_family("stock").version)
+
+
 def test_new_task_overwrites_nothing(files):
     edit(files.code, "(5, 10, 20)", "(6,)")
-    for name in ("stock", "mdm", "Bad-Name", "task_10", "../up"):
+    for name in ("stock", "mdm", "Bad-Name", "task_10", "../up", "big_gsm", "tcr_paper"):
         with pytest.raises(TcrError):
             tcr("new-task", name)
     assert get_family("stock").hop_counts == (6,)
@@ -154,6 +175,7 @@ def test_a_pack_cannot_replace_a_built_in_family(files, caplog):
         (0, "- 2 * sold", "- 2 * sold + (len(events) > 2)", "solver_agrees_with_oracle", "stock_3"),
         (1, "A shop has {{ start }}", "A shop has some", "question_reads_back", "stock_1"),
         (0, "rng.randint(10, 40)", "__import__('random').randint(10, 99)", "repeatable", None),
+        (0, "rng.sample(NAMES, 4)", "rng.sample(list(set(NAMES)), 4)", "repeatable", None),
         (
             0,
             "HOP_COUNTS =",
