@@ -6,6 +6,7 @@ from itertools import islice
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.answers import read_answer
+from lm_eval_tcr.alignment.answers_text import revision
 from lm_eval_tcr.alignment.conclusions import normalised, template_answers
 from lm_eval_tcr.alignment.reader import Reader
 from lm_eval_tcr.alignment.verdict import FirstError, Status
@@ -80,6 +81,9 @@ def align(problem: Problem, response: str) -> Alignment:
     else:
         start = None if visible.thinking else visible.start
         answer = verdict.answer or _final_answer(problem, response, start)
+    if not visible.thinking and (revised := revision(response[visible.start :])):
+        rest, retracts = revised
+        answer = _final_answer(problem, rest, 0) or (None if retracts else answer)
     has_steps = (
         answer is None or visible.reading.begun or _shows_reasoning(problem.question, response)
     )

@@ -18,6 +18,12 @@ _FRESH_START = re.compile(
     r"|now,? (?:[\w']{1,9},? ){0,4}(?:your|our|the (?:actual|real|given)) (?:problem|question))\b",
     re.I,
 )
+# A fresh start that takes back what came before, unlike "tell me if you think that's wrong".
+_TAKES_BACK = re.compile(
+    r"(?:^|[.!?] )\W{0,4}(?:(?:wait|oops|actually|sorry|no|hmm|but|oh)\W{1,4}){0,3}"
+    r"(?:i (?:have )?made|that)\b[^.!?\n]{0,30}\Z",
+    re.I | re.M,
+)
 _WORK = re.compile(r"=|^[ \t]{0,8}\d{1,4}[.)] ", re.M)
 
 _CHARACTERS = str.maketrans(
@@ -101,6 +107,19 @@ def candidate_parts(text: str, question: str) -> Iterator[str]:
         asked = _letters_and_digits(question.strip().rpartition("Problem:")[2])
         restated = (part for part in headed if asked and asked in _letters_and_digits(part))
         yield _after_last_fresh_start(next(restated, headed[-1]))
+
+
+def revision(text: str) -> tuple[str, bool] | None:
+    """What follows the last fresh start in this problem, and whether that is a retraction."""
+    if not _FRESH_START.search(text):
+        return None
+    text = _END_OF_TURN.split(text, maxsplit=1)[0]
+    work = _WORK.search(text)
+    if heading := _PROBLEM_HEADING.search(text, work.end() if work else 0):
+        text = text[: heading.start()]
+    rest = _after_last_fresh_start(text)
+    end = len(text) - len(rest)
+    return (rest, _TAKES_BACK.search(text, max(end - 80, 0), end) is not None) if end else None
 
 
 def _after_last_fresh_start(text: str) -> str:

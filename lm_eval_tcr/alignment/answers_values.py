@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
+from lm_eval_tcr.alignment.lexicon import split_words
 from lm_eval_tcr.errors import TcrError
 
 _LINK = (
@@ -139,11 +140,17 @@ class Choices:
 
     def __init__(self, choices: Sequence[str]) -> None:
         self._choices = [" ".join(choice.lower().split()) for choice in choices]
-        self._spellings = {choice: choice for choice in self._choices}
+        spellings = {choice: choice for choice in self._choices}
         for choice in self._choices:
             if choice.endswith("s") and len(choice) > 3:
-                self._spellings.setdefault(choice[:-1], choice)
-        one = "|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True)))
+                spellings.setdefault(choice[:-1], choice)
+        self._meanings = {"".join(split_words(s)): c for s, c in spellings.items()} | spellings
+        one = "|".join(
+            "[- ]?".join(map(re.escape, split_words(spelling)))
+            for spelling in sorted(spellings, key=len, reverse=True)
+        )
+        # Two choices joined by a hyphen, unless that makes a third, are neither of them.
+        self._compound = re.compile(rf"(?<!\w)(?:{one})(?:-(?:{one})){{1,8}}(?!\w)")
         self._one = re.compile(rf"(?<!\w)(?:{one})(?!\w)")
         self._alone = re.compile(rf"(?:the )?({one})(?:[- ]\w+){{0,2}}")
         self._either = re.compile(rf"(?<!\w)(?:{one})(?:[- ]\w+)?,?(?: or |/| nor )(?:{one})(?!\w)")
@@ -153,19 +160,24 @@ class Choices:
         found = self._alone.fullmatch(text)
         if found is None or len(self._one.findall(text)) > 1 or text.endswith(" or"):
             return None
-        return self._spellings[found[1]]
+        return self._meaning(found[1])
+
+    def _meaning(self, written: str) -> str | None:
+        joined = "".join(split_words(written))
+        return self._meanings.get(written) or self._meanings.get(joined)
 
     def within(self, clause: str, announced: bool) -> str | None:
         if clause.endswith(" or"):
             return None
         clause = self._either.sub("", clause.replace('"', "").replace(" '", " "))
+        clause = self._compound.sub(lambda found: self._meaning(found[0]) or "", clause)
         affirmed, denied = None, set()
         for mention in self._one.finditer(clause):
             before = clause[max(0, mention.start() - 50) : mention.start()]
             if self._NEGATED.search(before):
-                denied.add(self._spellings[mention[0]])
+                denied.add(self._meaning(mention[0]))
             elif not self._EARLIER.search(before):
-                affirmed = self._spellings[mention[0]]
+                affirmed = self._meaning(mention[0])
         left = [choice for choice in self._choices if choice not in denied]
         return affirmed or (left[0] if denied and len(left) == 1 else None)
 

@@ -72,7 +72,8 @@ def _locate(
     kind = problem.family.answer_kind
     if kind in ("choice", "text"):
         stem = answer.removesuffix("s") if kind == "choice" else answer
-        pattern = re.compile(rf"(?<![^\W_]){re.escape(stem)}s?(?![^\W_])", re.IGNORECASE)
+        words = "[- ]?".join(map(re.escape, lexicon.split_words(stem)))
+        pattern = re.compile(rf"(?<![^\W_]){words}s?(?![^\W_])", re.IGNORECASE)
     else:
         pattern = _NUMBERS if kind == "integer" else _LETTERS
     found = reversed(list(pattern.finditer(text, start, end)))

@@ -45,6 +45,8 @@ def _shapes(kind: str, shape: str) -> Iterator[tuple[frozenset[str], str]]:
     else:
         capital = kind == "name" and shape in ("", " ")
         yield (frozenset(string.ascii_uppercase) if capital else _LETTERS), "value"
+        if shape in ("value", "joined"):  # "R2", "B-52"
+            yield _DIGITS, "value"
         if shape == "value" and kind != "word":
             yield frozenset(" "), " "
             yield frozenset("-'"), "joined"

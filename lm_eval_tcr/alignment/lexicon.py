@@ -87,6 +87,7 @@ NUMBER_WORDS = {
 }
 _NOT_NUMERAL = re.compile(r"[^-0-9.]")
 _SPACING = re.compile(r"[\s*_]+|(?<=\w)-|'")
+_WORD_BREAK = re.compile(r"\s+|(?<=[^\W\d])-(?=[^\W\d])")
 _NOT_LETTER = re.compile(r"[\W_]+")
 
 
@@ -100,6 +101,10 @@ def number_of(text: str) -> str:
 def words_of(text: str) -> str:
     """A text apart from its case, spacing and markup."""
     return text.lower() if text.isalpha() else _SPACING.sub("", text.translate(PLAIN)).lower()
+
+
+def split_words(text: str) -> list[str]:
+    return _WORD_BREAK.split(text.translate(PLAIN).strip())
 
 
 def letters_of(text: str) -> str:

@@ -81,10 +81,11 @@ def _choices(slot: Slot) -> str:
         return " ?".join(map(re.escape, tokens))
     options = []
     for spelling in sorted(slot.kind.spellings, key=len, reverse=True):
-        words = [re.escape(word) for word in spelling.translate(lexicon.PLAIN).split()]
+        words = [re.escape(word) for word in lexicon.split_words(spelling)]
         boundary = r"(?![^\W_])" if spelling[-1].isalnum() else ""
-        options.append("[- *_]{1,5}".join(words).replace("'", "'?") + boundary)
-    return "|".join(options)
+        options.append("[- *_]{0,5}".join(words).replace("'", "'?") + boundary)
+    one = "|".join(options)
+    return rf"(?:{one})(?!(?<=\w)-(?:{one}))"  # "north-east" is neither "north" nor "east"
 
 
 def _split(pieces: tuple[str | Slot, ...]) -> tuple[list[tuple[str | Slot, str]], str]:

@@ -12,6 +12,12 @@ from lm_eval_tcr.problems import Problem
 
 _PREAMBLE_SENTENCES = 3
 _REMARK = re.compile(r"[^\n\d=]{1,160}(?=\n|\Z)")
+_ANNOUNCES = re.compile(
+    r"\b(?:let'?s|let us|let me(?! know)|(?:we|i)(?:'ll| will| need to)(?! not)"
+    r"|step.by.step|one by one|as follows)\b|:[ *]{0,4}\Z"
+    r"|\A(?:sure(?:ly)?|ok(?:ay)?|certainly|absolutely|of course|alright)\W{0,4}\Z",
+    re.IGNORECASE,
+)
 
 
 class Place(NamedTuple):
@@ -24,6 +30,7 @@ class Place(NamedTuple):
     prose: int = 0  # sentences passed over
     worked: bool = False  # those held reasoning or an answer in some other format
     listed: bool = False  # and some were numbered
+    adrift: bool = False  # the last of them announced no steps
 
 
 def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool]:
@@ -91,7 +98,7 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
     judge.reach = max(judge.reach, lead.body)
     if lead.cut:
         judge.reach = len(text)
-        return judge.verdict("off_template" if place.worked else "incomplete")
+        return judge.verdict("off_template" if place.worked or place.adrift else "incomplete")
     if place.worked and lexicon.NEW_PROBLEM.match(text, lead.body):
         return judge.verdict("off_template")
     first = int(judge.grammar.has_opening)
@@ -120,7 +127,8 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
         or is_work(text[lead.body : end])
         or stated_answer(judge.problem, text[place.at : end]) is not None
     )
-    return Place(end, place.due, False, False, place.prose + 1, worked, listed)
+    adrift = _ANNOUNCES.search(text[lead.body : end]) is None
+    return Place(end, place.due, False, False, place.prose + 1, worked, listed, adrift)
 
 
 def _without_starting_point(
@@ -149,13 +157,13 @@ def _opening(judge: Judge, place: Place, lead: Lead) -> Place | Verdict | None:
     if match.state == State.OPEN and (match.anchors or not place.prose):
         return judge.verdict("incomplete", slot=match.slot)
     if match.state == State.COMPLETE:
-        return place._replace(at=match.end, due=1, opened=True)
+        return place._replace(at=match.end, due=1, opened=True, adrift=False)
     return None
 
 
 def _step_in_prose(judge: Judge, place: Place, lead: Lead, index: int) -> Place | Verdict | None:
     """Prose can look like a step for a while, so a first step must be plain to be judged."""
-    step = judge.problem.trace[index]
+    step, size = judge.problem.trace[index], len(judge.text)
     outcome = judge.step(step, lead)
     if outcome is None:
         return None
@@ -177,6 +185,12 @@ def _step_in_prose(judge: Judge, place: Place, lead: Lead, index: int) -> Place 
     )
     if plain and (outcome.status != "off_template" or labelled):
         return outcome
-    if match.state == State.OPEN and (labelled or not place.worked) and (match.anchors or labelled):
-        return judge.verdict("incomplete", slot=match.slot)
+    if match.state != State.OPEN:
+        return None
+    wrong = match.first_wrong
+    # With no opening, a wrong value counts at the very start once the template's words follow it.
+    goes_on = bool(wrong and (match.anchors or (not wrong.value.open and match.reach < size)))
+    doomed = goes_on and not (judge.grammar.has_opening or place.prose or index)
+    if labelled or (not place.worked and (match.anchors or doomed or not wrong)):
+        return judge.verdict("incomplete", doomed=doomed, slot=match.slot)
     return None

@@ -11,6 +11,7 @@ from lm_eval_tcr.problems.slots import MAX_WORDS
 _LONGEST_CHOICE = 200
 _CUT_WORD = re.compile(r"['-]?\Z")
 _CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
+_CUT_CHOICE = re.compile(r"[- *_]{0,5}\Z")
 _CUT_MINUS = re.compile(r"- ?\Z")
 _SPACES = re.compile(r"[ *_]+")
 _COMMA = re.compile(r"(?: ?[,;*] ?)?")
@@ -98,16 +99,18 @@ def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None
     if found := element.regex.match(text, at):
         written = lexicon.words_of(found[0])
         meant = next((m for spelling, m in element.spellings if spelling == written), written)
-        may_grow = found.end() == len(text) and any(
+        may_grow = _CUT_CHOICE.match(text, found.end()) is not None and any(
             spelling.startswith(written) and spelling != written
             for spelling, _ in element.spellings
         )
         whole = Value(at, found.end(), expected, expected is not None and meant != wanted, may_grow)
-    if len(text) - at < _LONGEST_CHOICE:
+    if len(text) - at < _LONGEST_CHOICE and not (whole and "\n" in text[whole.end :]):
         rest = lexicon.words_of(text[at:])
         options = {m for s, m in element.spellings if s.startswith(rest) and s != rest}
         if options and (whole is None or rest != written or (whole.wrong and wanted in options)):
-            wrong = expected is not None and wanted not in options
+            # After a right "north", a "w" may begin the template's next word and not "west".
+            may_be_over = whole is not None and not whole.wrong and element.after == " "
+            wrong = expected is not None and wanted not in options and not may_be_over
             return Value(at, len(text), expected, wrong, True, whole=False)
     return whole
 

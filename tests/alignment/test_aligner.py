@@ -200,6 +200,11 @@ STATUSES = [
     ("off_template", "nums", "0 + 1 = 1", "1"),
     ("incomplete", "moas", "Certainly...", ""),
     ("incomplete", "moas", "Certainly...", "Sure, let me"),
+    ("incomplete", "moas", "Certainly...", "Sure!"),
+    ("incomplete", "moas", "Certainly...", "That is long. Here is the working:\n\nSta"),
+    ("off_template", "moas", "Certainly...", "lol"),
+    ("off_template", "moas", "Certainly...", "I cannot help with that. Let me know of more."),
+    ("off_template", "moas", "1. Start...", "17 + 48 - 25 = ?"),
     ("incomplete", "moas", "= 139...", "= 13"),
     ("incomplete", "moas", "So, the final...", "Putting it all"),
     ("incomplete", "moas", "Certainly", "<think>Certainly"),
@@ -254,6 +259,23 @@ def test_the_answer_is_scored_apart_from_the_chain():
     assert (result.status, result.answer, result.answer_correct) == ("error", "18", True)
     cut = align(problem, response.partition("So,")[0] + invented)
     assert (cut.answer, cut.answer_correct) == (None, False)
+
+
+@pytest.mark.parametrize("result", ["139", "129"])
+@pytest.mark.parametrize(
+    ("tail", "answer"),
+    [
+        ("Wait, I made a mistake. The answer is 37.", "37"),
+        ("That's wrong. So, the final answer is 37.", "37"),
+        ("Wait, I made a mistake. Let me start ag", None),
+        ("Tell me if you think that's wrong.", "18"),
+        ("Now try your problem.", "18"),
+        ("Problem:\n1 + 2 = ?\nI made a mistake. The answer is 3.", "18"),
+    ],
+)
+def test_a_retracted_answer_is_not_scored(result, tail, answer):
+    problem, response, _ = edited("moas", "= 139", f"= {result}")
+    assert align(problem, f"{response}\n{tail}").answer == answer
 
 
 @pytest.mark.parametrize(
