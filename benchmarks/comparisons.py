@@ -3,6 +3,7 @@
 import copy
 import json
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,39 +80,48 @@ def _hf_decoding_estimates(
 
 
 @torch.no_grad()
-def with_rereading(subject: Subject, task: str) -> dict[str, Any]:
-    """The peer keeps the intact model's cache, and reads the context again for each vote."""
+def with_rereading(subject: Subject, task: str, most: int) -> dict[str, Any]:
+    """The peer keeps the intact model's cache, and reads the context again for each vote.
+
+    It follows our tokens. Of more than `most` triggers, that many evenly spaced ones are timed.
+    """
     model, heads = subject.model, parse_heads(subject.heads)
-    (request,) = subject.requests(task, 1)
-    tcr = subject.ours("tcr")
-    seconds, (text,) = timed(lambda: tcr.generate_until([request]))
-    counts = tcr._ledger.counts()
+    family, hops = parse_task(task)
+    (problem,), (request,) = family.problems(hops, 1, "validation"), subject.requests(task, 1)
+    tcr = subject.ours("tcr").corrected
+    seconds, (response,) = timed(lambda: tcr.generate(problem))
+    prompt = subject.tokenizer.encode(request.args[0])
+    tokens, triggers = prompt + response.tokens, response.triggers
 
-    def reread() -> str:
-        tokens, cache = subject.tokenizer.encode(request.args[0]), None
-        fresh, start = tokens, len(tokens)
-        for _ in range(counts["tokens"]):
+    def decode_plainly() -> None:
+        cache = None
+        for fresh in [prompt, *([token] for token in response.tokens[:-1])]:
             inputs = torch.tensor([fresh], device=model.device)
-            output = model(inputs, past_key_values=cache, logits_to_keep=1)
-            cache, logits = output.past_key_values, output.logits[0, -1]
-            votes = [int(logits.argmax())]
-            if oracles.entropy(logits) > 0.3:
-                votes = []
-                for head in heads:
-                    with oracles.columns_zeroed(model, head):
-                        votes.append(int(oracles.next_logits(model, tokens).argmax()))
-            fresh = [max(votes, key=votes.count)]
-            tokens = tokens + fresh
-        return subject.tokenizer.decode(tokens[start:], skip_special_tokens=True)
+            cache = model(inputs, past_key_values=cache, logits_to_keep=1).past_key_values
 
-    peer, peer_text = timed(reread)
-    same = peer_text.startswith(text)
+    def vote(position: int) -> list[int]:
+        votes = []
+        for head in heads:
+            with oracles.columns_zeroed(model, head):
+                logits = oracles.next_logits(model, tokens[: len(prompt) + position])
+            votes.append(int(logits.argmax()))
+        return votes
+
+    count = min(most, len(triggers))
+    chosen = [triggers[(2 * n + 1) * len(triggers) // (2 * count)] for n in range(count)]
+    votes = [timed(partial(vote, trigger.position)) for trigger in chosen]
+    plain, _ = timed(decode_plainly)
+    peer = plain + len(triggers) * sum(spent for spent, _ in votes) / max(count, 1)
     return {
         "tcr": seconds,
         "rereading": peer,
         "speed_up": peer / seconds,
-        "same_text": same,
-    } | counts
+        "tokens": len(response.tokens),
+        "triggers": len(triggers),
+        "plain_decoding": plain,
+        "timed_votes": [spent for spent, _ in votes],
+        "same_votes": sum(t.vote_ids == own for t, (_, own) in zip(chosen, votes, strict=True)),
+    }
 
 
 def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[str, Any]:
@@ -137,26 +147,35 @@ def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[
     return row
 
 
-def with_old_dola(subject: Subject, task: str, count: int, python: str) -> dict[str, Any]:
-    """The peer runs at batch size 1, the only one at which it chooses the layer by row."""
+def with_old_dola(
+    subject: Subject, task: str, count: int, peer_count: int, python: str
+) -> dict[str, Any]:
+    """The peer runs at batch size 1, the only one at which it chooses the layer by row.
+
+    So its rate does not depend on the number of problems, and it may be given the first few.
+    """
     requests = subject.requests(task, count)
     dola = subject.ours("dola")
     seconds, texts = timed(lambda: dola.generate_until(requests))
     job = {
         "model": subject.name,
         "device": str(subject.model.device),
-        "requests": [request.args for request in requests],
+        "requests": [request.args for request in requests[:peer_count]],
     }
     script = Path(__file__).with_name("old_dola.py")
     done = subprocess.run(
         [python, str(script)], input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True
     )
     peer = json.loads(done.stdout)
+    rate = dola._ledger.counts()["tokens"] / seconds
     return {
         "problems": count,
         "dola": seconds,
-        "transformers_4_55": peer["seconds"],
-        "speed_up": peer["seconds"] / seconds,
-        "same_text": sum(ours == theirs for ours, theirs in zip(texts, peer["texts"], strict=True)),
-        "tokens_written": dola._ledger.counts()["tokens"],
+        "tokens_per_second": rate,
+        "peer_seconds": peer["seconds"],
+        "peer_tokens": peer["tokens"],
+        "speed_up": rate / (sum(peer["tokens"]) / sum(peer["seconds"])),
+        "same_text": sum(
+            ours == theirs for ours, theirs in zip(texts, peer["texts"], strict=False)
+        ),
     }

@@ -29,19 +29,23 @@ def plan(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], dict[s
         return compare(subject(size), *args)
 
     quick = options.quick
+    count = options.problems or (4 if quick else 32)
     for size in ["135M"] if quick else HEADS:
         for task in ["objc_3"] if quick else TASKS:
-            count, with_tcr = 4 if quick else 32, task.startswith("objc")
+            with_tcr = task.startswith("objc")
             yield (
                 f"hf {size} {task}",
                 partial(row, size, comparisons.with_hf, task, count, with_tcr),
             )
         task = "parity_nl_2" if quick else "parity_nl_20"
-        yield f"rereading {size} {task}", partial(row, size, comparisons.with_rereading, task)
+        yield (
+            f"rereading {size} {task}",
+            partial(row, size, comparisons.with_rereading, task, options.rereads),
+        )
         hops = (2, 8) if quick else (10, 100)
         yield f"scaling {size}", partial(row, size, comparisons.scaling, "parity_nl", hops)
         for task in (["objc_3"] if quick else TASKS) if options.dola_python else ():
-            arguments = (task, 2 if quick else options.dola_problems, options.dola_python)
+            arguments = (task, count, options.dola_problems or count, options.dola_python)
             yield f"dola {size} {task}", partial(row, size, comparisons.with_old_dola, *arguments)
 
 
@@ -52,7 +56,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a JSONL file to append to and resume from")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dola-python", help="a Python that has transformers 4.55.4")
-    parser.add_argument("--dola-problems", type=int, default=32)
+    parser.add_argument("--problems", type=int, help="of each task; 32, or 4 with --quick")
+    parser.add_argument("--dola-problems", type=int, help="those that DoLa's peer runs; all")
+    parser.add_argument("--rereads", type=int, default=16, help="triggers to time the peer on")
     options = parser.parse_args()
     saved = options.out.read_text("utf-8") if options.out and options.out.exists() else ""
     done = {json.loads(line)["name"]: line for line in saved.splitlines()}

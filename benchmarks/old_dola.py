@@ -15,8 +15,9 @@ def main() -> None:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(job["model"])
     model.float().to(job["device"])
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job["model"])
-    texts, began = [], time.perf_counter()
+    texts, seconds, counts = [], [], []
     for prompt, settings in job["requests"]:
+        began = time.perf_counter()
         inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
         start, (stop,) = inputs.input_ids.shape[1], settings["until"]
 
@@ -32,7 +33,9 @@ def main() -> None:
             stopping_criteria=[stopped],
         )
         texts.append(tokenizer.decode(output[0, start:], skip_special_tokens=True).split(stop)[0])
-    print(json.dumps({"seconds": time.perf_counter() - began, "texts": texts}))
+        seconds.append(time.perf_counter() - began)
+        counts.append(output.shape[1] - start)
+    print(json.dumps({"seconds": seconds, "tokens": counts, "texts": texts}))
 
 
 if __name__ == "__main__":
