@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.decoding.steps import Corrector, DecodingStep, Detector, Vote
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
+    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
     from lm_eval_tcr.runtime.gates import Gate, Head
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "Corrector",
     "DecodingStep",
     "Detector",
+    "Fit",
     "Gate",
     "Head",
+    "NothingToFitError",
     "Response",
     "TcrError",
     "Trigger",
@@ -34,6 +37,7 @@ _HOMES = {
     "decoding.steps": ("Corrector", "DecodingStep", "Detector", "Vote"),
     "errors": ("TcrError",),
     "harness": ("register",),
+    "pipelines.fit": ("Fit", "NothingToFitError"),
     "runtime.gates": ("Gate", "Head"),
 }
 

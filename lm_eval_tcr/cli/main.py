@@ -9,7 +9,7 @@ import typer
 from lm_eval_tcr.errors import TcrError
 
 # Each names a module of this package that has a `command` function, and may have `SETTINGS`.
-COMMANDS = ("demo", "ask", "generate", "align", "new-task", "check", "eval")
+COMMANDS = ("demo", "ask", "generate", "align", "new-task", "check", "fit", "eval")
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:

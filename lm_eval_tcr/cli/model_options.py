@@ -47,9 +47,19 @@ def generation_settings(text: str) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in given.items()}
 
 
-def load_model(model: str | None, model_args: str) -> tuple[Any, dict[str, Any]]:
-    """The `CorrectedModel` that `tcr-hf` would use, and the arguments of its chat template."""
-    arguments = {"seed": LM_EVAL_SEED} | _parse_arguments("--model-args", model_args)
+def load_model(
+    model: str | None, model_args: str, plain: bool = False
+) -> tuple[Any, dict[str, Any]]:
+    """The `CorrectedModel` that `tcr-hf` would use, and the arguments of its chat template.
+
+    `plain` is for commands that study the model as it is.
+    """
+    from lm_eval_tcr.decoding.settings import Settings
+
+    given = _parse_arguments("--model-args", model_args)
+    if plain and (unused := set(Settings.names()) & set(given)):
+        raise TcrError(f"{min(unused)} is a setting of decoding. Leave it out of --model-args.")
+    arguments = {"seed": LM_EVAL_SEED} | ({"mode": "base"} if plain else {}) | given
     if model is not None and arguments.setdefault("pretrained", model) != model:
         raise TcrError("The model is named twice. Leave pretrained out of --model-args.")
     if unused := _ONLY_UNDER_LM_EVAL & set(arguments):

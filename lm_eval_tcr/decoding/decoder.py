@@ -16,6 +16,7 @@ from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Policy
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.sampling import Sampling
+from lm_eval_tcr.decoding.selectors import Scorer, Selector
 from lm_eval_tcr.decoding.settings import DEFAULT_TAU, Settings
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
@@ -30,7 +31,9 @@ OnProgress = Callable[[int, Row, int], None]
 
 
 class Decoder:
-    def __init__(self, backbone: Backbone, tokenizer: Any, settings: Settings) -> None:
+    def __init__(
+        self, backbone: Backbone, tokenizer: Any, settings: Settings, scorer: Scorer | None = None
+    ) -> None:
         self.backbone, self.settings = backbone, settings
         self.vocabulary = Vocabulary(tokenizer)
         self.work = Work()
@@ -42,8 +45,7 @@ class Decoder:
                 "No selector is known for these heads, so they are drawn at random at each "
                 "trigger. Pass selector=ranked to try them in the order given."
             )
-        shuffled = settings.selector != "ranked"
-        self.selector = parts.Selector(heads, settings.votes, shuffled)
+        self.selector = Selector(settings.selector or "random", heads, settings.votes, scorer)
         self.own_parts: dict[str, Any] = {}
         self.detector, self.corrector = self._choose_parts()
         self.dola_layers = self._dola_layers(settings.dola_layers)
@@ -62,7 +64,9 @@ class Decoder:
             "mode": settings.mode,
             "bundle": settings.bundle,
             "heads": "+".join(map(str, self.selector.heads)) or None,
-            "selector": "random" if self.selector.shuffled else "ranked",
+            "selector": self.selector.kind,
+            "selector_weights": self.selector.scorer and self.selector.scorer.digest,
+            "transfer": bool(settings.transfer),
             "tau": self.tau,
             "entropy": settings.entropy,
             "votes": settings.votes,

@@ -1,11 +1,10 @@
-"""The built-in detectors, correctors and head selectors."""
+"""The built-in detectors and correctors."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm_eval_tcr.alignment import Reader
-from lm_eval_tcr.decoding.randomness import keyed_integer
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.decoding.steps import DecodingStep, Vote
 from lm_eval_tcr.errors import TcrError
@@ -62,8 +61,12 @@ class MajorityVote:
         return [self._knockouts[head] for head in step.heads]
 
     def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
-        # Counter lists equal counts in the order in which they first appeared.
-        return Counter(vote.token for vote in votes).most_common(1)[0][0]
+        return majority([vote.token for vote in votes])
+
+
+def majority(tokens: Sequence[int]) -> int:
+    # Counter lists equal counts in the order in which they first appeared.
+    return Counter(tokens).most_common(1)[0][0]
 
 
 class Sham:
@@ -83,23 +86,3 @@ class Resample(Sham):
 
     def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
         return step.redrawn
-
-
-@dataclass(frozen=True)
-class Selector:
-    heads: tuple[Head, ...]
-    votes: int
-    shuffled: bool
-
-    @property
-    def likely_heads(self) -> tuple[Head, ...]:
-        """Those that will be asked, and so need room for a branch."""
-        return self.heads if self.shuffled else self.heads[: self.votes]
-
-    def __call__(self, seed: int, key: tuple[object, ...]) -> tuple[Head, ...]:
-        if not self.heads:
-            raise TcrError("A part asked for `step.heads`, but none are known. Pass `heads`.")
-        order = list(self.heads)
-        if self.shuffled:
-            order.sort(key=lambda head: keyed_integer("select", seed, *key, str(head)))
-        return tuple(order[: self.votes])

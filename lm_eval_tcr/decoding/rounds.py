@@ -25,7 +25,7 @@ class Policy:
 
     sampling: Sampling
     seed: int
-    select_heads: Callable[[tuple[object, ...]], tuple[Head, ...]]
+    select_heads: Callable[[DecodingStep], tuple[Head, ...]]
     detector: Detector | None = None
     corrector: Corrector | None = None
     processed_entropy: bool = False

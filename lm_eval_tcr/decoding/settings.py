@@ -10,9 +10,10 @@ from typing import Any
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import SCOPES, parse_heads
 
+TRAINED_SELECTORS = ("probe", "lora")
 CHOICES = {
     "mode": ("base", "tcr", "tcr-gold", "sham", "rr", "dola"),
-    "selector": ("ranked", "random"),
+    "selector": ("ranked", "random", *TRAINED_SELECTORS),
     "entropy": ("raw", "processed"),
     "combine": ("majority",),
     "scope": SCOPES,
@@ -27,6 +28,7 @@ class Settings:
 
     mode: str = "tcr"
     bundle: Any = None
+    transfer: bool = False
     heads: Any = None
     selector: str | None = None
     tau: float | None = None
@@ -59,7 +61,7 @@ class Settings:
             value = getattr(self, name)
             if value not in choices and value != getattr(Settings, name):
                 raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
-        for name in ("guided", "drafts", "fast_linear"):
+        for name in ("transfer", "guided", "drafts", "fast_linear"):
             if getattr(self, name) not in (True, False):
                 raise TcrError(f"{name}={getattr(self, name)!r} is neither true nor false.")
         if self.tau is not None and not (_is(self.tau, int | float) and not math.isnan(self.tau)):

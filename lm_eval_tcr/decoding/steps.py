@@ -1,7 +1,7 @@
 """What detectors and correctors see, and the two protocols that they follow."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -20,7 +20,9 @@ class StepBatch:
     scores: Scores
     hidden: torch.Tensor
     processed_entropy: bool
-    select_heads: Callable[[tuple[object, ...]], tuple[Head, ...]]
+    select_heads: Callable[["DecodingStep"], tuple[Head, ...]]
+    # What a selector has computed for all the steps at once.
+    shared: dict[object, Any] = field(default_factory=dict)
 
 
 class DecodingStep:
@@ -66,7 +68,7 @@ class DecodingStep:
     @property
     def heads(self) -> tuple[Head, ...]:
         """The selector's top `votes` heads, best first."""
-        return self._batch.select_heads((self._row.request.key, self.position))
+        return self._batch.select_heads(self)
 
     @property
     def prompt(self) -> str:

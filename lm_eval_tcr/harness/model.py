@@ -26,7 +26,7 @@ from lm_eval_tcr.harness.progress import Progress
 from lm_eval_tcr.harness.requests import Job, make_jobs, scored_text
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import check_heads
-from lm_eval_tcr.training.bundles import choose_bundle
+from lm_eval_tcr.training.bundle_choice import possible_bundles
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,7 @@ class TcrLM(HFLM):
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
         if isinstance(pretrained, str):
-            fine_tuned = bool(arguments.get("peft") or arguments.get("delta"))
-            self._bundle = choose_bundle(self._settings, pretrained, fine_tuned)
+            self._tuning = next((name for name in ("delta", "peft") if arguments.get(name)), None)
             device = existing_device(device)
             dtype = usable_dtype(dtype, device)
         self._load(pretrained, device=device, dtype=dtype, **arguments)
@@ -100,14 +99,14 @@ class TcrLM(HFLM):
         if all(shape):
             check_heads(self._settings.heads or (), *shape)
             candidate_layers(self._settings.mode, self._settings.dola_layers, config)
-            if self._bundle:
-                self._bundle.check_shape(*shape)
+            possible_bundles(self._settings, pretrained, (shape[0], shape[1]), self._tuning)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         self._begin_evaluation()
         jobs = make_jobs(self, self._decoder, requests)
         distinct = list({id(job): job for job in jobs}.values())
         self._decoder.check([job.request for job in distinct], self.max_length)
+        self.corrected._warn_of_other_prompts([job.request for job in distinct])
         self._refuse_cached_repeats(distinct)
         run = digest(self._identity())
         self._journal = Journal(self._journal_root, run) if self._journal_root else None
@@ -193,7 +192,7 @@ class TcrLM(HFLM):
         super().set_cache_hook(cache_hook)
 
     def _refuse_cached_repeats(self, jobs: list[Job]) -> None:
-        random_heads = self._settings.needs_heads and self._decoder.selector.shuffled
+        random_heads = self._settings.needs_heads and self._decoder.selector.kind == "random"
         greedy_repeats = any(job.repeat and not job.policy.sampling.do_sample for job in jobs)
         if self._uses_cache and random_heads and greedy_repeats:
             raise TcrError(

@@ -142,6 +142,10 @@ class Family:
                 raise TcrError(f"{shortage}; use more hops")
             logger.warning("%s, not the %d asked for; use more hops for more", shortage, count)
 
+    def has_problems(self, hops: int, count: int, split: str) -> bool:
+        """Whether the split holds at least `count` distinct problems."""
+        return len(list(itertools.islice(self._distinct(hops, split, 0), count))) == count
+
     def draw(self, hops: int, seed: int) -> Problem:
         """One problem from any split, for tests."""
         self.check_hops(hops)

@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -146,6 +146,22 @@ class Backbone:
         with self._hooked(head.layer, lambda _, inputs: seen.append(inputs[0])):
             self.model(input_ids=self._tensor([tokens]), use_cache=False)
         return seen[0][0].unflatten(-1, (-1, self.head_dim))[:, head.head].clone()
+
+    def logits_with_scales(
+        self, tokens: list[int], positions: list[int], scales: torch.Tensor
+    ) -> torch.Tensor:
+        """The model's own pass with each head times `scales[layer, head]`, for gradients."""
+
+        def scaled(layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
+            heads = inputs[0].unflatten(-1, (-1, self.head_dim))
+            return ((heads * scales[layer, :, None].to(heads)).flatten(-2), *inputs[1:])
+
+        with ExitStack() as stack:
+            for layer in range(self.layer_count):
+                stack.enter_context(self._hooked(layer, partial(scaled, layer)))
+            inputs, kept = self._tensor([tokens]), torch.tensor(positions)
+            output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
+        return output.logits[0].float()
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

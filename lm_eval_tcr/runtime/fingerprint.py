@@ -1,8 +1,13 @@
-"""A hash that tells one set of weights from another."""
+"""What tells one set of weights from another."""
 
 import hashlib
 
 import torch
+
+_SAMPLED, _STRIDE = 16, 2_654_435_761
+_ADAPTER = "adapter/"
+_WRAPPERS = ("base_layer", "original_module")
+_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 @torch.no_grad()
@@ -29,3 +34,37 @@ def weights_digest(model: torch.nn.Module) -> str:
             switches = ("active_adapters", "disable_adapters", "scaling")
             digest.update(repr([getattr(module, name, None) for name in switches]).encode())
     return digest.hexdigest()
+
+
+@torch.no_grad()
+def sample_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A few numbers of each weight. Unlike a hash, they can be compared across dtypes."""
+    adapters = list(getattr(model, "peft_config", {}))
+    sample = {}
+    for name, weight in model.named_parameters():
+        if weight.is_meta or weight.dtype not in _PLAIN_DTYPES:
+            continue  # Offloaded or quantised.
+        parts = name.removeprefix("base_model.model.").split(".")
+        owner = _ADAPTER if set(parts) & set(adapters) else ""
+        parts = [part for part in parts if part not in (*adapters, *_WRAPPERS)]
+        places = [(index * _STRIDE) % weight.numel() for index in range(1, _SAMPLED + 1)]
+        sample[f"{owner}{'.'.join(parts)}#{weight.numel()}"] = weight.flatten()[places].cpu()
+    return sample
+
+
+def difference(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> str | None:
+    """What tells two samples apart: "weights", "adapters", or None if only rounding does."""
+    adapters = {name for name in {*first, *second} if name.startswith(_ADAPTER)}
+    shared = set(first) & set(second)
+    same = {name for name in shared if _same(first[name], second[name])}
+    if not shared - adapters or shared - adapters - same:
+        return "weights"
+    return "adapters" if adapters - same else None
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if {first.dtype, second.dtype} == {torch.float16, torch.bfloat16}:
+        # Each is rounded from the checkpoint in its own way.
+        return torch.allclose(first.float(), second.float(), rtol=2**-7, atol=2**-24)
+    coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(first.to(coarser), second.to(coarser))

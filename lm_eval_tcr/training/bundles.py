@@ -1,23 +1,33 @@
-"""Reads a bundle: a folder whose `bundle.json` names a model, its heads and their settings."""
+"""A bundle on disk: a folder whose `bundle.json` names a model, its heads and their settings."""
 
+import hashlib
 import json
 import logging
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from lm_eval_tcr.decoding.settings import Settings
+import safetensors.torch
+import torch
+
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.gates import Head, parse_heads
+from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
+FINGERPRINT = "fingerprint"
+_FIELDS = {"format", "model", "heads", "selector", "tau", "source", "trained", "prompt", "sha256"}
 
 
 @dataclass(frozen=True)
 class Bundle:
     name: str
+    folder: Path
     model: str
     layers: int
     heads_per_layer: int
@@ -25,26 +35,37 @@ class Bundle:
     selector: str | None
     tau: float | None
     source: str
-
-    def check_shape(self, layers: int, heads_per_layer: int) -> None:
-        if (layers, heads_per_layer) != (self.layers, self.heads_per_layer):
-            raise TcrError(
-                f"The bundle {self.name} is for {self.model}, with {self.layers} layers of "
-                f"{self.heads_per_layer} heads, but this model has {layers} of {heads_per_layer}. "
-                "Give its own bundle, or `heads`."
-            )
+    prompt: PromptStyle | None = None
+    # For each trained selector: its own `tau`, and LoRA's `backbone`.
+    trained: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Of each safetensors file, by its stem.
+    sha256: dict[str, str] = field(default_factory=dict)
 
     def fill(self, settings: Settings) -> Settings:
         """`settings`, with this bundle's values for those that are unset."""
         if settings.needs_heads and settings.heads is None:
             logger.info("Heads from the bundle %s. %s", self.name, self.source)
+        heads, selector = settings.heads or self.heads, settings.selector or self.selector
+        if heads != self.heads and selector in self.trained:
+            selector = settings.selector  # It scores the bundle's own heads.
+        tau = self.trained.get(selector or "", {}).get("tau", self.tau)
         return replace(
             settings,
             bundle=self.name,
-            heads=settings.heads or self.heads,
-            selector=settings.selector or self.selector,
-            tau=self.tau if settings.tau is None else settings.tau,
+            heads=heads,
+            selector=selector,
+            tau=tau if settings.tau is None else settings.tau,
         )
+
+    def tensors(self, stem: str) -> dict[str, torch.Tensor]:
+        path = self.folder / f"{stem}.safetensors"
+        data = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(data).hexdigest() != self.sha256[stem]:
+            raise TcrError(
+                f"The bundle {self.name} is damaged: {path.name} is missing or changed. "
+                "Copy it again, or rerun its `tcr fit` command."
+            )
+        return safetensors.torch.load(data)
 
 
 def shipped_bundles() -> list[Bundle]:
@@ -52,36 +73,34 @@ def shipped_bundles() -> list[Bundle]:
 
 
 def load_bundle(name: str | Path) -> Bundle:
-    """From a folder, or by the name of one that ships."""
+    """From a folder, by the name of one that ships, or from a Hugging Face repository."""
     folder = Path(name).expanduser()
     if (folder / "bundle.json").is_file():
         return _read(folder, str(name))
     shipped = {bundle.name: bundle for bundle in shipped_bundles()}
-    if str(name) not in shipped:
-        raise TcrError(
-            f"bundle={name} is not a folder with a bundle.json, "
-            f"nor one of those that ship: {', '.join(shipped)}."
-        )
-    return shipped[str(name)]
-
-
-def choose_bundle(settings: Settings, model: str, fine_tuned: bool) -> Bundle | None:
-    """A fine-tune gets its base's bundle only when asked, and no mode falls back to `base`."""
-    if settings.bundle is not None:
-        return load_bundle(str(settings.bundle))
-    if settings.heads is not None or settings.mode in ("base", "dola"):
-        return None
-    found = next((b for b in shipped_bundles() if b.model.lower() == model.lower()), None)
-    if found and not fine_tuned:
-        return found
-    if not settings.needs_heads:
-        return None
-    transfer = f", borrow its base's with bundle={found.name}" if found else ""
-    subject = f"this fine-tune of {model}" if fine_tuned else model or "this model"
+    if str(name) in shipped:
+        return shipped[str(name)]
+    if (folder / "work" / "fit.json").is_file():
+        raise TcrError(f"The fit in {name} has written no bundle. Rerun its `tcr fit` command.")
+    remote = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not folder.exists()
+    if remote and (fetched := _fetch(str(name))):
+        return _read(fetched, str(name))
     raise TcrError(
-        f"No heads are known for {subject}. Pass heads=L:H+L:H{transfer}, or use mode=base.\n"
-        f"`tcr fit {model or 'MODEL'} --out DIR` is meant to find them, but is not in this release."
+        f"bundle={name} is not a folder or a reachable Hugging Face repository with a bundle.json, "
+        f"nor one of those that ship: {', '.join(shipped)}."
     )
+
+
+def _fetch(repository: str) -> Path | None:
+    import huggingface_hub
+
+    stems = (FINGERPRINT, *TRAINED_SELECTORS)
+    files = ["bundle.json", *(f"{stem}.safetensors" for stem in stems)]
+    try:
+        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
+    except (OSError, ValueError):
+        return None
+    return folder if (folder / "bundle.json").is_file() else None
 
 
 def _read(folder: Path, name: str) -> Bundle:
@@ -90,12 +109,13 @@ def _read(folder: Path, name: str) -> Bundle:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']!r}, and this release reads {FORMAT}")
-        if unknown := set(data) - {"format", "model", "heads", "selector", "tau", "source"}:
+        if unknown := set(data) - _FIELDS:
             raise ValueError(f"`{min(unknown)}` is not one of its fields")
         checked = Settings(selector=data.get("selector"), tau=data.get("tau"))
         model = data["model"]
-        return Bundle(
+        bundle = Bundle(
             name,
+            folder,
             str(model["name"]),
             int(model["layers"]),
             int(model["heads"]),
@@ -103,7 +123,16 @@ def _read(folder: Path, name: str) -> Bundle:
             checked.selector,
             checked.tau,
             str(data.get("source", "")),
+            PromptStyle(**data["prompt"]) if "prompt" in data else None,
+            {kind: dict(own) for kind, own in dict(data.get("trained", {})).items()},
+            dict(data.get("sha256", {})),
         )
+        check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
+        for kind, own in bundle.trained.items():
+            Settings(selector=kind, tau=own["tau"])
+            if kind not in bundle.sha256 or (kind == "lora" and "backbone" not in own):
+                raise ValueError(f"its selector {kind} is incomplete")
     except (OSError, ValueError, TypeError, KeyError) as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise TcrError(f"The bundle {path} can't be read: {fault}.") from None
+    return bundle

@@ -1,11 +1,15 @@
 import json
 
 import pytest
+import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.runtime.gates import Head, check_heads
-from lm_eval_tcr.training.bundles import choose_bundle, load_bundle, shipped_bundles
+from lm_eval_tcr.training.bundle_choice import possible_bundles
+from lm_eval_tcr.training.bundles import load_bundle, shipped_bundles
+from tests import tiny
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OWN = {
@@ -33,14 +37,48 @@ def test_the_shipped_bundles():
     assert "+".join(map(str, bundles["smollm2-360m"].heads)) == "15:14+22:11+12:5+21:5+22:3"
 
 
-def test_which_bundle_a_model_gets():
-    assert choose_bundle(Settings(), DEFAULT, fine_tuned=False).name == "smollm2-360m"
-    assert choose_bundle(Settings(heads="0:0"), DEFAULT, fine_tuned=False) is None
-    assert choose_bundle(Settings(bundle="smollm2-360m"), "copy", True).name == "smollm2-360m"
-    with pytest.raises(TcrError, match="bundle=smollm2-360m"):
-        choose_bundle(Settings(), DEFAULT, fine_tuned=True)
+def test_which_bundle_a_model_may_get():
+    def names(settings, *model):
+        return [bundle.name for bundle in possible_bundles(settings, *model)]
+
+    assert names(Settings(), DEFAULT, (32, 15)) == names(Settings(), "copy", (32, 15))
+    assert names(Settings(), DEFAULT, (32, 15)) == ["smollm2-360m"]
+    assert names(Settings(heads="0:0"), DEFAULT, (32, 15)) == []
+    assert names(Settings(), "Qwen/Qwen3-8B", (36, 32)) == ["qwen3-8b"]
+    assert names(Settings(transfer=True), "Qwen/Qwen3-8B", (36, 32), "peft") == ["qwen3-8b"]
+    for settings in (Settings(), Settings(bundle="qwen3-8b")):
+        with pytest.raises(TcrError, match="transfer=true"):
+            names(settings, "Qwen/Qwen3-8B", (36, 32), "peft")
     with pytest.raises(TcrError, match="tcr fit some/model --out"):
-        choose_bundle(Settings(), "some/model", fine_tuned=False)
+        names(Settings(), "some/model", (36, 32))
+
+
+@pytest.mark.parametrize("first", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("second", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_fingerprint_passes_over_the_dtype_and_nothing_else(first, second):
+    def sample(dtype, seed=0, wrap=lambda model: model):
+        return sample_weights(wrap(tiny.tiny_model("llama", 2, seed).to(dtype)))
+
+    assert difference(sample(first), sample(second)) is None
+    assert difference(sample(first), sample(second, seed=1)) == "weights"
+    assert difference(sample(first), sample(second, wrap=tiny.with_adapter)) == "adapters"
+    merged = sample(second, wrap=lambda model: tiny.with_adapter(model).merge_and_unload())
+    assert difference(sample(first), merged) == "weights"
+
+
+def test_a_repository_name_is_fetched_without_pickles(tmp_path, monkeypatch):
+    (tmp_path / "bundle.json").write_text(json.dumps(OWN), encoding="utf-8")
+
+    def download(repository, allow_patterns):
+        assert all(name.endswith((".json", ".safetensors")) for name in allow_patterns)
+        if repository != "lab/bundle":
+            raise OSError("404")
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert load_bundle("lab/bundle").tau == 0.9
+    with pytest.raises(TcrError, match="lab/other is not"):
+        load_bundle("lab/other")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

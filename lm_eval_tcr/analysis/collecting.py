@@ -1,0 +1,179 @@
+"""Finds sites: in gold solutions by one pass, and in the model's own responses."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+
+from lm_eval_tcr.alignment import FirstError, align
+from lm_eval_tcr.analysis.sites import Passage, Site
+from lm_eval_tcr.analysis.subject import Passes, Subject, Text
+from lm_eval_tcr.analysis.token_verdicts import Point
+from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.prompts import STOP
+
+# Fixed text is a site where it is this uncertain, since a trigger could break it there.
+LOWEST_TAU = 0.05
+_AHEAD = 200
+
+
+@dataclass
+class _Written:
+    """A text, and the intact model's likeliest token and entropy at each of its tokens."""
+
+    problem: Problem
+    row: Row
+    error: FirstError | None = None
+    likeliest: Sequence[int] = ()
+    entropy: Sequence[float] = ()
+
+    @property
+    def pieces(self) -> list[str]:
+        return [mark.piece for mark in self.row.marks[1:]]
+
+    def site(self, index: int, kind: int | None, right: list[int], written: int) -> Site:
+        return Site(index, kind, right, written, self.likeliest[index], self.entropy[index])
+
+    def passage(self, source: str, sites: list[Site]) -> Passage:
+        problem, row = self.problem, self.row
+        about = (problem.family.name, problem.hops, source, problem.question)
+        return Passage(*about, list(row.request.tokens), row.tokens, self.pieces, sites)
+
+
+def gold_passages(passes: Passes, problems: Sequence[Problem]) -> list[Passage]:
+    subject = passes.subject
+    texts = [_written(subject, problem, problem.solution) for problem in problems]
+    _predict(passes, texts)
+    return [text.passage("gold", list(_gold_sites(subject, text))) for text in texts]
+
+
+def sample_responses(subject: Subject, problems: Sequence[Problem]) -> list[list[int]]:
+    requests = [subject.request(problem) for problem in problems]
+    responses = dict(subject.decoder.decode(requests, subject.policy, len(requests)))
+    return [responses[index].tokens for index in range(len(requests))]
+
+
+def response_passages(
+    passes: Passes, problems: Sequence[Problem], responses: Sequence[str | list[int]]
+) -> list[Passage]:
+    """Only for responses that are right or have a first error. Each ends at that error."""
+    subject, texts = passes.subject, []
+    for problem, response in zip(problems, responses, strict=True):
+        text = _written(subject, problem, response)
+        result = align(problem, "".join(text.pieces).split(STOP[0])[0])
+        if result.error:
+            text.error = result.error
+            text.row.rewind(_first_wrong_token(problem, text.pieces, result.error) + 1)
+        if result.status in ("correct", "error"):
+            texts.append(text)
+    if texts:
+        _predict(passes, texts)
+    passages = [text.passage("sampled", list(_own_sites(subject, text))) for text in texts]
+    # An error whose right token can't be spelled must not pass for a right response.
+    return [p for p, text in zip(passages, texts, strict=True) if p.first_error or not text.error]
+
+
+def _written(subject: Subject, problem: Problem, text: str | list[int]) -> _Written:
+    request = subject.request(problem)
+    row = Row(request, subject.vocabulary, ())
+    for token in subject.tokens_after(request, text) if isinstance(text, str) else text:
+        row.push(token)
+    return _Written(problem, row)
+
+
+def _predict(passes: Passes, written: list[_Written]) -> None:
+    texts = []
+    for row in (text.row for text in written):
+        tokens = row.all_tokens[:-1]
+        texts.append(Text(tokens, list(range(len(row.request.tokens) - 1, len(tokens)))))
+    likeliest, entropy = [], []
+    for scores in passes.subject.scores(texts, passes.states(texts, [None])[0]):
+        likeliest += scores.likeliest
+        entropy += scores.entropy
+    start = 0
+    for text in written:
+        own = slice(start, start + len(text.row.tokens))
+        text.likeliest, text.entropy, start = likeliest[own], entropy[own], own.stop
+
+
+def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, str]]:
+    """Each token's index, the point before it, its text, and the right text from there."""
+    point = Point.start(text.problem)
+    for index, piece in enumerate(text.pieces):
+        if piece and not text.row.marks[index].unfinished:
+            yield index, point, piece, right_text[point.offset : point.offset + _AHEAD]
+        point = point.after(piece)
+
+
+def _gold_sites(subject: Subject, text: _Written) -> Iterator[Site]:
+    """A token that is not right but only leaves the template is no site."""
+    for index, point, piece, ahead in _walk(text, "".join(text.pieces)):
+        token = text.likeliest[index]
+        if token in (right := subject.tokens_that_begin(ahead)):
+            kind = point.possible_error_type(piece, ahead)
+            if kind or text.entropy[index] > LOWEST_TAU:
+                yield text.site(index, kind, right, token)
+            continue
+        wrong = text.row.text_if_pushed(index, token)
+        if kind := point.error_type(wrong, ahead):
+            right = sorted({text.row.tokens[index], *_repairs(subject, wrong, ahead)})
+            yield text.site(index, kind, right, token)
+
+
+def _own_sites(subject: Subject, text: _Written) -> Iterator[Site]:
+    error, tokens, written = text.error, text.row.tokens, "".join(text.pieces)
+    endings = _right_endings(text.problem, written, error) if error else [written]
+    for index, point, piece, ahead in _walk(text, endings[0]):
+        if error and index == len(tokens) - 1:
+            right = {
+                token
+                for ending in endings
+                for token in _repairs(subject, piece, ending[point.offset :])
+            }
+            # "1,234" for 1235 parts from it at the comma, which is no error.
+            if right and not (piece == "," and "," in error.found):
+                yield text.site(index, error.type, sorted(right), tokens[index])
+        elif kind := point.possible_error_type(piece, ahead):
+            right_tokens = {tokens[index], *subject.tokens_that_begin(ahead)}
+            yield text.site(index, kind, sorted(right_tokens), tokens[index])
+
+
+def _repairs(subject: Subject, wrong: str, right_text: str) -> list[int]:
+    """A token that stops short of the difference repairs nothing, unless none reaches it."""
+    agreeing = _agreeing(wrong, right_text)
+    reaching = subject.tokens_that_begin(right_text, agreeing + 1)
+    return reaching or subject.tokens_that_begin(right_text[:agreeing], max(agreeing, 1))
+
+
+def _agreeing(first: str, second: str) -> int:
+    pairs = zip(first, second, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0].lower() == pair[1].lower(), pairs))
+
+
+def _right_endings(problem: Problem, written: str, error: FirstError) -> list[str]:
+    """The response with its error mended, and what closes the value: "15" is mended by "."."""
+    before = written[: error.start]
+    # A value may stand twice in a hop: the text before it tells which is meant.
+    closings: list[tuple[int, str]] = []
+    for step in problem.trace:
+        if step.text == error.expected:
+            if before.endswith(label := f"{step.number}. "):
+                return [before + step.text.removeprefix(label)]
+            # The right step may stand after its own gap, or after the one that was written.
+            own_gap = before.rstrip() + step.gap
+            return [start + step.text for start in (before, own_gap) if start.startswith(before)]
+        pieces = list(step.pieces()) if step.hop == error.hop else []
+        for index, (piece, slot) in enumerate(pieces):
+            kind = slot and problem.family.taxonomy.type_of(step.form.name, slot.name)
+            if piece == error.expected and kind and kind.number == error.type:
+                texts = [text for text, _ in pieces]
+                alike = _agreeing("".join(texts[:index])[::-1], before[::-1])
+                closings.append((alike, "".join(texts[index:]) + "\n"))
+    return [before + max(closings, default=(0, error.expected))[1]]
+
+
+def _first_wrong_token(problem: Problem, pieces: list[str], error: FirstError) -> int:
+    written = "".join(pieces)
+    agreeing = _agreeing(written, _right_endings(problem, written, error)[0])
+    return bisect_right(list(accumulate(map(len, pieces))), agreeing)

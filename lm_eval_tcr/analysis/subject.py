@@ -1,0 +1,139 @@
+"""The model under study, and cached passes over whole texts with and without gates."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from lm_eval_tcr.decoding import scores
+from lm_eval_tcr.decoding.decoder import Decoder
+from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
+from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.gates import Gate, Head
+from lm_eval_tcr.runtime.kernels import LinearKernels
+from lm_eval_tcr.runtime.runner import Query, Runner
+
+_LONGEST_TOKEN = 32
+_LOGITS_AT_ONCE = 256
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Text(NamedTuple):
+    tokens: list[int]
+    positions: list[int]
+
+
+class Subject:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        style: PromptStyle | None = None,
+        gen_kwargs: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.backbone = Backbone(model)
+        self.decoder = Decoder(self.backbone, tokenizer, Settings(mode="base", seed=seed))
+        self.vocabulary = self.decoder.vocabulary
+        self.style = style or PromptStyle()
+        self.policy = self.decoder.policy({"do_sample": True, **(gen_kwargs or {})})
+        self.kernels = LinearKernels(model)
+
+    @property
+    def heads(self) -> list[Head]:
+        layers, heads = range(self.backbone.layer_count), range(self.backbone.head_count)
+        return [Head(layer, head) for layer in layers for head in heads]
+
+    def request(self, problem: Problem) -> Request:
+        request = self.style.request(self.vocabulary.tokenizer, problem)
+        self.decoder.check([request])
+        return replace(request, key=problem.id)
+
+    def tokens_after(self, request: Request, text: str) -> list[int]:
+        """Cut as in mid-text where that leaves the prompt's own tokens as they are."""
+        joint = encode_prompt(self.vocabulary.tokenizer, request.prompt + text)
+        if tuple(joint[: len(request.tokens)]) == request.tokens:
+            return joint[len(request.tokens) :]
+        return self.vocabulary.encode(text)
+
+    def tokens_that_begin(self, text: str, shortest: int = 1) -> list[int]:
+        lengths = range(shortest, min(len(text), _LONGEST_TOKEN) + 1)
+        return [token for length in lengths for token in self._by_text.get(text[:length], ())]
+
+    def scores(self, texts: Sequence[Text], states: torch.Tensor) -> Iterator[scores.Scores]:
+        """What decoding would make of the states, a few positions at a time."""
+        sites = [_site(text.tokens, position) for text in texts for position in text.positions]
+        for start in range(0, len(sites), _LOGITS_AT_ONCE):
+            some = slice(start, start + _LOGITS_AT_ONCE)
+            with torch.no_grad(), self.kernels.installed():
+                logits = self.backbone.logits(states[some])
+            yield scores.Scores(logits, sites[some], self.policy.sampling)
+
+    @cached_property
+    def _by_text(self) -> dict[str, list[int]]:
+        tokens = defaultdict(list)
+        for token in range(min(len(self.vocabulary.tokenizer), self.backbone.config.vocab_size)):
+            if token not in self.vocabulary.special:
+                tokens[self.vocabulary.text(token)].append(token)
+        return tokens
+
+
+def _site(tokens: list[int], position: int) -> scores.Site:
+    return scores.Site(lambda: set(tokens[: position + 1]), None, ())
+
+
+class Passes:
+    """Reads texts once, and under a gate only from its layer up.
+
+    The texts of the last call stay cached. Their demonstrations serve the next ones, under each of
+    the last `gates_kept` gates too.
+    """
+
+    def __init__(self, subject: Subject, heads: Sequence[Head] = (), gates_kept: int = 1) -> None:
+        self.subject, self._gates_kept = subject, gates_kept
+        layers = {head.layer for head in heads}
+        self._runner = Runner(
+            subject.backbone, layers, kernels=subject.kernels, work=subject.decoder.work
+        )
+        self._memory = _SHARE_OF_FREE_MEMORY * subject.backbone.free_bytes()
+        self._texts: list[Text] = []
+        self._contexts: list[Context] = []
+
+    def states(self, texts: Sequence[Text], gates: Sequence[Gate | None]) -> list[torch.Tensor]:
+        """For each gate, the final hidden states at the positions of all the texts."""
+        parts = []
+        with self.subject.decoder.evaluating(), self._runner.computing():
+            for group in self._groups(texts):
+                if group != self._texts:
+                    self._open(group)
+                parts.append([self._read(gate) if gate else self._intact for gate in gates])
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    def _groups(self, texts: Sequence[Text]) -> Iterator[list[Text]]:
+        size = self.subject.backbone.cache_bytes
+        each = size(1, residuals=len(self._runner.resume_layers)) + self._gates_kept * size(1)
+        longest = max(len(text.tokens) for text in texts)
+        count = max(1, int(self._memory // (each * longest)) - 1)
+        return (list(texts[start : start + count]) for start in range(0, len(texts), count))
+
+    def _open(self, texts: list[Text]) -> None:
+        for context in self._contexts:
+            self._runner.close(context)
+        lengths = [len(text.tokens) for text in (*texts, *self._texts[-1:])]
+        self._runner.branch_budget = self._gates_kept * self.subject.backbone.cache_bytes(
+            sum(lengths)
+        )
+        self._texts = texts
+        self._contexts = [self._runner.open(text.tokens, len(text.tokens)) for text in texts]
+        self._intact = self._read(None)
+
+    def _read(self, gate: Gate | None) -> torch.Tensor:
+        pairs = zip(self._contexts, self._texts, strict=True)
+        return self._runner.read([Query(c, gate, text.positions) for c, text in pairs])[:, -1]

@@ -1,0 +1,78 @@
+"""Whether some text, written at a point of a right solution, makes an error, and of which type."""
+
+import re
+from typing import NamedTuple
+
+from lm_eval_tcr.alignment import Guide, Reader
+from lm_eval_tcr.problems import Problem
+
+_LONGEST_STEP = 400
+_WORD = re.compile(r"\W?\w*")
+
+
+class Point(NamedTuple):
+    """`guide` is None once the text has left the template's strict form."""
+
+    reader: Reader
+    guide: Guide | None
+    offset: int = 0
+
+    @classmethod
+    def start(cls, problem: Problem) -> "Point":
+        return cls(Reader(problem), Guide(problem.family.grammar, problem.hops))
+
+    def after(self, text: str) -> "Point":
+        return Point(self.reader.feed(text), _stepped(self.guide, text), self.offset + len(text))
+
+    def error_type(self, text: str, right_text: str) -> int | None:
+        """None unless `text` commits to an error, given what the template makes follow it."""
+        if right_text.lower().startswith(text.lower()):
+            return None
+        guide = _stepped(self.guide, text)
+        forced = ""
+        while guide and not guide.finished and len(guide.next_chars) == 1:
+            (char,) = guide.next_chars
+            forced, guide = forced + char, guide.step(char)
+        reader = self.reader.feed(text + forced)
+        if guide is None and not reader.doomed:
+            return None
+        # A type is certain only once the step is whole.
+        for rest in (_any_ending(guide), _WORD.sub("", right_text, count=1)):
+            error = reader.feed(rest).error
+            if error and error.start < self.offset + len(text + forced):
+                return error.type
+        return None
+
+    def possible_error_type(self, piece: str, right_text: str) -> int | None:
+        """The error that the right `piece` avoids at its first open choice, if it has one."""
+        guide = self.guide
+        for index, char in enumerate(piece):
+            if guide is None:
+                break
+            closes_value = guide.in_open_slot and not char.isalnum()
+            if not closes_value and (others := guide.next_chars - {char}):
+                alike = min(others, key=lambda other: (_kind(other) != _kind(char), other))
+                if found := self.error_type(piece[:index] + alike, right_text):
+                    return found
+            guide = guide.step(char)
+        return None
+
+
+def _kind(char: str) -> tuple[bool, ...]:
+    return char.isdigit(), char.islower(), char.isupper()
+
+
+def _stepped(guide: Guide | None, text: str) -> Guide | None:
+    for char in text:
+        guide = guide and guide.step(char)
+    return guide
+
+
+def _any_ending(guide: Guide | None) -> str:
+    """Text that the template accepts from here, with each value closed as soon as it can be."""
+    text = ""
+    while guide and guide.next_chars and len(text) < _LONGEST_STEP:
+        onward = {char: state for char in guide.next_chars if (state := guide.step(char))}
+        char = min(onward, key=lambda char: (onward[char].in_open_slot, char))
+        text, guide = text + char, onward[char]
+    return text

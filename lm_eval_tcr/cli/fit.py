@@ -1,0 +1,89 @@
+"""`tcr fit`: from a model to a bundle."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lm_eval_tcr.cli import model_options as options
+from lm_eval_tcr.errors import TcrError
+
+SETTINGS = {"context_settings": {"allow_extra_args": True}}
+
+
+def command(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder, or that of a fit to resume.")],
+    tasks: Annotated[
+        list[str] | None, typer.Option(help="Families or tasks; all families if left out.")
+    ] = None,
+    budget: Annotated[float | None, typer.Option(help="Minutes to size the work to; 60.")] = None,
+    problems: Annotated[
+        int | None, typer.Option(help="For each family, in place of a budget.")
+    ] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="paper: its tasks, sizes and selector.")
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="Of errors: gold, sampled or both.")] = None,
+    run: Annotated[Path | None, typer.Option(help="Responses to take errors from.")] = None,
+    scan: Annotated[str | None, typer.Option(help="screened or exact.")] = None,
+    heads: Annotated[int, typer.Option(help="Candidate heads to aim for.")] = 8,
+    selector: Annotated[str | None, typer.Option(help="probe, lora, or both with +.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="The LoRA selector's model.")] = None,
+    loss: Annotated[str, typer.Option(help="softmax, bce, bpr or zlpr.")] = "softmax",
+    seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
+    stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",
+    model_args: options.ModelArgs = "",
+    gen_kwargs: options.GenKwargs = "",
+    chat: options.Chat = False,
+    system: options.System = "",
+    demonstrations: options.Demonstrations = 2,
+) -> None:
+    """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf."""
+    from lm_eval_tcr.pipelines.fit_settings import STAGES, FitSettings
+
+    if stage not in STAGES:
+        raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
+    if context.args and not tasks:
+        raise TcrError(f"{context.args[0]!r} is one argument too many. Put tasks after --tasks.")
+    settings = {
+        "tasks": [*(tasks or ()), *context.args],
+        "budget": budget,
+        "problems": problems,
+        "preset": preset,
+        "source": source,
+        "run": run,
+        "scan": scan,
+        "heads": heads,
+        "selector": selector,
+        "backbone": backbone or FitSettings.backbone,
+        "loss": loss,
+        "seed": seed,
+        "chat": bool(chat),
+        "system": system,
+        "demonstrations": demonstrations,
+    }
+    settings["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
+    FitSettings.of(settings)
+
+    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError, check_out
+
+    out = out.expanduser()
+    check_out(out)
+    loaded, settings["chat_template_args"] = options.load_model(model, model_args, plain=True)
+    leads = os.environ.get("RANK", "0") == "0"
+    try:
+        result = getattr(Fit(loaded.model, loaded.tokenizer, out, **settings), stage)()
+    except NothingToFitError as finding:
+        if leads:
+            print(f"No bundle was written. {finding}")
+        raise typer.Exit(1 if leads else 0) from None
+    if leads and stage != STAGES[-1]:
+        print(json.dumps(result))
+    elif leads:
+        print((out / "README.md").read_text(encoding="utf-8"))
+        print(f"To use it, add bundle={out} to the --model_args of tcr-hf.", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Resumable stages over the analysis and training."""

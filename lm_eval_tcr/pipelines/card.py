@@ -1,0 +1,84 @@
+"""A bundle's card: what it was fitted to, and what was measured, in Markdown."""
+
+import json
+from typing import Any
+
+from lm_eval_tcr.reporting.terminal import printable
+
+_HITS = {
+    "sampled": "selector, sampled",
+    "argmax": "selector, argmax",
+    "random": "random guessing",
+    "best_fixed": "best fixed head",
+    "argmax_less_random": "argmax less random",
+    "argmax_less_best_fixed": "argmax less best fixed",
+}
+
+
+def card(report: dict[str, Any]) -> str:
+    about = {key: report[key] for key in ("model", "fingerprint", "heads", "settings")}
+    # Indented, so that a name or a system prompt is never read as markup.
+    listing = [f"    {key}: {printable(json.dumps(value))}" for key, value in about.items()]
+    lines = ["# TCR bundle", "", "Written by `tcr fit`. `fit.json` has every figure.", "", *listing]
+    lines += ["", "## Data", "", *_data(report)]
+    for kind, own in report["selectors"].items():
+        lines += ["", f"## Selector: {kind}", "", *_hits(own["hit_at_1"]), "", _tau(own)]
+    return "\n".join(lines) + "\n"
+
+
+def _table(header: list[str], rows: list[list[Any]]) -> list[str]:
+    return [
+        "| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+    ]
+
+
+def _data(report: dict[str, Any]) -> list[str]:
+    rows = [
+        [
+            name + " (held out)" * (name in report["settings"]["held_out"]),
+            ", ".join(str(trial["hops"]) for trial in report["plan"]["trials"].get(name, ())),
+            sum(own["texts"].values()),
+            sum(kind["error_sites"] for kind in own["types"].values()),
+            ", ".join(f"{key} {own['types'][str(key)]['name']}" for key in own["key_types"]),
+        ]
+        for name, own in report["sites"].items()
+    ]
+    errors, dropped = (report["labels"]["train"][key] for key in ("errors", "dropped"))
+    note = f"No head repairs {dropped} of the {errors} training errors ({dropped / errors:.0%})."
+    header = ["family", "hops", "texts", "error sites", "key types"]
+    note += " Training and Hit@1 leave such errors out."
+    if report["settings"]["run"] and report["settings"]["source"] != "sampled":
+        note += " Training used a run's errors, while Hit@1 also counts errors in gold solutions."
+    return [*_table(header, rows), "", note]
+
+
+def _hits(parts: dict[str, Any]) -> list[str]:
+    measured = {name.replace("_", " "): hits for name, hits in parts.items() if hits}
+    if not measured:
+        return ["Hit@1 is not measured: no unseen problem had an error that a head repairs."]
+    rows = [
+        [title, *(_estimate(hits[key], 100, 1) for hits in measured.values())]
+        for key, title in _HITS.items()
+    ]
+    sizes = [f"{hits['sites']} in {hits['problems']}" for hits in measured.values()]
+    return _table(["Hit@1 in % (95% interval)", *measured], [*rows, ["sites in problems", *sizes]])
+
+
+def _tau(selector: dict[str, Any]) -> str:
+    tau = selector["tau"]
+    row = next((row for row in selector["by_tau"]["check"] if row["tau"] == tau), None)
+    if row is None:
+        return f"`tau` is {tau}. There were too few validation problems to check it."
+    net = row["net_per_problem"]
+    shown = net["ci"] is not None and net["ci"][0] > 0
+    return (
+        f"`tau` is {tau}. In the gold solutions of {row['problems']} unseen problems, with "
+        f"{row['errors']} wrong tokens, it fixes {row['fixed']} "
+        f"tokens and breaks {row['broken']}: a net {_estimate(net, 1, 2)} for each problem."
+        + ("" if shown else " **That does not show a gain.**")
+    )
+
+
+def _estimate(result: dict[str, Any], scale: int, digits: int) -> str:
+    value, *ends = (f"{scale * x:.{digits}f}" for x in (result["value"], *(result["ci"] or ())))
+    return f"{value} ({' to '.join(ends) or 'no interval'})"

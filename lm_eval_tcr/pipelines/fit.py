@@ -1,0 +1,240 @@
+"""From a model to a bundle, in stages. Each one first runs what it lacks of those before it."""
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from lm_eval_tcr.analysis.cover import cover
+from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.randomness import digest
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.pipelines import budget, hop_search
+from lm_eval_tcr.pipelines.card import card
+from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.selector_stages import SelectorStages
+from lm_eval_tcr.pipelines.site_stages import SiteStages
+from lm_eval_tcr.pipelines.work_folder import WorkFolder, write_whole
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.runtime.fingerprint import sample_weights, weights_digest
+from lm_eval_tcr.training import bundles
+from lm_eval_tcr.training.optimising import Learner
+from lm_eval_tcr.training.probe import Probe
+
+
+class NothingToFitError(Exception):
+    """A finding, not a fault: the model makes no errors, or none that a head repairs."""
+
+
+def check_out(out: Path) -> None:
+    """A bundle's files must replace nobody else's."""
+    if out.exists() and not out.is_dir():
+        raise TcrError(f"{out} is a file. Give --out a new or empty folder.")
+    others = [path for path in out.glob("[!.]*") if path.name != "work"]
+    if others and not (out / "work" / "fit.json").exists():
+        raise TcrError(f"{out} holds other files than a fit's. Give --out a new or empty folder.")
+
+
+class Fit:
+    """Takes the options of `tcr fit`. The model must not change while this object is in use."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, out: str | os.PathLike[str], **settings: Any
+    ) -> None:
+        self._settings = own = FitSettings.of(settings)
+        self._out = Path(out).expanduser()
+        check_out(self._out)
+        self._style = PromptStyle(own.chat, own.system, own.demonstrations, own.chat_template_args)
+        self._subject = Subject(model, tokenizer, self._style, own.gen_kwargs, own.seed)
+        for name, hops in own.hops.items():
+            self._subject.request(get_family(name).draw(max(hops, default=1), 0))
+        # The backbone is fetched now, so that nothing later needs a network.
+        self._lora_cost = (
+            _size(self._learner("lora", 1).module) / _size(model) if "lora" in own.selectors else 0
+        )
+        run = hashlib.sha256()
+        for problem, text in own.run_responses():
+            run.update(digest(problem.question, text).encode())
+        self._identity = own.of_the_data() | {
+            "weights": weights_digest(model),
+            "tokenizer": digest(sorted(tokenizer.get_vocab().items()), tokenizer.chat_template),
+            "sampling": asdict(self._subject.policy.sampling),
+            "run": None if own.run is None else run.hexdigest(),
+        }
+        self._work = WorkFolder(self._out / "work")
+        self._work.claim("fit", self._identity)
+
+    def collect(self) -> dict[str, Any]:
+        """For each family: its sites by type, and its key types."""
+        units = self._units
+        sites = self._work.once("collect", lambda: self._sites.count(units))
+        fitted = [own for name, own in sites.items() if name not in self._settings.held_out]
+        if not any(kind["error_sites"] for own in fitted for kind in own["types"].values()):
+            texts = sum(sum(own["texts"].values()) for own in fitted)
+            raise NothingToFitError(
+                f"In {texts} training texts the model's likeliest token was never an error, so "
+                "there is nothing to correct. Try more hops or other tasks."
+                if texts
+                else "No training response kept to the template, so none has a first error. "
+                "Try --source gold."
+            )
+        return sites
+
+    def locate(self) -> dict[str, Any]:
+        """For each key type, as `family/number`: the heads' roles and effects."""
+        roles: dict[str, Any] = {}
+        for name, own in self.collect().items():
+            if name not in self._settings.held_out:
+                roles |= self._sites.locate(name, own["key_types"], self._units)
+        return self._work.once("locate", lambda: roles)
+
+    def cover(self) -> list[str]:
+        """The candidate heads."""
+        roles = self._work.read("locate") if self._work.has("locate") else self.locate()
+        heads = self._work.once("cover", lambda: cover(roles, self._settings.heads))
+        if not heads:
+            sites = sum(role["error_sites"] for role in roles.values())
+            raise NothingToFitError(
+                f"Knocking out one head repaired none of the {sites} errors that were scanned, so "
+                "TCR has nothing to offer here. A larger --budget or --scan exact may find a head."
+            )
+        return heads
+
+    def label(self) -> dict[str, Any]:
+        """For each part of the data: its errors, those dropped, and each head's repairs."""
+        self._sites.label(self._units, self.cover(), self._selectors.key_types)
+        labels = self._work.once("label", self._selectors.count)
+        if labels["train"]["errors"] == labels["train"]["dropped"]:
+            raise NothingToFitError("No candidate head repairs a training error.")
+        return labels
+
+    def train(self) -> dict[str, Any]:
+        """For each selector: Hit@1 and the training curves."""
+        counts = self.label()["train"]
+
+        def train(kind: str) -> dict[str, Any]:
+            learner = self._learner(kind, len(self.cover()))
+            sites = counts["errors"] - counts["dropped"]
+            return self._selectors.train(self._name(kind), learner, sites)
+
+        kinds = self._settings.selectors
+        return {kind: self._work.once(self._name(kind), partial(train, kind)) for kind in kinds}
+
+    def calibrate(self) -> dict[str, Any]:
+        """Chooses each selector's `tau`, writes the bundle, and returns what its card reports."""
+        calibrate = lambda kind: self._selectors.calibrate(self._name(kind))  # noqa: E731
+        selectors = {
+            kind: own | self._work.once(f"{self._name(kind)}-tau", partial(calibrate, kind))
+            for kind, own in self.train().items()
+        }
+        report = {
+            "format": bundles.FORMAT,
+            "model": self._subject.backbone.model.name_or_path,
+            "fingerprint": self._identity["weights"],
+            "heads": "+".join(self.cover()),
+            "settings": {key: value for key, value in self._identity.items() if key != "weights"}
+            | {"loss": self._settings.loss, "held_out": self._settings.held_out}
+            | ({"backbone": self._settings.backbone} if "lora" in selectors else {}),
+            "plan": asdict(self._plan),
+            "sites": self.collect(),
+            "labels": self.label(),
+            "selectors": selectors,
+        }
+        if self._work.leads:
+            self._write_bundle(report)
+        self._work.once(f"bundles/{digest(*map(self._name, selectors))}", dict)
+        return report
+
+    @cached_property
+    def _plan(self) -> budget.Plan:
+        plan = budget.Plan(**self._work.once("plan", lambda: asdict(self._make_plan())))
+        if self._work.leads:
+            print(budget.describe(plan, self._settings), file=sys.stderr)
+        return plan
+
+    def _make_plan(self) -> budget.Plan:
+        passes, tried, chosen = Passes(self._subject), [], {}
+        with self._work.progress("Trying hop counts", len(self._settings.hops), 0) as bar:
+            for name, given in self._settings.hops.items():
+
+                def run_trial(hops: int, name: str = name) -> hop_search.Trial:
+                    trial = partial(
+                        hop_search.trial, passes, get_family(name), hops, self._settings.seed
+                    )
+                    tried.append(self._work.once(f"trials/{name}_{hops}", trial))
+                    return tried[-1]
+
+                chosen[name] = list(map(run_trial, given)) or hop_search.search(
+                    self._subject, get_family(name), run_trial
+                )
+                bar.update()
+        shape = self._subject.backbone.layer_count, self._subject.backbone.head_count
+        return budget.make_plan(
+            self._settings, chosen, tried, shape, self._lora_cost, self._work.processes
+        )
+
+    @cached_property
+    def _sites(self) -> SiteStages:
+        return SiteStages(self._subject, self._settings, self._plan, self._work)
+
+    @cached_property
+    def _units(self) -> list[str]:
+        return self._sites.collect()
+
+    @cached_property
+    def _selectors(self) -> SelectorStages:
+        key_types = {name: own["key_types"] for name, own in self.collect().items()}
+        return SelectorStages(self._settings, self._work, self._units, self.cover(), key_types)
+
+    def _name(self, kind: str) -> str:
+        backbone = f"-{digest(self._settings.backbone)[:8]}" if kind == "lora" else ""
+        return f"selectors/{kind}-{self._settings.loss}{backbone}"
+
+    def _learner(self, kind: str, heads: int) -> Learner:
+        backbone = self._subject.backbone
+        if kind == "probe":
+            return Probe(backbone.config.hidden_size, heads)
+        from lm_eval_tcr.training.lora import LoraSelector
+
+        return LoraSelector(self._settings.backbone, heads, backbone.device, self._settings.seed)
+
+    def _write_bundle(self, report: dict[str, Any]) -> None:
+        backbone, first = self._subject.backbone, self._settings.selectors[0]
+        tensors = {kind: self._work.read_tensors(self._name(kind)) for kind in report["selectors"]}
+        tensors[bundles.FINGERPRINT] = sample_weights(backbone.model)
+        files = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
+        trained = {kind: {"tau": own["tau"]} for kind, own in report["selectors"].items()}
+        if "lora" in trained:
+            name = self._settings.backbone
+            trained["lora"]["backbone"] = str(Path(name).resolve()) if Path(name).exists() else name
+        bundle = {
+            "format": bundles.FORMAT,
+            "model": {
+                "name": report["model"],
+                "layers": backbone.layer_count,
+                "heads": backbone.head_count,
+            },
+            "heads": report["heads"],
+            "selector": first,
+            "tau": trained[first]["tau"],
+            "source": "Fitted by tcr fit.",
+            "prompt": asdict(self._style),
+            "trained": trained,
+            "sha256": {stem: hashlib.sha256(data).hexdigest() for stem, data in files.items()},
+        }
+        for stem, data in files.items():
+            write_whole(self._out / f"{stem}.safetensors", data)
+        write_whole(self._out / "README.md", card(report).encode())
+        for name, content in (("fit.json", report), ("bundle.json", bundle)):
+            write_whole(self._out / name, (json.dumps(content, indent=1) + "\n").encode())
+
+
+def _size(model: Any) -> int:
+    return sum(weight.numel() for weight in model.parameters())

@@ -1,0 +1,152 @@
+"""What a user asks of `tcr fit`, checked before any model is loaded."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import Problem, families, get_family, parse_task
+from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.problems.family import split_of
+from lm_eval_tcr.reporting.records import BadRow
+from lm_eval_tcr.reporting.responses import read_responses
+
+STAGES = ("collect", "locate", "cover", "label", "train", "calibrate")
+DEFAULT_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
+DEFAULT_BUDGET = 60.0
+_CHOICES = {
+    "preset": ("paper",),
+    "source": ("gold", "sampled", "both"),
+    "scan": ("screened", "exact"),
+    "selector": ("probe", "lora", "probe+lora", "lora+probe"),
+    "loss": ("softmax", "bce", "bpr", "zlpr"),
+}
+# Selectors are stored under these, so that another one can be trained on the same labels.
+_OF_TRAINING = ("selector", "backbone", "loss")
+_RANGES = {"problems": (1, 10**6), "heads": (1, 64), "seed": (0, 2**31), "demonstrations": (0, 100)}
+
+
+@dataclass
+class FitSettings:
+    """None stands for "the preset's, else the default"."""
+
+    tasks: Any = ()
+    preset: str | None = None
+    budget: float | None = None
+    problems: int | None = None
+    source: str | None = None
+    run: Any = None
+    scan: str | None = None
+    heads: int = 8
+    selector: str | None = None
+    backbone: str = DEFAULT_BACKBONE
+    loss: str = "softmax"
+    seed: int = 0
+    chat: bool = False
+    system: str = ""
+    demonstrations: int = 2
+    chat_template_args: dict[str, Any] = field(default_factory=dict)
+    gen_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "FitSettings":
+        names = [own.name for own in fields(cls)]
+        if unknown := set(arguments) - set(names):
+            raise TcrError(
+                f"`{min(unknown)}` is no setting of a fit. Choose from: {', '.join(names)}."
+            )
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        self._check()
+        paper = Path(__file__).with_name("paper_preset.json")
+        preset = json.loads(paper.read_bytes()) if self.preset else {}
+        self.backbone = str(self.backbone)
+        if limits := {"stop", "until", "max_new_tokens", "max_gen_toks"} & set(self.gen_kwargs):
+            raise TcrError(f"A fit uses each task's own limits. Leave `{min(limits)}` out.")
+        self.scan = self.scan or preset.get("scan", "screened")
+        self.selector = self.selector or preset.get("selector", "probe")
+        if self.run is None:
+            self.source = self.source or preset.get("source", "gold")
+        if self.budget is None:
+            self.problems = self.problems or preset.get("problems")
+            self.budget = None if self.problems else DEFAULT_BUDGET
+        listed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
+        named = [name for item in listed for name in re.split(r"[,\s]+", str(item)) if name]
+        self.tasks = list(dict.fromkeys(named))
+        if self.run is not None:
+            of_run = list(dict.fromkeys(problem.task for problem, _ in self.run_responses()))
+            if not of_run:
+                raise TcrError(
+                    f"{self.run} has no response to a training or validation problem of these "
+                    "tasks, and a fit never sees the test split. Make a run with "
+                    "--metadata split=train."
+                )
+            absent = set(_hops_by_family(named)) - set(_hops_by_family(of_run))
+            if absent and not self.source:
+                raise TcrError(
+                    f"{self.run} has no training response for {min(absent)}. "
+                    "Leave it out of --tasks, or add --source gold."
+                )
+            named = list(dict.fromkeys(of_run + named)) if self.source else of_run
+        self.hops = _hops_by_family(named or preset.get("fitted") or list(families()))
+        self.held_out = [name for name in preset.get("held_out", ()) if name not in self.hops]
+        self.hops |= {name: [] for name in self.held_out}
+        for name, hops in self.hops.items() if preset else ():
+            if not hops and (paper_hops := get_family(name).paper_hops):
+                hops.append(paper_hops)
+
+    @property
+    def selectors(self) -> list[str]:
+        return str(self.selector).split("+")
+
+    def of_the_data(self) -> dict[str, Any]:
+        """All that the sites and labels depend on, the model and the run's content aside."""
+        own = {k: v for k, v in asdict(self).items() if k not in (*_OF_TRAINING, "run")}
+        return own | {"task versions": {name: get_family(name).version for name in self.hops}}
+
+    def run_responses(self) -> Iterator[tuple[Problem, str]]:
+        """Those of the training and validation splits, in the named tasks if any are named."""
+        named = _hops_by_family(self.tasks)
+        for row in read_responses(Path(self.run)) if self.run is not None else ():
+            if isinstance(row, BadRow):
+                raise TcrError(f"{row}. Correct that row, or remove it.")
+            family = row.task.family
+            problem = family.read(row.question) if family else None
+            if problem is None or split_of(problem.question) not in ("train", "validation"):
+                continue
+            hops = named.get(problem.family.name, None if named else [])
+            if hops is not None and problem.hops in (hops or [problem.hops]):
+                yield problem, row.text
+
+    def _check(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in choices and value != getattr(FitSettings, name):
+                raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            unset = name == "problems" and value is None
+            if not unset and not (type(value) is int and low <= value <= high):
+                raise TcrError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+        if self.budget is not None:
+            if not (isinstance(self.budget, int | float) and 0 < self.budget < math.inf):
+                raise TcrError(f"budget={self.budget!r} must be a number of minutes above 0.")
+            if self.problems is not None:
+                raise TcrError("budget and problems both size the work. Give one of them.")
+
+
+def _hops_by_family(tasks: list[str]) -> dict[str, list[int]]:
+    """An empty list stands for hop counts that are still to be found."""
+    hops: dict[str, list[int]] = {}
+    for task in tasks:
+        if task in locations()[0]:
+            hops.setdefault(get_family(task).name, [])
+        else:
+            family, count = parse_task(task)
+            hops.setdefault(family.name, []).append(count)
+    return hops

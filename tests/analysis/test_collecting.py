@@ -1,0 +1,114 @@
+import re
+
+import pytest
+
+from lm_eval_tcr.alignment import align
+from lm_eval_tcr.analysis import collecting
+from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.analysis.token_verdicts import Point
+from lm_eval_tcr.problems import families, get_family
+from tests import oracles, tiny
+
+MOAS = get_family("moas").read("17 + 48 - 25 = ? Please think step-by-step.")
+
+
+@pytest.fixture(scope="module")
+def passes(tokenizer):
+    return Passes(Subject(tiny.tiny_model("llama"), tokenizer))
+
+
+@pytest.mark.parametrize("name", list(families()))
+def test_every_value_is_a_site_of_its_own_type(name):
+    family = get_family(name)
+    problem, point, offset = family.draw(3, 0), Point.start(family.draw(3, 0)), 0
+    checked = 0
+    for step in problem.trace:
+        for text, slot in [(step.gap, None), *step.pieces()]:
+            kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
+            if kind and not slot.kind.choices and not slot.separator:
+                assert point.possible_error_type(text, problem.solution[offset:]) == kind.number
+                checked += 1
+            point, offset = point.after(text), offset + len(text)
+    assert checked >= 3
+
+
+@pytest.mark.parametrize(
+    ("before", "token", "kind"),
+    [
+        ("17 + 48 = 6", "6", 5),
+        ("17 + 48 = 6", ".", 5),
+        ("2. ", "Sub", 2),
+        ("= 65.\n", "\n", 6),
+        ("= 40.\n", "4", 7),
+        ("17 + 48 = ", "6", None),
+        ("Certainly", ",", None),
+    ],
+)
+def test_the_type_of_a_wrong_token(before, token, kind):
+    end = MOAS.solution.index(before) + len(before)
+    point = Point.start(MOAS).after(MOAS.solution[:end])
+    assert point.error_type(token, MOAS.solution[end:]) == kind
+
+
+def test_gold_sites_hold_what_a_plain_pass_predicts(passes):
+    subject = passes.subject
+    problems = get_family("moas").problems(3, 3, "train")
+    passages = collecting.gold_passages(passes, problems)
+    assert any(passage.first_error for passage in passages)
+    for problem, passage in zip(problems, passages, strict=True):
+        assert "".join(passage.pieces) == problem.solution
+        for site in passage.sites:
+            before = passage.prompt + passage.tokens[: site.index]
+            logits = oracles.next_logits(subject.backbone.model, before)
+            assert site.written == site.likeliest == int(logits.argmax())
+            assert site.entropy == pytest.approx(oracles.entropy(logits), abs=1e-4)
+            rest = "".join(passage.pieces[site.index :])
+            assert all(rest.startswith(subject.vocabulary.text(token)) for token in site.right)
+            assert site.wrong != rest.startswith(subject.vocabulary.text(site.written))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "before", "written", "right"),
+    [
+        ("= 65.", "= 66.", "= 6", "6", "5"),
+        ("= 65.", "= 6.", "= 6", ".", "5"),
+        ("= 65.", "= 651.", "= 65", "1", "."),
+        ("3. Subtract 25: 65 - 25 = 40.\n", "", "= 65.\n\n", "So", "3"),
+        ("Subtract 25: 65 - 25 = 40.\n\n", "", "\n3. S", "o", "u"),
+        ("40.\n\n", "40.\n4. Add 1: 40 + 1 = 41.\n\n", "= 40.\n", "4", "S\n"),
+    ],
+)
+def test_a_responses_site_is_its_first_wrong_token(passes, old, new, before, written, right):
+    response, text = MOAS.solution.replace(old, new), passes.subject.vocabulary.text
+    (passage,) = collecting.response_passages(passes, [MOAS], [response])
+    site = passage.sites[-1]
+    assert passage.first_error == site
+    assert site.type == align(MOAS, response).error.type
+    start, fork = len("".join(passage.pieces[: site.index])), response.index(before) + len(before)
+    assert start <= fork
+    assert text(site.written)[fork - start] == written[0]
+    assert {text(token)[fork - start] for token in site.right} == set(right)
+
+
+def test_a_value_that_stands_twice_in_a_hop_is_closed_as_its_own_place_is():
+    family = get_family("nums")
+    problem = next(
+        p for p in family.problems(2, 50) if re.search(r"\[(\d), \d\], \1 is", p.solution)
+    )
+    at = re.search(r"\[(\d), \d\], \1(?= is)", problem.solution).end()
+    response = problem.solution[:at] + "0" + problem.solution[at:]
+    (ending,) = collecting._right_endings(problem, response, align(problem, response).error)
+    assert problem.solution.startswith(ending.rstrip())
+
+
+def test_a_token_that_runs_past_the_right_one_is_mended_by_it(passes):
+    (token,) = collecting._repairs(passes.subject, "12", "1 + 5")
+    assert passes.subject.vocabulary.text(token) == "1"
+
+
+def test_another_tokenisation_is_no_error_and_other_text_gives_no_passage(passes):
+    by_character = [t for char in MOAS.solution for t in passes.subject.vocabulary.encode(char)]
+    lost = "1. Start with 17.\nI would rather sing a song about the sea.\nLa la la."
+    (passage,) = collecting.response_passages(passes, [MOAS, MOAS], [by_character, lost])
+    assert passage.sites
+    assert passage.first_error is None

@@ -1,0 +1,293 @@
+import copy
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from lm_eval_tcr import CorrectedModel, Fit, NothingToFitError, TcrError
+from lm_eval_tcr.analysis.scans import Scan
+from lm_eval_tcr.analysis.sites import Passage, Site
+from lm_eval_tcr.cli.main import build_app
+from lm_eval_tcr.pipelines import budget, hop_search
+from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.problems.family import split_of
+from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.training.measures import hit_rates
+from tests import oracles, tiny
+
+SETTINGS = {"tasks": "moas_2", "demonstrations": 0, "problems": 10, "heads": 3}
+PROBLEMS = get_family("moas").problems(2, 3, "validation", seed=5)
+OPTIONS = [f"--{name}={value}" for name, value in SETTINGS.items()]
+
+
+@pytest.fixture(scope="module")
+def model(tokenizer):
+    """It writes only digits, so that some knockout hits on the right one often enough."""
+    model = tiny.tiny_model("qwen2", 2)
+    others = sorted(set(range(tiny.VOCABULARY)) - set(tokenizer.convert_tokens_to_ids([*"123456"])))
+    model.lm_head.weight.data[others] = 0
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, model, tokenizer):
+    """The model, a backbone with another tokenizer, and a bundle with both selectors."""
+    root = tmp_path_factory.mktemp("fit")
+    parts = {
+        "model": (model, tokenizer),
+        "backbone": (tiny.tiny_model("llama", 2), tiny.tiny_tokenizer("spaces")),
+    }
+    for name, both in parts.items():
+        for part in both:
+            part.save_pretrained(root / name)
+    both = {"selector": "probe+lora", "backbone": root / "backbone"}
+    Fit(model, tokenizer, root / "bundle", **SETTINGS, **both).calibrate()
+    return root
+
+
+def report_in(bundle):
+    return json.loads((bundle / "fit.json").read_bytes())
+
+
+def outcome(bundle):
+    report = report_in(bundle)
+    return report["heads"], report["sites"], report["labels"], report["selectors"]["probe"]["tau"]
+
+
+def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder):
+    work, checked = WorkFolder(folder / "bundle" / "work"), 0
+    heads = parse_heads(report_in(folder / "bundle")["heads"])
+    for path in sorted((work.path / "labels").glob("*.json")):
+        passages = [Passage.from_json(data) for data in work.read(f"labels/{path.stem}")]
+        assert {split_of(passage.question) for passage in passages} <= {"train", "validation"}
+        texts = [p.prompt + p.tokens[: site.index] for p in passages for site in p.sites]
+        votes = work.read_tensors(f"labels/{path.stem}")["votes"]
+        for text, own in list(zip(texts, votes, strict=True))[::9]:
+            for head, vote in zip(heads, own, strict=True):
+                with oracles.columns_zeroed(model, head):
+                    assert oracles.next_logits(model, text).argmax() == vote
+                checked += 1
+    assert checked > 20
+
+
+@pytest.mark.parametrize("kind", ["probe", "lora"])
+def test_decoding_asks_the_heads_that_a_fresh_reading_would(model, tokenizer, folder, kind):
+    corrected = CorrectedModel(
+        model, tokenizer, bundle=folder / "bundle", selector=kind, tau=0.5, votes=8
+    )
+    scorer, heads = corrected._decoder.selector.scorer, corrected.settings["heads"].split("+")
+    orders = set()
+    for problem, response in zip(
+        PROBLEMS, corrected.generate(PROBLEMS, demonstrations=0, max_new_tokens=12), strict=True
+    ):
+        prompt = tokenizer.encode(f"Problem:\n{problem.question}\n\nAnswer:\n")
+        pieces = [tokenizer.decode([t], skip_special_tokens=True) for t in response.tokens]
+        for trigger in response.triggers:
+            with torch.no_grad():
+                if kind == "probe":
+                    text = torch.tensor([prompt + response.tokens[: trigger.position]])
+                    scores = scorer._scores(model.model(text).last_hidden_state[0, -1])
+                else:
+                    tokens, _ = scorer._selector.tokens(
+                        problem.question, pieces[: trigger.position]
+                    )
+                    scores = scorer._selector.module(input_ids=torch.tensor([tokens])).logits[0]
+            assert trigger.heads == [heads[i] for i in scores.argsort(descending=True)]
+            orders.add(tuple(trigger.heads))
+    assert len(orders) > 1
+
+
+def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer, folder):
+    fit = Fit(model, tokenizer, folder / "bundle", **SETTINGS)
+    torch.manual_seed(99)
+    scorer = CorrectedModel(
+        model, tokenizer, bundle=folder / "bundle", selector="lora"
+    )._decoder.selector.scorer
+    score, examples = scorer._selector.site_scores, fit._selectors._repairable("check")
+    hits = hit_rates(replace(own, scores=score(own).detach()) for own in examples)
+    trained = report_in(folder / "bundle")["selectors"]["lora"]
+    expected = trained["hit_at_1"]["in_distribution"]["sampled"]["value"]
+    assert hits["sampled"]["value"] == pytest.approx(expected)
+    assert trained["curve"][-1]["epoch"] == 3
+    assert any(t.any() for name, t in scorer._selector.weights().items() if "lora_B" in name)
+
+
+def test_who_may_use_a_bundle(model, tokenizer, folder, caplog):
+    bundle = folder / "bundle"
+    settings = CorrectedModel(copy.deepcopy(model).bfloat16(), tokenizer, bundle=bundle).settings
+    assert (settings["selector"], settings["tau"]) == ("probe", outcome(bundle)[-1])
+    others = {
+        "weights": tiny.tiny_model("qwen2", 2),
+        "adapters": tiny.with_adapter(copy.deepcopy(model)),
+    }
+    for fault, other in others.items():
+        with pytest.raises(TcrError, match=f"has other {fault}. Pass transfer=true"):
+            CorrectedModel(other, tokenizer, bundle=bundle)
+        assert CorrectedModel(other, tokenizer, bundle=bundle, transfer=True).settings["transfer"]
+    assert (
+        CorrectedModel(model, tokenizer, bundle=bundle, heads="0:0").settings["selector"]
+        == "random"
+    )
+    with pytest.raises(TcrError, match="selector=probe needs a bundle"):
+        CorrectedModel(model, tokenizer, heads="0:0", selector="probe")
+    corrected = CorrectedModel(model, tokenizer, bundle=bundle)
+    for demonstrations, warns in ((0, False), (1, True)):
+        corrected.generate(PROBLEMS[0], demonstrations=demonstrations, max_new_tokens=1)
+        assert ("another prompt format" in caplog.text) == warns
+
+
+def test_a_changed_file_is_named(model, tokenizer, folder, tmp_path):
+    shutil.copytree(folder / "bundle", tmp_path / "copy")
+    (tmp_path / "copy" / "probe.safetensors").write_bytes(b"cut")
+    with pytest.raises(TcrError, match=r"damaged: probe\.safetensors"):
+        CorrectedModel(model, tokenizer, bundle=tmp_path / "copy")
+
+
+def test_an_interrupted_fit_resumes_and_refuses_other_settings(
+    model, tokenizer, folder, tmp_path, monkeypatch, caplog
+):
+    write, written = WorkFolder.write, []
+
+    def interrupted(work, name, data):
+        write(work, name, data)
+        written.append(name)
+        if name.startswith(("sites", "labels")) or name in ("scans/moas/0-0", "cover"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(WorkFolder, "write", interrupted)
+    while not (tmp_path / "bundle.json").exists():
+        try:
+            Fit(model, tokenizer, tmp_path, **SETTINGS).calibrate()
+        except KeyboardInterrupt:
+            assert len(written) == len(set(written))
+    assert "Resuming" in caplog.text
+    assert outcome(tmp_path) == outcome(folder / "bundle")
+    with pytest.raises(TcrError, match="heads: 3, not 4"):
+        Fit(model, tokenizer, tmp_path, **SETTINGS | {"heads": 4})
+    with pytest.raises(TcrError, match="weights: "):
+        Fit(tiny.tiny_model("llama", 2), tokenizer, tmp_path, **SETTINGS)
+    with pytest.raises(TcrError, match="other files"):
+        Fit(model, tokenizer, folder / "model", **SETTINGS)
+
+
+def test_two_processes_write_the_same_bundle(folder, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = (
+        f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
+    )
+    fit = [
+        "-m",
+        "lm_eval_tcr",
+        "fit",
+        str(folder / "model"),
+        "--out",
+        str(tmp_path / "out"),
+        *OPTIONS,
+    ]
+    done = subprocess.run(
+        [sys.executable, *launch.split(), *fit],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("random guessing") == 1
+    assert outcome(tmp_path / "out") == outcome(folder / "bundle")
+
+
+def test_sampled_responses_and_an_existing_run(model, tokenizer, tmp_path):
+    sampled = SETTINGS | {"source": "sampled", "gen_kwargs": {"temperature": 0.3}}
+    with pytest.raises(NothingToFitError, match="kept to the template"):
+        Fit(model, tokenizer, tmp_path / "sampled", **sampled).collect()
+    rows = {
+        split: [
+            json.dumps(p.row() | {"response": p.solution.replace("Start with ", "Start with 1")})
+            for p in get_family("moas").problems(2, 6, split)
+        ]
+        for split in ("test", "train")
+    }
+    run = tmp_path / "run.jsonl"
+    run.write_text("\n".join(rows["test"]), encoding="utf-8")
+    with pytest.raises(TcrError, match="split=train"):
+        FitSettings(run=run)
+    run.write_text("\n".join(rows["test"] + rows["train"]), encoding="utf-8")
+    assert FitSettings("moas", run=run).hops == {"moas": [2]}
+    with pytest.raises(TcrError, match="no training response for objc"):
+        FitSettings("moas,objc", run=run)
+    sites = Fit(model, tokenizer, tmp_path / "run", run=run, demonstrations=0, problems=2).collect()
+    assert (sites["moas"]["texts"], sites["moas"]["key_types"]) == ({"sampled": 6}, [1])
+
+
+def test_findings_in_place_of_an_empty_bundle(model, tokenizer, folder, tmp_path, monkeypatch):
+    intact = Scan.outcome
+    monkeypatch.setattr(Scan, "outcome", lambda scan, head: intact(scan, None))
+    with pytest.raises(NothingToFitError, match="repaired none"):
+        Fit(model, tokenizer, tmp_path / "stubborn", **SETTINGS).calibrate()
+    monkeypatch.setattr(Site, "wrong", False)
+    command = ["fit", str(folder / "model"), "--out", str(tmp_path / "perfect"), *OPTIONS]
+    result = CliRunner().invoke(build_app(), command)
+    assert (result.exit_code, "nothing to correct" in result.stdout) == (1, True)
+    assert not list(tmp_path.glob("*/bundle.json"))
+
+
+def test_the_paper_preset_holds_out_no_task_that_is_named():
+    paper = FitSettings(preset="paper")
+    assert (paper.held_out, paper.hops["parity_nl"], paper.problems) == (
+        ["objc", "nums"],
+        [50],
+        20000,
+    )
+    named = FitSettings(preset="paper", tasks=["objc_4,moas"], budget=5)
+    assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tasks": "nope"},
+        {"tasks": "mdm_0"},
+        {"budget": 0},
+        {"budget": 1, "problems": 1},
+        {"loss": "l2"},
+        {"heads": 0},
+        {"epochs": 1},
+    ],
+)
+def test_bad_settings(settings):
+    with pytest.raises(TcrError):
+        FitSettings.of(settings)
+
+
+def test_the_search_stops_where_the_model_starts_to_fail(model, tokenizer):
+    def hops_found(right):
+        trial = lambda hops: {"hops": hops, "problems": 8, "right": right(hops)}  # noqa: E731
+        return [t["hops"] for t in hop_search.search(subject, get_family("moas"), trial)]
+
+    subject = hop_search.Subject(model, tokenizer)
+    assert hops_found(lambda hops: min(8, max(0, 12 - hops))) == [6, 8]
+    assert hops_found(lambda hops: 0) == [2]
+
+
+def test_a_plan_fills_its_budget():
+    trial = {"hops": 4, "right": 4, "problems": 8, "errors": 2, "shared_tokens": 400}
+    trial |= {"own_tokens": 150, "tokens_read": 1600, "seconds": 8}
+    sizes = []
+    for minutes in (5, 20, 200):
+        plan = budget.make_plan(
+            FitSettings("objc", budget=minutes), {"objc": [trial]}, [trial], (30, 9), 0, 1
+        )
+        assert plan.minutes == pytest.approx(minutes, rel=0.05)
+        sizes.append((plan.scan_sites, plan.problems))
+    assert sizes == sorted(set(sizes))
