@@ -61,4 +61,4 @@ class Passage:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Passage":
-        return cls(**data | {"sites": [Site(**site) for site in data["sites"]]})
+        return cls(**data).with_sites([Site(**site) for site in data["sites"]])

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -50,7 +50,7 @@ def command(
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
     if context.args and not tasks:
         raise TcrError(f"{context.args[0]!r} is one argument too many. Put tasks after --tasks.")
-    settings = {
+    settings: dict[str, Any] = {
         "tasks": [*(tasks or ()), *context.args],
         "budget": budget,
         "problems": problems,
