@@ -51,6 +51,8 @@ CUT_MARKUP = re.compile(
 LABEL = re.compile(
     r"step[ *]{0,3}#?(\d{1,5})(?!\d)|(\d{1,5})\*{0,2}(?:[.):](?!\d)|\](?= ))", re.IGNORECASE
 )
+ROMAN_LABEL = re.compile(r"(?=[IVX])(X{0,3})(IX|IV|V?I{0,3})[.)](?= )")
+ROMAN_UNITS = ("", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX")
 CUT_LABEL = re.compile(r"(?:s|st|ste|step[ *#]{0,4}|(\d{1,5})\*{0,2})\Z", re.IGNORECASE)
 NEXT_ITEM = re.compile(r"\d{1,5}[.)] +[^\s\d]")
 SENTENCE_BREAK = re.compile(r"\n|[.!?:][*')]{0,3} ")

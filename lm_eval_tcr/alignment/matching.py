@@ -89,6 +89,10 @@ def read_lead(text: str, at: int) -> Lead:
                 start, label, new_line = body, item, "\n"
                 body = lexicon.skip(lexicon.LEAD_GAP, text, item.end())
             return Lead(start, body, int(label[1] or label[2]), bool(new_line), False)
+        if (new_line or not start) and (label := lexicon.ROMAN_LABEL.match(text, start)):
+            number = 10 * len(label[1]) + lexicon.ROMAN_UNITS.index(label[2])
+            body = lexicon.skip(lexicon.LEAD_GAP, text, label.end())
+            return Lead(start, body, number, bool(new_line), False)
         if label := lexicon.CUT_LABEL.match(text, start):
             return Lead(start, start, int(label[1]) if label[1] else None, bool(new_line), True)
     return Lead(start, start, None, bool(new_line), False)
