@@ -18,33 +18,37 @@ from tests import oracles
 BATCH_SIZES = (4, 8, 16, 32)
 
 
-def with_hf(subject: Subject, task: str, count: int, with_tcr: bool) -> dict[str, Any]:
-    """`base` runs before the peer and after it, which shows how far the machine drifted."""
-    requests = subject.requests(task, count)
+def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool) -> dict[str, Any]:
+    """The ceiling, timed around each run, and a second run of `base` show the machine's drift."""
+    requests, ceilings = subject.requests(task, count), [subject.ceiling()]
+
+    def run(lm: Any) -> tuple[float, list[str]]:
+        result = timed(lambda: lm.generate_until(requests))
+        ceilings.append(subject.ceiling())
+        return result
+
     base = subject.ours("base")
-    first, texts = timed(lambda: base.generate_until(requests))
+    first, texts = run(base)
     estimates = _hf_decoding_estimates(subject, requests, texts)
     batch_size = min(estimates, key=lambda size: estimates[size])
-    peer = HFLM(subject.model, tokenizer=subject.tokenizer, batch_size=batch_size)
-    hf_time, hf_texts = timed(lambda: peer.generate_until(requests))
-    again = subject.ours("base")
-    second, _ = timed(lambda: again.generate_until(requests))
+    hf_time, hf_texts = run(HFLM(subject.model, tokenizer=subject.tokenizer, batch_size=batch_size))
+    times = [first, run(subject.ours("base"))[0]] if twice else [first]
     layers = subject.model.config.num_hidden_layers
     row = {
         "problems": count,
         "hf": hf_time,
         "hf_batch_size": batch_size,
         "hf_decoding_estimates": estimates,
-        "base": [first, second],
-        "speed_up": [hf_time / first, hf_time / second],
+        "base": times,
+        "speed_up": [hf_time / seconds for seconds in times],
         "same_text": sum(ours == theirs for ours, theirs in zip(texts, hf_texts, strict=True)),
         "tokens_written": base._ledger.counts()["tokens"],
         "tokens_fed": base._decoder.work.token_layers // layers,
-        "ceiling_tokens_per_second": subject.ceiling(),
+        "ceiling_tokens_per_second": ceilings,
     }
     if with_tcr:
         tcr = subject.ours("tcr")
-        seconds, _ = timed(lambda: tcr.generate_until(requests))
+        seconds, _ = run(tcr)
         row |= {
             "tcr": seconds,
             "tcr_over_hf": seconds / hf_time,

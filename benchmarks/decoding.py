@@ -35,7 +35,7 @@ def plan(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], dict[s
             with_tcr = task.startswith("objc")
             yield (
                 f"hf {size} {task}",
-                partial(row, size, comparisons.with_hf, task, count, with_tcr),
+                partial(row, size, comparisons.with_hf, task, count, with_tcr, not options.once),
             )
         task = "parity_nl_2" if quick else "parity_nl_20"
         yield (
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--dola-python", help="a Python that has transformers 4.55.4")
     parser.add_argument("--problems", type=int, help="of each task; 32, or 4 with --quick")
     parser.add_argument("--dola-problems", type=int, help="those that DoLa's peer runs; all")
+    parser.add_argument("--once", action="store_true", help="run base once, not twice")
     parser.add_argument("--rereads", type=int, default=16, help="triggers to time the peer on")
     options = parser.parse_args()
     saved = options.out.read_text("utf-8") if options.out and options.out.exists() else ""
