@@ -34,7 +34,7 @@ class Point(NamedTuple):
             (char,) = guide.next_chars
             forced, guide = forced + char, guide.step(char)
         reader = self.reader.feed(text + forced)
-        if guide is None and not reader.doomed:
+        if guide is None and not (reader.doomed and self._at_a_value(right_text)):
             return None
         # A type is certain only once the step is whole.
         for rest in (_any_ending(guide), _WORD.sub("", right_text, count=1)):
@@ -42,6 +42,11 @@ class Point(NamedTuple):
             if error and error.start < self.offset + len(text + forced):
                 return error.type
         return None
+
+    def _at_a_value(self, right_text: str) -> bool:
+        """Other words in place of fixed text may be a rewording, whatever they begin with."""
+        guide = _stepped(self.guide, " " * right_text.startswith(" "))
+        return any(own and own.slot for own in (self.guide, guide))
 
     def possible_error_type(self, piece: str, right_text: str) -> int | None:
         """The error that the right `piece` avoids at its first open choice, if it has one."""

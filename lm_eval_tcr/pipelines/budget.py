@@ -106,7 +106,7 @@ def describe(plan: Plan, settings: FitSettings) -> str:
         f"  {plan.problems} training and {plan.validation} validation problems a family",
         f"  {plan.scan_sites} error sites a key type, for a scan of "
         + ("every head" if settings.scan == "exact" else scanned),
-        f"  about {plan.minutes:.0f} minutes in all",
+        f"  about {max(plan.minutes, 1):.0f} min in all",
     ]
     if settings.budget and plan.minutes > 1.1 * settings.budget:
         lines.append("That is over the budget, yet the smallest fit. Fewer --tasks take less.")

@@ -42,6 +42,7 @@ def test_every_value_is_a_site_of_its_own_type(name):
         ("= 40.\n", "4", 7),
         ("17 + 48 = ", "6", None),
         ("Certainly", ",", None),
+        ("the final answer", " 7", None),
     ],
 )
 def test_the_type_of_a_wrong_token(before, token, kind):

@@ -24,17 +24,22 @@ from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training.measures import hit_rates
 from tests import oracles, tiny
 
-SETTINGS = {"tasks": "moas_2", "demonstrations": 0, "problems": 10, "heads": 3}
-PROBLEMS = get_family("moas").problems(2, 3, "validation", seed=5)
+SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 10, "heads": 3}
+PROBLEMS = get_family("parity_nl").problems(2, 3, "validation", seed=5)
 OPTIONS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 
 
 @pytest.fixture(scope="module")
 def model(tokenizer):
-    """It writes only digits, so that some knockout hits on the right one often enough."""
-    model = tiny.tiny_model("qwen2", 2)
-    others = sorted(set(range(tiny.VOCABULARY)) - set(tokenizer.convert_tokens_to_ids([*"123456"])))
+    """It writes only a coin's two sides, so that any knockout that sways it repairs an error."""
+    model = tiny.tiny_model("llama", 2, tie_word_embeddings=False)
+    sides = [tokenizer.encode(side, add_special_tokens=False)[0] for side in (" heads", " tails")]
+    model.lm_head.weight.data[sides[0]] = -model.lm_head.weight.data[sides[1]]
+    others = sorted(set(range(tiny.VOCABULARY)) - set(sides))
     model.lm_head.weight.data[others] = 0
+    for layer in model.model.layers:
+        layer.mlp.down_proj.weight.data.zero_()
+        layer.self_attn.o_proj.weight.data.mul_(8)
     return model
 
 
@@ -44,7 +49,7 @@ def folder(tmp_path_factory, model, tokenizer):
     root = tmp_path_factory.mktemp("fit")
     parts = {
         "model": (model, tokenizer),
-        "backbone": (tiny.tiny_model("llama", 2), tiny.tiny_tokenizer("spaces")),
+        "backbone": (tiny.tiny_model("llama", 2, seed=1), tiny.tiny_tokenizer("spaces")),
     }
     for name, both in parts.items():
         for part in both:
@@ -126,7 +131,7 @@ def test_who_may_use_a_bundle(model, tokenizer, folder, caplog):
     settings = CorrectedModel(copy.deepcopy(model).bfloat16(), tokenizer, bundle=bundle).settings
     assert (settings["selector"], settings["tau"]) == ("probe", outcome(bundle)[-1])
     others = {
-        "weights": tiny.tiny_model("qwen2", 2),
+        "weights": tiny.tiny_model("llama", 2, tie_word_embeddings=False),
         "adapters": tiny.with_adapter(copy.deepcopy(model)),
     }
     for fault, other in others.items():
@@ -160,7 +165,7 @@ def test_an_interrupted_fit_resumes_and_refuses_other_settings(
     def interrupted(work, name, data):
         write(work, name, data)
         written.append(name)
-        if name.startswith(("sites", "labels")) or name in ("scans/moas/0-0", "cover"):
+        if name.startswith(("sites", "labels")) or name in ("scans/parity_nl/0-0", "cover"):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(WorkFolder, "write", interrupted)
@@ -202,7 +207,7 @@ def test_two_processes_write_the_same_bundle(folder, tmp_path):
         encoding="utf-8",
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("random guessing") == 1
     assert outcome(tmp_path / "out") == outcome(folder / "bundle")
 
