@@ -15,7 +15,7 @@ demo: $(READY)
 	$(BIN)/tcr align $(DEMO_RUN)
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -30,5 +30,5 @@ setup: $(READY)
 # An editable install copies the start-up hook, so a change to it needs a new install.
 $(READY): pyproject.toml pins.txt startup/lm_eval_tcr.pth startup/_lm_eval_tcr_hook.py
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint pins.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --no-compile --constraint pins.txt --editable ".[dev]"
 	touch $@

@@ -1,9 +1,14 @@
+import os
+
 import pytest
 import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Threads that share cores with other workers wait for each other.
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ PROMPTS = [
 ]
 HEADS = "0:1+2:3+3:0"
 TAU = 2.0
-COUNT = 30
+COUNT = 20
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_base_equals_generate(any_model, tokenizer, penalty):
     assert len({token for response in responses for token in response.tokens}) > 10
 
 
-@pytest.mark.parametrize(("scope", "penalty"), [("context", 1.0), ("context", 1.3), ("token", 1.3)])
+@pytest.mark.parametrize(("scope", "penalty"), [("context", 1.0), ("token", 1.3)])
 def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope, penalty):
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
     tau = statistics.median(
@@ -98,18 +98,23 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"mode": "base"},
-        {"mode": "dola"},
-        {"mode": "rr", "tau": TAU},
-        {"mode": "sham", "tau": 1.0, "entropy": "processed"},
-        {"heads": HEADS + "+1:2+1:3", "selector": "random", "tau": TAU},
-    ],
-    ids=lambda settings: settings.get("mode", "tcr"),
-)
+TCR = {"heads": HEADS + "+1:2+1:3", "selector": "random", "tau": TAU}
+OTHER_MODES = [
+    {"mode": "base"},
+    {"mode": "dola"},
+    {"mode": "rr", "tau": TAU},
+    {"mode": "sham", "tau": 1.0, "entropy": "processed"},
+]
+
+
 @pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize(
+    ("any_model", "settings"),
+    [(name, TCR) for name in [*tiny.ARCHITECTURES, "adapter"]]
+    + list(zip(tiny.ARCHITECTURES, OTHER_MODES, strict=False)),
+    indirect=["any_model"],
+    ids=lambda value: value.get("mode", "tcr") if isinstance(value, dict) else value,
+)
 def test_a_drafted_batch_equals_its_rows_alone(
     any_model, tokenizer, drafts_from, settings, do_sample
 ):

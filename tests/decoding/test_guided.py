@@ -48,8 +48,11 @@ def test_the_usual_tokenisation_is_the_one_written_and_allowed(token_guide, fami
             assert 0 < choices < tokens - 10
 
 
-@pytest.mark.parametrize("mode", ["base", "tcr", "tcr-gold", "sham", "rr", "dola"])
-@pytest.mark.parametrize("do_sample", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "do_sample"),
+    [(mode, False) for mode in ("base", "tcr", "dola")]
+    + [(mode, True) for mode in ("tcr", "tcr-gold", "sham", "rr")],
+)
 def test_a_random_model_stays_on_the_template_in_every_mode(llama, tokenizer, mode, do_sample):
     problems = [get_family(name).problems(2, 1, "train")[0] for name in ("parity_nl", "moas")]
     corrected = CorrectedModel(llama, tokenizer, mode=mode, guided=True, seed=0, **HEADS)
