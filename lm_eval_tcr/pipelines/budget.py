@@ -21,8 +21,8 @@ _SHARE_FOR_SCANS = 0.45
 _UNIT_SECONDS, _LARGEST_UNIT = 30, 64
 # In passes over a text: a knockout, which skips the layers below it; gradients; sampling it.
 _KNOCKOUT, _GRADIENTS, _SAMPLING = 0.6, 5, 3
-# Three epochs forward and back, and the passes that score it.
-_LORA = 8
+# Three epochs forward and back.
+_LORA = 7
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,16 @@ def make_plan(
 
     collecting = 1 + _SAMPLING * (settings.source in ("sampled", "both"))
     labelling = 1 + _KNOCKOUT * settings.heads
-    passes = collecting + labelling + _LORA * lora_cost * processes
-    each = {name: passes * mean["own_tokens"] for name, mean in means.items()}
-    training = sum(each[name] for name in fitted) if settings.source else 0
+    each = {
+        name: (collecting + labelling + lora_cost) * mean["own_tokens"]
+        for name, mean in means.items()
+    }
+    training = 0.0
+    for mean in (means[name] for name in fitted if settings.source):
+        # Only a text with an error is labelled and trained on.
+        erring = 1 - mean["right"] / (mean["problems"] + 1)
+        passes = collecting + erring * (labelling + _LORA * lora_cost * processes)
+        training += passes * mean["own_tokens"]
     fixed = sum((1 + labelling) * mean["shared_tokens"] for mean in means.values())
     size, problems = SCAN_SIZES[0], settings.problems
     if problems is None:

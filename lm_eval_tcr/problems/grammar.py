@@ -47,7 +47,7 @@ class Stage:
     forms: tuple[Form, ...]
     repeats: bool
     is_hop: bool
-    gap: str  # what comes before each of its steps, unless that follows the opening
+    gap: str  # what comes before each of its steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +78,7 @@ class Grammar:
         return found
 
     def gap(self, previous: int, stage: int) -> str:
-        if previous < 0:
-            return ""
-        return "\n\n" if previous == 0 and self.has_opening else self.stages[stage].gap
+        return self.stages[stage].gap if previous >= 0 else ""
 
 
 class _Mark:

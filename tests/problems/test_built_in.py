@@ -70,7 +70,8 @@ def test_figure_is_reproduced(name, hops, answer):
     assert (problem.hops, problem.answer) == (hops, answer)
     assert problem.family.question_macro(**problem.facts).strip() == FIGURES[name]["question"]
     # Figure 30 repeats the list in its opening line. The template follows Figure 35 there.
-    assert problem.solution == re.sub(r"(?<=given list logs) = \[.*\]", "", printed)
+    expected = re.sub(r"(?<=given list logs) = \[.*\]", "", printed)
+    assert problem.solution == expected.replace("\n\n1. ", "\n1. ")
     result = align(problem, printed)
     assert (result.status, result.answer, result.answer_correct) == ("correct", answer, True)
 
@@ -110,14 +111,22 @@ def test_five_people_share_a_problem(name, items):
     assert len({item["name"] for item in problem.facts[items]}) == 5
 
 
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_no_digit_follows_a_blank_line(name):
+    """transformers 5 cuts that otherwise than SmolLM2 was trained on, which derails the model."""
+    family = get_family(name)
+    prompt = plain_prompt(family.demonstrations(4), family.draw(5, 0).question)
+    assert not re.search(r"\s\s\d", prompt)
+
+
 PINNED = {
-    "clf": ("840a857f02fd", "v0827bad3d1"),
-    "llc": ("414b068c1bbb", "v51bf676f94"),
+    "clf": ("c427d43a2463", "v0827bad3d1"),
+    "llc": ("6f6a1ee2b31f", "v51bf676f94"),
     "mdm": ("f8b6cefa1556", "vcdaeaefd64"),
-    "moas": ("034cb7090604", "v2bff339a78"),
-    "nums": ("389168931a9e", "v1f8a242e33"),
-    "objc": ("24753b76d395", "v4a2d52fd62"),
-    "parity_nl": ("9f6eb33d046d", "v7bd19e9bac"),
+    "moas": ("974343d7cf55", "v2bff339a78"),
+    "nums": ("f14da0fbb6e8", "v1f8a242e33"),
+    "objc": ("67478a6acb26", "v4a2d52fd62"),
+    "parity_nl": ("19c8f56351b1", "v7bd19e9bac"),
 }
 
 
