@@ -20,26 +20,31 @@ from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
+from lm_eval_tcr.problems.prompts import plain_prompt
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training.measures import hit_rates
 from tests import oracles, tiny
 
-SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 10, "heads": 3}
+SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
 PROBLEMS = get_family("parity_nl").problems(2, 3, "validation", seed=5)
 OPTIONS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 
 
 @pytest.fixture(scope="module")
 def model(tokenizer):
-    """It writes only a coin's two sides, so that any knockout that sways it repairs an error."""
+    """It writes only a coin's two sides, and is so torn over the first that knockouts sway it."""
     model = tiny.tiny_model("llama", 2, tie_word_embeddings=False)
     sides = [tokenizer.encode(side, add_special_tokens=False)[0] for side in (" heads", " tails")]
-    model.lm_head.weight.data[sides[0]] = -model.lm_head.weight.data[sides[1]]
-    others = sorted(set(range(tiny.VOCABULARY)) - set(sides))
-    model.lm_head.weight.data[others] = 0
-    for layer in model.model.layers:
-        layer.mlp.down_proj.weight.data.zero_()
-        layer.self_attn.o_proj.weight.data.mul_(8)
+    texts = [
+        plain_prompt([], problem.question) + problem.solution.partition("starts")[0] + "starts"
+        for problem in get_family("parity_nl").problems(2, 10, "train")
+    ]
+    with torch.no_grad():
+        states = [model.model(torch.tensor([tokenizer.encode(t)]))[0][0, -1] for t in texts]
+        usual, weight = torch.stack(states).mean(0), model.lm_head.weight
+        direction = weight[0] - (weight[0] @ usual) / (usual @ usual) * usual
+        weight.zero_()
+        weight[sides] = torch.stack([direction, -direction])
     return model
 
 
