@@ -7,28 +7,12 @@ anyway. So drafts change the cost and never the text.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
-OWN_ORDERS = (12, 6, 3, 2, 1)
+from lm_eval_tcr.decoding.guesses import History, Source, Trail
+
 SHARED_ORDERS = (4, 1)
 LONGEST_DRAFT = 24
 _DIGIT = -1
 _MOST_ENTRIES = 200_000
-
-Source = tuple[str, int]
-
-
-class History:
-    """One text, and the token that last followed each of its n-grams."""
-
-    def __init__(self, prompt: tuple[int, ...]) -> None:
-        self.tokens: list[int] = []
-        self.followers: dict[tuple[int, ...], int] = {}
-        for token in prompt:
-            self.add(token)
-
-    def add(self, token: int) -> None:
-        for order in OWN_ORDERS:
-            self.followers[tuple(self.tokens[-order:])] = token
-        self.tokens.append(token)
 
 
 class Drafter:
@@ -47,22 +31,21 @@ class Drafter:
         self._tries: Counter[Hashable] = Counter()
         self._cost, self._kept = 2.0, 1.0
 
+    def history(self, prompt: tuple[int, ...], question: int) -> History:
+        return History(prompt, question, lambda token: self._shape(token) == _DIGIT)
+
     def draft(self, history: History, limit: int) -> list[int]:
         """Goes on while the next guess is expected to save more than the token that it costs."""
-        recent = history.tokens[-OWN_ORDERS[0] :]
+        trail, saving = history.trail, self._cost / self._kept
         draft: list[int] = []
-        saving = self._cost / self._kept
         while len(draft) < min(limit, LONGEST_DRAFT):
-            guesses = [
-                (self._chance(source, recent[-1], token), token)
-                for source, token in self._guesses(history, recent)
-            ]
+            guesses = [(self._chance(keys), token) for keys, token in self._guesses(history, trail)]
             chance, token = max(guesses, default=(0.0, 0))
             saving *= chance
             if saving <= 1:
                 break
             draft.append(token)
-            recent.append(token)
+            trail = history.after(trail, token)
         return draft
 
     def learn(self, history: History, tokens: list[int]) -> None:
@@ -71,13 +54,12 @@ class Drafter:
             for table in (self._shared, self._favourite, self._hits, self._tries):
                 table.clear()
         for token in tokens:
-            recent = history.tokens[-OWN_ORDERS[0] :]
-            for source, guess in self._guesses(history, recent):
-                for key in (source, self._situation(source, recent[-1], guess)):
+            for keys, guess in self._guesses(history, history.trail):
+                for key in keys:
                     self._tries[key] += 1
                     self._hits[key] += guess == token
             for order in SHARED_ORDERS:
-                gram = tuple(map(self._shape, recent[-order:]))
+                gram = tuple(map(self._shape, history.trail.recent[-order:]))
                 counts = self._shared[gram]
                 counts[token] += 1
                 if counts[token] >= counts[self._favourite.get(gram, token)]:
@@ -89,23 +71,22 @@ class Drafter:
         self._cost = 0.9 * self._cost + self._pass_cost + self._row_cost * rows + fed
         self._kept = 0.9 * self._kept + kept
 
-    def _guesses(self, history: History, recent: list[int]) -> Iterator[tuple[Source, int]]:
-        for order in OWN_ORDERS:
-            if (token := history.followers.get(tuple(recent[-order:]))) is not None:
-                yield ("own", order), token
-                break
+    def _guesses(self, history: History, trail: Trail) -> Iterator[tuple[list[Hashable], int]]:
+        """Each guess, with the situations that it is judged in, from the widest to the closest."""
+        shapes = tuple(map(self._shape, trail.recent[-SHARED_ORDERS[0] :]))
+        guesses: list[tuple[Source, int]] = list(history.guesses(trail))
         for order in SHARED_ORDERS:
-            gram = tuple(map(self._shape, recent[-order:]))
-            if gram in self._favourite:
-                yield ("shared", order), self._favourite[gram]
+            if (token := self._favourite.get(shapes[-order:])) is not None:
+                guesses.append((("shared", order), token))
+        for source, token in guesses:
+            closest = source, shapes[-2:], self._shape(token)
+            yield [source, (source, shapes[-1:]), (source, shapes[-3:]), closest], token
 
-    def _chance(self, source: Source, last: int, guess: int) -> float:
-        prior = (self._hits[source] + 1) / (self._tries[source] + 2)
-        situation = self._situation(source, last, guess)
-        return (self._hits[situation] + prior) / (self._tries[situation] + 1)
-
-    def _situation(self, source: Source, last: int, guess: int) -> Hashable:
-        return source, self._shape(last), self._shape(guess)
+    def _chance(self, situations: list[Hashable]) -> float:
+        chance = 0.5
+        for situation in situations:
+            chance = (self._hits[situation] + 2 * chance) / (self._tries[situation] + 2)
+        return chance
 
     def _shape(self, token: int) -> int:
         """Numbers differ from step to step while the text around them repeats."""

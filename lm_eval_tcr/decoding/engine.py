@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lm_eval_tcr.decoding.drafts import Drafter, History
+from lm_eval_tcr.decoding.drafts import Drafter
+from lm_eval_tcr.decoding.guesses import History
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Lane, Policy, Round
 from lm_eval_tcr.decoding.rows import Row
@@ -26,8 +27,8 @@ logger = logging.getLogger(__name__)
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
 # Bounds the logits of a round.
 MOST_DRAFTED = 512
-# What a pass and each row in it cost, in tokens fed. The processor's are measured; an
-# accelerator's follow from its ratio of arithmetic to bandwidth.
+# What a pass and each row in it are taken to cost, in tokens fed. A processor's real costs are
+# about double, but then drafts overshoot. An accelerator's are an estimate.
 CPU_COSTS, ACCELERATOR_COSTS = (14.0, 1.0), (200.0, 2.0)
 
 
@@ -99,8 +100,18 @@ class Engine:
                 waiting = new_row(waiting)
                 on_progress(index, waiting, 0)
             lane = Lane(waiting, self._runner.open(waiting.all_tokens, capacity), [])
-            history = History(tuple(waiting.all_tokens)) if self._drafter else None
-            self._lanes[lane] = index, history
+            self._lanes[lane] = index, self._history(waiting)
+
+    def _history(self, row: Row) -> History | None:
+        if self._drafter is None:
+            return None
+        request = row.request
+        start = request.prompt.rfind(request.question) if request.question else 0
+        question = len(row.vocabulary.encode(request.prompt[max(start, 0) :]))
+        history = self._drafter.history(request.tokens, question)
+        for token in row.tokens:
+            history.add(token)
+        return history
 
     def _reserve(self, capacity: int) -> bool:
         """Whether one more row fits with all its branches; a lone row always does.

@@ -155,7 +155,8 @@ class SiteStages:
         if source in ("sampled", "both"):
             responses = collecting.sample_responses(self.subject, problems)
             passages += collecting.response_passages(passes, problems, responses)
-        return [passage.to_json() for passage in sorted(passages, key=lambda p: p.question)]
+        order = {problem.question: index for index, problem in enumerate(problems)}
+        return [passage.to_json() for passage in sorted(passages, key=lambda p: order[p.question])]
 
     def _of_run(self, passes: Passes, rows: list[tuple[Problem, str]]) -> list[dict[str, Any]]:
         problems, texts = zip(*rows, strict=True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
-from lm_eval_tcr.decoding.drafts import Drafter, History
+from lm_eval_tcr.decoding.drafts import Drafter
+from lm_eval_tcr.decoding.guesses import History
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.backbone import Backbone
 from tests import oracles
@@ -157,7 +158,8 @@ def test_reading_back_from_the_device_does_not_grow_with_the_rows(
 
 
 def drafts_after(text):
-    drafter, history = Drafter(lambda token: "word", pass_cost=14, row_cost=1), History((0,))
+    drafter = Drafter(lambda token: "word", pass_cost=14, row_cost=1)
+    history = drafter.history((0,), 1)
     lengths = []
     for token in text:
         lengths.append(len(drafter.draft(history, 8)))
@@ -171,6 +173,14 @@ def test_drafts_switch_off_when_they_miss_and_on_again_when_they_would_hit():
     lengths = drafts_after(noise + [3, 1, 4, 15, 9, 2, 6] * 30)
     assert sum(lengths[400:600]) < 10
     assert lengths[-20:] == [8] * 20
+
+
+def test_guesses_follow_the_question_and_recall_numbers():
+    history = History(tuple(b"demo abcd|Q abc xyz"), 9, lambda token: chr(token).isdigit())
+    for token in b"abc: 12 + 7 = 1":
+        history.add(token)
+    guesses = {source: chr(token) for source, token in history.guesses(history.trail)}
+    assert (guesses["question", 0], guesses["number", 1]) == ("x", "2")
 
 
 def test_the_model_is_left_as_it_was(llama, tokenizer):

@@ -70,7 +70,7 @@ def report_in(bundle):
 
 def outcome(bundle):
     report = report_in(bundle)
-    return report["heads"], report["sites"], report["labels"], report["selectors"]["probe"]["tau"]
+    return report["heads"], report["sites"], report["labels"]
 
 
 def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder):
@@ -134,7 +134,8 @@ def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer
 def test_who_may_use_a_bundle(model, tokenizer, folder, caplog):
     bundle = folder / "bundle"
     settings = CorrectedModel(copy.deepcopy(model).bfloat16(), tokenizer, bundle=bundle).settings
-    assert (settings["selector"], settings["tau"]) == ("probe", outcome(bundle)[-1])
+    tau = report_in(bundle)["selectors"]["probe"]["tau"]
+    assert (settings["selector"], settings["tau"]) == ("probe", tau)
     others = {
         "weights": tiny.tiny_model("llama", 2, tie_word_embeddings=False),
         "adapters": tiny.with_adapter(copy.deepcopy(model)),
@@ -189,7 +190,7 @@ def test_an_interrupted_fit_resumes_and_refuses_other_settings(
         Fit(model, tokenizer, folder / "model", **SETTINGS)
 
 
-def test_two_processes_write_the_same_bundle(folder, tmp_path):
+def test_two_processes_find_the_same_heads_and_labels(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
