@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from statistics import median
 
 import torch
 import torch.nn.functional as F
 
 from lm_eval_tcr.runtime.memory import free_bytes
 
-TRIALS = 3
+TRIALS = 7
 Kernel = Callable[[torch.nn.Linear, torch.Tensor], torch.Tensor]
 
 
@@ -64,7 +65,9 @@ class LinearKernels:
         output = self.kernels[len(timings) % count](module, inputs)
         timings.append((time.perf_counter() - began) / max(rows, 1))
         if len(timings) == TRIALS * count:
-            self._chosen[shape] = self.kernels[timings.index(min(timings)) % count]
+            # One lucky call must not choose a slow kernel for the whole run.
+            typical = [median(timings[index::count]) for index in range(count)]
+            self._chosen[shape] = self.kernels[typical.index(min(typical))]
         return output
 
     def _pack(self, module: torch.nn.Linear) -> torch.Tensor:
