@@ -39,18 +39,31 @@ def trial(passes: Passes, family: Family, hops: int, seed: int) -> Trial:
 
 
 def search(subject: Subject, family: Family, run_trial: Callable[[int], Trial]) -> list[Trial]:
-    """Climbs until at most half the chains are right. If none is mixed, the last one tried."""
+    """Climbs until at most half the chains are right. If none is mixed, the last one of the climb.
+
+    It starts at the longest demonstration, since on a shorter problem a small model goes on for
+    as many steps as it was shown. It descends only from a start at which no chain is right.
+    """
+    start = max(family.demo_hops[: subject.style.demonstrations], default=LADDER[0])
+    top = min(family.max_hops, LADDER[-1])
+    rungs = sorted({hops for hops in (*LADDER, start) if hops < top} | {top})
+
+    def usable(hops: int) -> bool:
+        return hops == top or family.has_problems(hops, FEWEST_DISTINCT, "validation")
+
     tried: list[Trial] = []
-    rungs = [hops for hops in LADDER if hops < family.max_hops] + [min(family.max_hops, LADDER[-1])]
-    for hops in dict.fromkeys(rungs):
-        if hops != rungs[-1] and not family.has_problems(hops, FEWEST_DISTINCT, "validation"):
-            continue
+    for hops in filter(usable, (hops for hops in rungs if hops >= min(start, top))):
         if tried and not _fits(subject, family, hops):
             break
         tried.append(run_trial(hops))
         if 2 * tried[-1]["right"] <= tried[-1]["problems"]:
             break
-    return [own for own in tried if 0 < own["right"] < own["problems"]][-2:] or tried[-1:]
+    last = tried[-1]
+    for hops in filter(usable, (hops for hops in reversed(rungs) if hops < start)):
+        if tried[0]["right"]:
+            break
+        tried.insert(0, run_trial(hops))
+    return [own for own in tried if 0 < own["right"] < own["problems"]][-2:] or [last]
 
 
 def _fits(subject: Subject, family: Family, hops: int) -> bool:
