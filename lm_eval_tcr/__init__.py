@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
     from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
+    from lm_eval_tcr.pipelines.inspect import inspect_model
     from lm_eval_tcr.runtime.gates import Gate, Head
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "TcrError",
     "Trigger",
     "Vote",
+    "inspect_model",
     "register",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "errors": ("TcrError",),
     "harness": ("register",),
     "pipelines.fit": ("Fit", "NothingToFitError"),
+    "pipelines.inspect": ("inspect_model",),
     "runtime.gates": ("Gate", "Head"),
 }
 

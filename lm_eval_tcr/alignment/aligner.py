@@ -1,7 +1,7 @@
 """A whole response's first error and final answer."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from lm_eval_tcr.alignment import lexicon
@@ -30,6 +30,7 @@ class Alignment:
     answer: str | None
     answer_correct: bool
     has_steps: bool  # False only for an answer that is given with no reasoning at all
+    hops_right: int = field(default=0, compare=False)  # written whole, before anything went wrong
 
 
 def _shows_reasoning(question: str, response: str) -> bool:
@@ -88,4 +89,5 @@ def align(problem: Problem, response: str) -> Alignment:
         answer is None or visible.reading.begun or _shows_reasoning(problem.question, response)
     )
     correct = answer is not None and answer == target
-    return Alignment(reader.status, reader.error, answer, correct, has_steps)
+    hops_right = problem.trace[verdict.steps - 1].hop if verdict.steps else 0
+    return Alignment(reader.status, reader.error, answer, correct, has_steps, hops_right)

@@ -40,7 +40,8 @@ def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool
     while True:
         outcome = _next_step(judge, place) if place.begun else _first_step(judge, place)
         if isinstance(outcome, Verdict):
-            return outcome, settled, place.begun or outcome.error is not None
+            begun = place.begun or outcome.error is not None
+            return outcome._replace(steps=place.due), settled, begun
         place = outcome
         if max(judge.reach, place.at) + lexicon.LOOKAHEAD < len(raw):
             settled = place

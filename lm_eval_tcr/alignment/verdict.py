@@ -28,3 +28,4 @@ class Verdict(NamedTuple):
     slot: str | None = None
     answer: str | None = None  # from a conclusion in other words than the template's
     reach: int = 0  # how far the reading had to look
+    steps: int = 0  # of the trace, that were read and found right

@@ -13,6 +13,10 @@ MOST_REPAIRING = 10
 DESTROYED = 0.1
 
 
+def top_count(all_heads: int) -> int:
+    return max(1, round(TOP_SHARE * all_heads))
+
+
 def head_roles(
     kind: int, sites: Sequence[Site], intact: Outcome, scan: Mapping[str, Outcome], all_heads: int
 ) -> dict[str, Any]:
@@ -43,7 +47,7 @@ def head_roles(
         heads = [h for h in effects if h not in basic and sign * (effects[h][name] or 0) > 0]
         return sorted(heads, key=lambda head: -sign * effects[head][name])
 
-    top = max(1, round(TOP_SHARE * all_heads))
+    top = top_count(all_heads)
     repairing = [head for head in strongest("on_right", -1) if effects[head]["repairs"]]
     return {
         "error_sites": len(errors),

@@ -94,14 +94,20 @@ def _only_gates_learn(model: torch.nn.Module) -> Iterator[None]:
 
 
 def screen(
-    gains: dict[int, torch.Tensor], share: float = SCREENED_SHARE, first_layers: int = FIRST_LAYERS
+    gains: dict[int, torch.Tensor],
+    share: float = SCREENED_SHARE,
+    first_layers: int = FIRST_LAYERS,
+    for_correct: float = _SHARE_FOR_CORRECT_SITES,
 ) -> list[Head]:
-    """The heads worth an exact look, given the sums of `estimated_gains`. Types take turns."""
+    """The heads worth an exact look, given the sums of `estimated_gains`. Types take turns.
+
+    Correct sites add `for_correct` times as many heads as the errors do.
+    """
     layers, width = next(iter(gains.values())).shape
     count = max(1, round(share * layers * width))
     chosen: set[int] = set()
     if 0 in gains:
-        chosen.update(_rising(gains[0])[: max(1, round(_SHARE_FOR_CORRECT_SITES * count))])
+        chosen.update(_rising(gains[0])[: max(1, round(for_correct * count))])
         count += len(chosen)
     for ranked in zip(*(_rising(-gain) for kind, gain in gains.items() if kind), strict=True):
         if len(chosen) < count:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ import torch
 from lm_eval_tcr.decoding import scores
 from lm_eval_tcr.decoding.decoder import Decoder
 from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
+from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.kernels import LinearKernels
 from lm_eval_tcr.runtime.runner import Query, Runner
@@ -50,6 +52,15 @@ class Subject:
     def heads(self) -> list[Head]:
         layers, heads = range(self.backbone.layer_count), range(self.backbone.head_count)
         return [Head(layer, head) for layer in layers for head in heads]
+
+    def identity(self) -> dict[str, Any]:
+        """What stored work depends on, besides its own settings."""
+        tokenizer = self.vocabulary.tokenizer
+        return {
+            "weights": weights_digest(self.backbone.model),
+            "tokenizer": digest(sorted(tokenizer.get_vocab().items()), tokenizer.chat_template),
+            "sampling": asdict(self.policy.sampling),
+        }
 
     def request(self, problem: Problem) -> Request:
         request = self.style.request(self.vocabulary.tokenizer, problem)

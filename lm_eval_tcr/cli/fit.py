@@ -70,10 +70,11 @@ def command(
     settings["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
     FitSettings.of(settings)
 
-    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError, check_out
+    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
+    from lm_eval_tcr.pipelines.work_folder import check_out
 
     out = out.expanduser()
-    check_out(out)
+    check_out(out, "fit")
     loaded, settings["chat_template_args"] = options.load_model(model, model_args, plain=True)
     leads = os.environ.get("RANK", "0") == "0"
     try:

@@ -9,7 +9,10 @@ import typer
 from lm_eval_tcr.errors import TcrError
 
 # Each names a module of this package that has a `command` function, and may have `SETTINGS`.
-COMMANDS = ("demo", "ask", "generate", "align", "new-task", "check", "fit", "eval")
+COMMANDS = (
+    *("demo", "ask", "generate", "align", "compare", "report"),
+    *("new-task", "check", "fit", "inspect", "eval"),
+)
 
 
 def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:

@@ -8,8 +8,7 @@ from typing import Any
 
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.errors import TcrError
-
-TRACE_FORMAT = 1
+from lm_eval_tcr.reporting.traces import TRACE_FORMAT
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ FEWEST_PROBLEMS, MOST_PROBLEMS, MOST_VALIDATION = 12, 20_000, 1000
 _SHARE_FOR_SCANS = 0.45
 _UNIT_SECONDS, _LARGEST_UNIT = 30, 64
 # In passes over a text: a knockout, which skips the layers below it; gradients; sampling it.
-_KNOCKOUT, _GRADIENTS, _SAMPLING = 0.6, 5, 3
+KNOCKOUT, GRADIENTS, _SAMPLING = 0.6, 5, 3
 # Three epochs forward and back.
 _LORA = 7
 
@@ -64,12 +64,12 @@ def make_plan(
         for mean in (means[name] for name in fitted):
             passages = 1.5 * sites / max(1, min(mean["errors"], SITES_FROM_ONE_PASSAGE))
             shared, own = mean["shared_tokens"], mean["own_tokens"]
-            total += heads * _KNOCKOUT * (shared + passages * own)
-            total += 0 if exact else _GRADIENTS * passages * (shared + own)
+            total += heads * KNOCKOUT * (shared + passages * own)
+            total += 0 if exact else GRADIENTS * passages * (shared + own)
         return total
 
     collecting = 1 + _SAMPLING * (settings.source in ("sampled", "both"))
-    labelling = 1 + _KNOCKOUT * settings.heads
+    labelling = 1 + KNOCKOUT * settings.heads
     each = {
         name: (collecting + labelling + lora_cost) * mean["own_tokens"]
         for name, mean in means.items()

@@ -15,15 +15,15 @@ from lm_eval_tcr.analysis.cover import cover
 from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import budget, hop_search
 from lm_eval_tcr.pipelines.card import card
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.site_stages import SiteStages
-from lm_eval_tcr.pipelines.work_folder import WorkFolder, write_whole
+from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runtime.fingerprint import sample_weights, weights_digest
+from lm_eval_tcr.reporting.text_files import write_whole
+from lm_eval_tcr.runtime.fingerprint import sample_weights
 from lm_eval_tcr.training import bundles
 from lm_eval_tcr.training.optimising import Learner
 from lm_eval_tcr.training.probe import Probe
@@ -31,15 +31,6 @@ from lm_eval_tcr.training.probe import Probe
 
 class NothingToFitError(Exception):
     """A finding, not a fault: the model makes no errors, or none that a head repairs."""
-
-
-def check_out(out: Path) -> None:
-    """A bundle's files must replace nobody else's."""
-    if out.exists() and not out.is_dir():
-        raise TcrError(f"{out} is a file. Give --out a new or empty folder.")
-    others = [path for path in out.glob("[!.]*") if path.name != "work"]
-    if others and not (out / "work" / "fit.json").exists():
-        raise TcrError(f"{out} holds other files than a fit's. Give --out a new or empty folder.")
 
 
 class Fit:
@@ -50,7 +41,7 @@ class Fit:
     ) -> None:
         self._settings = own = FitSettings.of(settings)
         self._out = Path(out).expanduser()
-        check_out(self._out)
+        check_out(self._out, "fit")
         self._style = PromptStyle(own.chat, own.system, own.demonstrations, own.chat_template_args)
         self._subject = Subject(model, tokenizer, self._style, own.gen_kwargs, own.seed)
         for name, hops in own.hops.items():
@@ -62,12 +53,8 @@ class Fit:
         run = hashlib.sha256()
         for problem, text in own.run_responses():
             run.update(digest(problem.question, text).encode())
-        self._identity = own.of_the_data() | {
-            "weights": weights_digest(model),
-            "tokenizer": digest(sorted(tokenizer.get_vocab().items()), tokenizer.chat_template),
-            "sampling": asdict(self._subject.policy.sampling),
-            "run": None if own.run is None else run.hexdigest(),
-        }
+        self._identity = own.of_the_data() | self._subject.identity()
+        self._identity["run"] = None if own.run is None else run.hexdigest()
         self._work = WorkFolder(self._out / "work")
         self._work.claim("fit", self._identity)
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +15,9 @@ from lm_eval_tcr.analysis.roles import head_roles
 from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.randomness import keyed_integer
-from lm_eval_tcr.pipelines.budget import SITES_FROM_ONE_PASSAGE, Plan
+from lm_eval_tcr.pipelines.budget import Plan
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.scan_stage import ScanStage, scan_sample
 from lm_eval_tcr.pipelines.work_folder import Unit, WorkFolder
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.problems.family import split_of
@@ -102,27 +103,15 @@ class SiteStages:
 
     def locate(self, name: str, key_types: list[int], units: list[str]) -> dict[str, Any]:
         """The heads' roles in each key type of one family."""
-        passages = self._scan_sample(name, key_types, units)
+        own = [unit for unit in units if unit.startswith(("run-", f"{name}_"))]
+        learnable = (passage for passage in self._learnable(own) if passage.family == name)
+        passages = scan_sample(learnable, key_types, self.plan.scan_sites)
         if not passages:
             return {}
-        heads = self.subject.heads
+        stage, heads = ScanStage(self.subject, self.work, name, passages), self.subject.heads
         if self.settings.scan == "screened":
-            heads = scans.screen(
-                self._gains(name, passages), self.plan.screened_share, self.plan.first_layers
-            )
-        scan = cache(lambda: scans.Scan(self.subject, passages))
-        files = {
-            f"scans/{name}/{h.layer}-{h.head}" if h else f"scans/{name}/intact": h
-            for h in (None, *heads)
-        }
-        work = [
-            (file, partial(lambda h: asdict(scan().outcome(h)), h)) for file, h in files.items()
-        ]
-        self.work.share(f"Scanning {name}", work, len(work))
-        outcomes = {
-            str(head): scans.Outcome(**self.work.read(file)) for file, head in files.items()
-        }
-        intact, sites = outcomes.pop("None"), scans.sites_of(passages)
+            heads = scans.screen(stage.gains(), self.plan.screened_share, self.plan.first_layers)
+        (intact, outcomes), sites = stage.outcomes(heads), scans.sites_of(passages)
         return {
             f"{name}/{kind}": head_roles(kind, sites, intact, outcomes, len(self.subject.heads))
             for kind in sorted({site.type or 0 for site in sites if site.wrong})
@@ -172,42 +161,6 @@ class SiteStages:
             wanted = self.settings.source != "sampled" or passage.source == "sampled"
             if part in ("train", "held_out") and wanted:
                 yield passage
-
-    def _scan_sample(self, name: str, key_types: list[int], units: list[str]) -> list[Passage]:
-        """S_err and S_corr. Sites that share a passage cost no more than one."""
-        owed, sample = Counter(dict.fromkeys(key_types, self.plan.scan_sites)), []
-        own = [unit for unit in units if unit.startswith(("run-", f"{name}_"))]
-        for passage in (p for p in self._learnable(own) if p.family == name):
-            sites = [
-                s for s in passage.sites if s.type in key_types and (s.needs_repair or not s.wrong)
-            ]
-            counted = [
-                site
-                for kind in +owed
-                for site in [s for s in sites if s.wrong and s.type == kind][
-                    :SITES_FROM_ONE_PASSAGE
-                ]
-            ]
-            if counted:
-                end = max(site.index for site in counted)
-                sample.append(passage.with_sites([site for site in sites if site.index <= end]))
-                owed.subtract(site.type or 0 for site in counted)
-            if not +owed:
-                break
-        return sample
-
-    def _gains(self, name: str, passages: list[Passage]) -> dict[int, torch.Tensor]:
-        def estimate(passage: Passage) -> dict[int, Any]:
-            return {
-                k: gain.tolist() for k, gain in scans.estimated_gains(self.subject, passage).items()
-            }
-
-        work = [(f"gradients/{name}-{n}", partial(estimate, p)) for n, p in enumerate(passages)]
-        sums: dict[int, Any] = defaultdict(int)
-        for file in self.work.share(f"Screening {name}", work, len(work)):
-            for kind, gain in self.work.read(file).items():
-                sums[int(kind)] += torch.tensor(gain)
-        return dict(sums)
 
     def _to_label(self, passage: Passage, key_types: list[int]) -> Passage | None:
         """Errors; and in the gold solutions that calibrate `tau`, all that could trigger."""

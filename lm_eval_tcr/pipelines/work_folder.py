@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from tqdm import tqdm
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.reporting.text_files import write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +25,17 @@ _POLL_SECONDS, _PATIENCE_SECONDS = 0.2, 120
 Unit = tuple[str, Callable[[], Any]]
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError as error:
-        raise TcrError(f"{path} can't be written: {error.strerror}.") from None
+def check_out(out: Path, command: str) -> None:
+    """What `tcr <command>` writes must replace nobody else's files, and join no other's work."""
+    if out.exists() and not out.is_dir():
+        raise TcrError(f"{out} is a file. Give --out a new or empty folder.")
+    others = [
+        path for path in (*out.glob("[!.]*"), *out.glob("work/*.json")) if path.name != "work"
+    ]
+    if others and not (out / "work" / f"{command}.json").exists():
+        raise TcrError(
+            f"{out} holds other files than tcr {command}'s. Give --out a new or empty folder."
+        )
 
 
 class WorkFolder:
@@ -48,20 +51,26 @@ class WorkFolder:
     def claim(self, name: str, settings: dict[str, Any]) -> None:
         """Starts the folder with these settings, or refuses it if it holds others' results."""
         resuming, own = self.has(name), json.loads(json.dumps(settings))
-        stored = self.once(name, lambda: {"format": FORMAT, "settings": own})
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise TcrError(
-                f"{self.path} is not a work folder of format {FORMAT}, which this release reads. "
-                "Upgrade, or give another --out."
-            )
+        self.once(name, lambda: {"format": FORMAT, "settings": own})
+        stored = self.settings(name)
         for key, value in own.items():
-            if (theirs := stored["settings"].get(key)) != value:
+            if (theirs := stored.get(key)) != value:
                 raise TcrError(
                     f"{self.path} holds work done with other settings ({key}: {theirs!r:.80}, "
                     f"not {value!r:.80}).\nRepeat the first command, or give another --out."
                 )
         if resuming and self.leads:
             logger.warning("Resuming the work in %s.", self.path)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """Those that the folder was claimed with."""
+        stored = self.read(name)
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise TcrError(
+                f"{self.path} is not a work folder of format {FORMAT}, which this release reads. "
+                "Upgrade, or give another folder."
+            )
+        return stored["settings"]
 
     def has(self, name: str) -> bool:
         return self._file(name).exists()

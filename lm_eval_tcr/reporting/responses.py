@@ -13,13 +13,12 @@ from lm_eval_tcr.problems import Family, get_family, parse_task
 from lm_eval_tcr.problems.discovery import locations
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.reporting.records import BadRow, Place, Record, read_records
+from lm_eval_tcr.reporting.run_files import LOG_NAME
 
 logger = logging.getLogger(__name__)
 
 COLUMNS = ("task", "question", "response")
 MAX_CHARACTERS = 1_000_000
-
-_LOG_NAME = re.compile(r"samples_(.+)_(\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl")
 
 
 class ForeignLogError(TcrError):
@@ -73,7 +72,7 @@ def _newest_logs(folder: Path) -> list[Path]:
         raise TcrError(f"{folder} holds several runs; name one of {', '.join(runs)}")
     newest: dict[str, Path] = {}
     for log in sorted(found):
-        parts = _LOG_NAME.fullmatch(log.name)
+        parts = LOG_NAME.fullmatch(log.name)
         task = parts[1] if parts else log.name
         if task in newest:
             logger.warning("Skipped: %s, since %s has a newer log", newest[task], task)
@@ -200,7 +199,7 @@ class _Reader:
                 return None
             except TcrError as error:
                 advice = str(error)
-        parts = _LOG_NAME.fullmatch(self.path.name)
+        parts = LOG_NAME.fullmatch(self.path.name)
         return ForeignLogError(
             f"{self.path} is a log of {parts[1] if parts else 'another task'}: {advice}"
         )

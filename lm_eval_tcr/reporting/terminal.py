@@ -6,8 +6,6 @@ import sys
 
 from rich.console import Console
 
-__all__ = ["console", "printable"]
-
 # Control codes, line and paragraph separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"

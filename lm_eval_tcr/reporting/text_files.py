@@ -1,9 +1,11 @@
-"""Turns a file into text, in whichever encoding it was saved."""
+"""Reads a file as text, in whichever encoding it was saved; and writes one whole."""
 
 import codecs
 import logging
 import re
 import sys
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
@@ -39,6 +41,18 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         text = _decode_damaged(path, data, encoding, error.start)
     return text.lstrip("\ufeff").rstrip("\x1a\x00")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise TcrError(f"{path} can't be written: {error.strerror}.") from None
 
 
 def _read_bytes(path: Path) -> bytes:

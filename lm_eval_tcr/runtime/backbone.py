@@ -32,14 +32,14 @@ class Backbone:
         try:
             decoder = inner.get_decoder()
             self.config = decoder.config
-            self._layers = list(decoder.layers[: self.config.num_hidden_layers])
-            self._projections = [layer.self_attn.o_proj for layer in self._layers]
-            self._embed, self._norm = decoder.embed_tokens, decoder.norm
+            self.layers = list(decoder.layers[: self.config.num_hidden_layers])
+            self._projections = [layer.self_attn.o_proj for layer in self.layers]
+            self._embed, self.norm = decoder.embed_tokens, decoder.norm
             self._rotary, self._unembed = decoder.rotary_emb, inner.get_output_embeddings()
-            self.head_dim: int = self._layers[0].self_attn.head_dim
+            self.head_dim: int = self.layers[0].self_attn.head_dim
         except AttributeError as error:
             raise unsupported(inner, f"it has no `{error.name}` in the usual place") from None
-        self.layer_count = len(self._layers)
+        self.layer_count = len(self.layers)
         self.head_count: int = self.config.num_attention_heads
         self.device: torch.device = model.device
         self.padded_attention = self.device.type != "cpu"
@@ -73,7 +73,7 @@ class Backbone:
 
     def free_bytes(self) -> int:
         """Room for caches, which are spread over devices as the layers are."""
-        homes = (next(layer.parameters()).device for layer in self._layers)
+        homes = (next(layer.parameters()).device for layer in self.layers)
         counts = Counter(self.device if home.type == "meta" else home for home in homes)
         return min(free_bytes(home) * self.layer_count // count for home, count in counts.items())
 
@@ -119,14 +119,14 @@ class Backbone:
                 if index in taps:
                     tapped[index] = hidden[0, picks.to(hidden.device)]
                 with self._gated(index, packing):
-                    parts[0] = self._layers[index](
+                    parts[0] = self.layers[index](
                         hidden,
                         attention_mask=None,
                         position_ids=position_ids,
                         position_embeddings=angles[self._rotary_arguments[index]],
                         tcr_packing=packing,
                     )
-        final = self._norm(parts[0][0, picks.to(parts[0].device)])
+        final = self.norm(parts[0][0, picks.to(parts[0].device)])
         return torch.stack([*(tapped[index].to(final) for index in taps), final], dim=1)
 
     def unembed(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -143,7 +143,7 @@ class Backbone:
         """What the gate of `head` would act on: [tokens, head_dim]."""
         check_heads([head], self.layer_count, self.head_count)
         seen: list[torch.Tensor] = []
-        with self._hooked(head.layer, lambda _, inputs: seen.append(inputs[0])):
+        with self.hooked(head.layer, lambda _, inputs: seen.append(inputs[0])):
             self.model(input_ids=self._tensor([tokens]), use_cache=False)
         return seen[0][0].unflatten(-1, (-1, self.head_dim))[:, head.head].clone()
 
@@ -158,7 +158,7 @@ class Backbone:
 
         with ExitStack() as stack:
             for layer in range(self.layer_count):
-                stack.enter_context(self._hooked(layer, partial(scaled, layer)))
+                stack.enter_context(self.hooked(layer, partial(scaled, layer)))
             inputs, kept = self._tensor([tokens]), torch.tensor(positions)
             output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
         return output.logits[0].float()
@@ -182,7 +182,8 @@ class Backbone:
             self.config._attn_implementation = usual
 
     @contextmanager
-    def _hooked(self, layer: int, hook: Callable[..., Any] | None) -> Iterator[None]:
+    def hooked(self, layer: int, hook: Callable[..., Any] | None) -> Iterator[None]:
+        """`hook` sees, and may replace, the heads' outputs before they are mixed."""
         handle = self._projections[layer].register_forward_pre_hook(hook) if hook else None
         try:
             yield
@@ -198,7 +199,7 @@ class Backbone:
             for number, head in enumerate(span.gate.heads)
             if head.layer == layer
         ]
-        return self._hooked(layer, partial(self._apply_gates, edits) if edits else None)
+        return self.hooked(layer, partial(self._apply_gates, edits) if edits else None)
 
     def _apply_gates(
         self, edits: list[tuple[slice, Gate, int]], _: Any, inputs: tuple[torch.Tensor, ...]

@@ -20,7 +20,6 @@ from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
-from lm_eval_tcr.problems.prompts import plain_prompt
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training.measures import hit_rates
 from tests import oracles, tiny
@@ -28,24 +27,6 @@ from tests import oracles, tiny
 SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
 PROBLEMS = get_family("parity_nl").problems(2, 3, "validation", seed=5)
 OPTIONS = [f"--{name}={value}" for name, value in SETTINGS.items()]
-
-
-@pytest.fixture(scope="module")
-def model(tokenizer):
-    """It writes only a coin's two sides, and is so torn over the first that knockouts sway it."""
-    model = tiny.tiny_model("llama", 2, tie_word_embeddings=False)
-    sides = [tokenizer.encode(side, add_special_tokens=False)[0] for side in (" heads", " tails")]
-    texts = [
-        plain_prompt([], problem.question) + problem.solution.partition("starts")[0] + "starts"
-        for problem in get_family("parity_nl").problems(2, 10, "train")
-    ]
-    with torch.no_grad():
-        states = [model.model(torch.tensor([tokenizer.encode(t)]))[0][0, -1] for t in texts]
-        usual, weight = torch.stack(states).mean(0), model.lm_head.weight
-        direction = weight[0] - (weight[0] @ usual) / (usual @ usual) * usual
-        weight.zero_()
-        weight[sides] = torch.stack([direction, -direction])
-    return model
 
 
 @pytest.fixture(scope="module")
@@ -288,7 +269,10 @@ def test_the_search_stops_where_the_model_starts_to_fail(model, tokenizer):
 
     subject = hop_search.Subject(model, tokenizer)
     assert hops_found(lambda hops: min(8, max(0, 12 - hops))) == [6, 8]
-    assert hops_found(lambda hops: 0) == [2]
+    assert hops_found(lambda hops: 0) == [5]
+    assert hops_found(lambda hops: 3 * (hops <= 3)) == [3]
+    # A model that copies the demonstrations' length fails on shorter problems.
+    assert hops_found(lambda hops: 4 * (hops >= 4)) == [5]
 
 
 def test_a_plan_fills_its_budget():

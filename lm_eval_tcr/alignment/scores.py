@@ -1,0 +1,25 @@
+"""A response's metrics, by the names that lm-eval reports them under."""
+
+import math
+
+from lm_eval_tcr.alignment.aligner import Alignment
+from lm_eval_tcr.problems import Family
+
+STATUS_METRICS = {
+    "correct": "chain_correct",
+    "off_template": "off_template",
+    "incomplete": "incomplete",
+}
+
+
+def scores_of(family: Family, alignment: Alignment) -> dict[str, float]:
+    right, error = float(alignment.answer_correct), alignment.error
+    return {
+        "exact_match": right,
+        "exact_match_valid": right if alignment.has_steps else math.nan,
+        **{name: float(status == alignment.status) for status, name in STATUS_METRICS.items()},
+        **{
+            kind.metric: float(error is not None and error.type == kind.number)
+            for kind in family.error_types
+        },
+    }

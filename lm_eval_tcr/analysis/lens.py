@@ -1,0 +1,78 @@
+"""The logit lens, and the measures of answer-writing heads (the paper's 4.1 and F.3)."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lm_eval_tcr.analysis.sites import Site
+from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.runtime.residuals import Residuals
+
+RANDOM_TOKENS = 10
+TOP_TOKENS = 10
+# Eq. 4 has no lower bound, and without the final norm a ratio of probabilities can overflow.
+_LARGEST_LOG_RATIO = 50.0
+
+
+@dataclass(frozen=True)
+class Lens:
+    subject: Subject
+    final_norm: bool = True
+
+    @torch.no_grad()
+    def logits(self, vectors: torch.Tensor) -> torch.Tensor:
+        backbone = self.subject.backbone
+        vectors = vectors.to(backbone.device, backbone.model.dtype)
+        if self.final_norm:
+            return backbone.logits(backbone.norm(vectors)).cpu()
+        return backbone.unembed(vectors).float().cpu()
+
+    def head_measures(self, parts: Residuals, site: Site, rng: random.Random) -> dict[str, Any]:
+        """Each is [layers, heads], for the written token. `random_tokens` is Eq. 4's control."""
+        others = rng.sample(range(len(self.subject.vocabulary.tokenizer)), RANDOM_TOKENS)
+        tokens, bare = [site.written, *others], Lens(self.subject, final_norm=False)
+        layers = []
+        for middle, heads in zip(parts.middles, parts.heads, strict=True):
+            vectors = torch.cat([middle[None], middle - heads, heads])
+            logs = self.logits(vectors).log_softmax(1)[:, tokens].double()
+            whole, without, alone = logs.split([1, len(heads), len(heads)])
+            share = -(without - whole).clamp(max=_LARGEST_LOG_RATIO).expm1()
+            layers.append(
+                {
+                    "eq4": share[:, 0],
+                    "unnormalised": (whole.exp() - without.exp())[:, 0],
+                    "lens_probability": alone[:, 0].exp(),
+                    "lens_logit": bare.logits(heads)[:, site.written],
+                    "random_tokens": share[:, 1:].mean(1),
+                }
+            )
+        return {name: [layer[name].tolist() for layer in layers] for name in layers[0]}
+
+    def by_layer(self, parts: Residuals, site: Site) -> dict[str, list[float]]:
+        return self._standing(self.logits(parts.states), site)
+
+    def decode(self, vector: torch.Tensor, site: Site) -> dict[str, Any]:
+        """A vector's top tokens, and where the right and the predicted one stand."""
+        logits = self.logits(vector[None])
+        top = logits[0, : len(self.subject.vocabulary.tokenizer)].topk(TOP_TOKENS)
+        tokens = [
+            {
+                "text": self.subject.vocabulary.text(token),
+                "logit": logit,
+                "right": token in site.right,
+                "predicted": token == site.written,
+            }
+            for logit, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+        ]
+        return {"top": tokens} | {k: v[0] for k, v in self._standing(logits, site).items()}
+
+    def _standing(self, logits: torch.Tensor, site: Site) -> dict[str, list[float]]:
+        """Right tokens pool their probability, and take the best one's rank. Ranks start at 1."""
+        probabilities, standing = logits.softmax(1), {}
+        for name, tokens in (("right", site.right), ("predicted", [site.written])):
+            best = logits[:, tokens].amax(1, keepdim=True)
+            standing[f"{name}_rank"] = ((logits > best).sum(1) + 1).tolist()
+            standing[f"{name}_probability"] = probabilities[:, tokens].sum(1).tolist()
+        return standing

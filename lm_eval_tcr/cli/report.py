@@ -1,0 +1,49 @@
+"""`tcr report`: runs and head maps on one page."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lm_eval_tcr.cli.compare import AnyPrompt, Filter
+from lm_eval_tcr.errors import TcrError
+
+_RUNS = (
+    "--output_path folders written with --log_samples; the others are compared with the first. "
+    "A folder of tcr inspect or tcr fit adds its head maps."
+)
+
+
+def command(
+    runs: Annotated[list[Path], typer.Argument(help=_RUNS, readable=False)],
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+    export: Annotated[
+        Path | None, typer.Option(help="A folder for figures (PNG, PDF) and tables (md, csv, tex).")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="To compare by; the answer and the chain if left out.")
+    ] = None,
+    filter_name: Filter = None,
+    any_prompt: AnyPrompt = False,
+) -> None:
+    """Write one page with accuracy, error types, comparisons, head maps and every transcript."""
+    from lm_eval_tcr.reporting import exports
+    from lm_eval_tcr.reporting.page import write_page
+    from lm_eval_tcr.reporting.report import build_report
+    from lm_eval_tcr.reporting.sections import Notice
+    from lm_eval_tcr.reporting.terminal import printable
+
+    out = out.expanduser()
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise TcrError(f"--out {out} must name an HTML file, as in --out report.html.")
+    if export and export.expanduser().is_file():
+        raise TcrError(f"--export {export} is a file. Name a folder.")
+    sections, transcripts = build_report(runs, metric, filter_name, any_prompt)
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, Notice):
+            print(printable(block.text), file=sys.stderr)
+    write_page(out, sections, transcripts)
+    if export:
+        exports.export(sections, export.expanduser())
+    print(f"Open {out.resolve().as_uri()}")

@@ -1,0 +1,161 @@
+"""Two runs, paired by problem."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.reporting import intervals
+from lm_eval_tcr.reporting.attempts import ERROR_PREFIX, Attempt
+from lm_eval_tcr.reporting.runs import Measure, Run, TaskLog, mean_of, score
+
+# With no change to go by, the number of problems needed is given for this one.
+SMALL_CHANGE = 0.05
+WORTH_A_WARNING = 0.01
+_FORMAT_SHARES = ("off_template", "incomplete")
+_LOST_RESPONSES: dict[str, Measure] = {
+    "leave the template": score("off_template"),
+    "stop before the conclusion": score("incomplete"),
+    "run out of tokens": lambda own: own.trace and own.trace.get("stop_reason") == "length",  # type: ignore[dict-item,return-value]
+    "have no answer that the filter finds": lambda own: own.unanswered,
+}
+Pair = tuple[list[Attempt], list[Attempt]]
+
+
+@dataclass
+class Comparison:
+    """Each of `tasks` is what `tcr compare --json` prints. A change is second less first."""
+
+    first: Run
+    second: Run
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+
+def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = False) -> Comparison:
+    """`metric` is each task's usual one if None."""
+    result, refusals, changes = Comparison(first, second), [], {}
+    for run, other in ((first, second), (second, first)):
+        if alone := [task for task in run.tasks if task not in other.tasks]:
+            result.notices.append(f"Only {run.name} has {', '.join(alone)}.")
+    for task in (task for task in first.tasks if task in second.tasks):
+        logs, notices = (first.tasks[task], second.tasks[task]), []
+        try:
+            pairs = _pairs(*logs, any_prompt, notices)
+            row, changes[task] = _compare_task(
+                *logs, pairs, metric or logs[0].usual_metric, notices
+            )
+        except TcrError as error:
+            refusals.append(f"{task} can't be compared: {error}")
+            continue
+        result.tasks[task] = row | {"notices": notices}
+        result.notices += [f"{task}: {notice}" for notice in notices]
+    if not result.tasks:
+        raise TcrError(
+            refusals[0] if refusals else f"The runs share no task. {' '.join(result.notices)}"
+        )
+    result.notices += refusals
+    adjusted = intervals.holm([row["p_value"] for row in result.tasks.values()])
+    for (task, row), p_value in zip(result.tasks.items(), adjusted, strict=True):
+        row |= {"p_adjusted": p_value, "significant": p_value < intervals.ALPHA}
+        row["needed"] = None if row["significant"] else _needed(row, changes[task], len(adjusted))
+    return result
+
+
+def _pairs(first: TaskLog, second: TaskLog, any_prompt: bool, notices: list[str]) -> list[Pair]:
+    versions = [log.settings.get("task version") for log in (first, second)]
+    if None not in versions and versions[0] != versions[1]:
+        raise TcrError(f"its versions differ ({versions[0]} and {versions[1]}). Repeat one run.")
+    if first.filter != second.filter:
+        raise TcrError(f"its filters differ ({first.filter} and {second.filter}). Give --filter.")
+    ours, theirs = first.by_problem(), second.by_problem()
+    common = [(ours[problem], theirs[problem]) for problem in ours if problem in theirs]
+    if not common:
+        raise TcrError("the runs share no problem. Use the same data_seed, split and data.")
+    if len(common) < max(len(ours), len(theirs)):
+        notices.append(
+            f"the runs have {len(ours)} and {len(theirs)} problems. "
+            f"Only the {len(common)} that they share are compared."
+        )
+    alike = [p for p in common if {a.prompt_hash for a in p[0]} & {a.prompt_hash for a in p[1]}]
+    if not alike and not any_prompt:
+        raise TcrError(
+            "its prompts differ (demonstrations, chat template or system prompt). "
+            "If that is what you study, add --any-prompt."
+        )
+    if other := len(common) - len(alike):
+        fate = "They count all the same." if any_prompt else "They are left out."
+        notices.append(f"the prompts of {other} problems differ. {fate}")
+    return common if any_prompt else alike
+
+
+def _means(pairs: Iterable[Pair], measure: Measure) -> list[tuple[float, float]]:
+    means = ((mean_of(ours, measure), mean_of(theirs, measure)) for ours, theirs in pairs)
+    return [(a, b) for a, b in means if a is not None and b is not None]
+
+
+def _changes(means: list[tuple[float, float]]) -> list[float]:
+    """Means of the same scores in another order are equal, whatever the rounding."""
+    return [0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in means]
+
+
+def _change(means: list[tuple[float, float]], may_be_share: bool = True) -> dict[str, Any]:
+    changes = _changes(means)
+    share = may_be_share and all(0 <= value <= 1 for pair in means for value in pair)
+    interval = intervals.paired_interval(changes) if share else intervals.student(changes)
+    a, b = map(fmean, zip(*means, strict=True))
+    return {"a": a, "b": b, "delta": fmean(changes), "ci": interval and [*interval], "share": share}
+
+
+def _compare_task(
+    first: TaskLog, second: TaskLog, pairs: list[Pair], metric: str, notices: list[str]
+) -> tuple[dict[str, Any], list[float]]:
+    metrics = [name for name in first.metrics if name in second.metrics]
+    if metric not in metrics:
+        choice = f"Choose from: {', '.join(metrics)}." if metrics else "Nor is any other."
+        raise TcrError(f"{metric} is not logged as a number for each problem. {choice}")
+    means = _means(pairs, score(metric))
+    if not means:
+        raise TcrError(f"no problem has a value of {metric} in both runs.")
+    if lacking := len(pairs) - len(means):
+        notices.append(f"{lacking} problems lack a value of {metric} in a run, and are left out.")
+    for what, measure in _LOST_RESPONSES.items():
+        if (shares := _means(pairs, measure)) and abs((own := _change(shares))["delta"]) >= (
+            WORTH_A_WARNING - 1e-9
+        ):
+            notices.append(
+                f"warning: {own['a']:.1%} and {own['b']:.1%} of the responses {what}. Such "
+                "responses hide their errors, so part of any change may be one of format."
+            )
+    changes, sign = _changes(means), first.sign(metric)
+    p_value, test = intervals.paired_test(changes)
+    lengths = _means(pairs, lambda own: None if own.text is None else len(own.text))
+    kinds = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in _FORMAT_SHARES]
+    row = {"metric": metric, "filter": first.filter, "n": len(means)} | _change(means)
+    return row | {
+        "responses": [sum(len(pair[side]) for pair in pairs) for side in (0, 1)],
+        "fixed": sum(sign * change > 0 for change in changes),
+        "broken": sum(sign * change < 0 for change in changes),
+        "higher_is_better": sign > 0,
+        "p_value": p_value,
+        "test": test,
+        "errors": {name: _change(own) for name in kinds if (own := _means(pairs, score(name)))},
+        "length": _change(lengths, may_be_share=False) if lengths else None,
+    }, changes
+
+
+def _needed(row: dict[str, Any], changes: list[float], tests: int) -> dict[str, Any] | None:
+    """How many problems would show the change that was seen, were it the true one."""
+    change = abs(row["delta"]) if abs(row["delta"]) > 1e-12 else SMALL_CHANGE * row["share"]
+    if not change:
+        return None
+    mean_square = fmean(own**2 for own in changes)
+    if change != abs(row["delta"]):
+        mean_square = max(mean_square, change)
+    problems = intervals.problems_needed(change, mean_square, tests)
+    if row["share"]:
+        # The exact test is stricter than its normal approximation, by about one problem's change.
+        problems += math.ceil(2 / change)
+    return {"problems": max(problems, row["n"] + 1), "for_change": change}

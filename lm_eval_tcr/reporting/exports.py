@@ -1,0 +1,91 @@
+"""Tables as Markdown, CSV and LaTeX, and charts as PNG and PDF."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from lm_eval_tcr.reporting.figures import rendered
+from lm_eval_tcr.reporting.sections import Cell, Chart, Estimate, Section, Table, cell_text
+from lm_eval_tcr.reporting.text_files import write_whole
+
+_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After \\, LaTeX would read these as that command's options.
+    "[": "{[}",
+    "*": "{*}",
+}
+# An underscore between two letters or digits is no markup.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def export(sections: Iterable[Section], folder: Path) -> None:
+    used: Counter[str] = Counter()
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, Table):
+            writers = {"md": as_markdown, "csv": as_csv, "tex": as_latex}
+            files = {suffix: write(block).encode() for suffix, write in writers.items()}
+        elif isinstance(block, Chart):
+            files = rendered(block, "png", "pdf")
+        else:
+            continue
+        stem = re.sub(r"[^a-z0-9_]+", "-", block.name.lower()).strip("-")[:100]
+        used[stem + min(files)] += 1
+        stem += f"-{count}" if (count := used[stem + min(files)]) > 1 else ""
+        for suffix, data in files.items():
+            write_whole(folder / f"{stem}.{suffix}", data)
+
+
+def as_markdown(table: Table) -> str:
+    def escaped(cell: Cell) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", cell_text(cell))
+
+    rule = ["---:" if numeric else "---" for numeric in table.numeric]
+    rows = [map(escaped, table.header), rule, *(map(escaped, row) for row in table.rows)]
+    return escaped(table.caption) + "\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def as_latex(table: Table) -> str:
+    def escaped(cell: Cell) -> str:
+        return "".join(_LATEX.get(char, char) for char in cell_text(cell))
+
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows))
+    columns = "".join("r" if numeric else "l" for numeric in table.numeric)
+    lines = [f"% {cell_text(table.caption)}", rf"\begin{{tabular}}{{{columns}}}", r"\hline", header]
+    return "\n".join([*lines, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+
+
+def as_csv(table: Table) -> str:
+    """Numbers are not rounded, and an interval's ends get columns of their own."""
+    widths = [
+        3 if any(isinstance(cell, Estimate) and cell.interval for cell in column) else 1
+        for column in zip(table.header, *table.rows, strict=True)
+    ]
+    header: list[Cell] = [
+        name + end
+        for name, width in zip(table.header, widths, strict=True)
+        for end in ("", " low", " high")[:width]
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([value for name in header for value in _csv_values(name, 1)])
+    for row in table.rows:
+        writer.writerow([v for own in zip(row, widths, strict=True) for v in _csv_values(*own)])
+    return text.getvalue()
+
+
+def _csv_values(cell: Cell, width: int) -> list[object]:
+    values: list[object] = [cell]
+    if isinstance(cell, Estimate):
+        values = [f"{number:.10g}" for number in cell.numbers]
+    elif isinstance(cell, str):
+        # A spreadsheet would run a cell that starts like a formula.
+        values = [re.sub(r"^(?=[=+\-@])", "'", cell_text(cell))]
+    return values + [None] * (width - len(values))

@@ -1,0 +1,69 @@
+"""The style that every figure shares. It needs no display, and leaves pyplot alone."""
+
+import io
+import math
+import textwrap
+import warnings
+from typing import Any
+
+from lm_eval_tcr.reporting.sections import Chart, cell_text
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Shapes differ too.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "osD^vPX*"
+GREY, LIGHT_GREY = "#777777", "#d4d4d4"
+_STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "savefig.dpi": 160,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "tcr",
+}
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def series(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def label(text: str, width: int = 48) -> str:
+    return textwrap.fill(cell_text(text), width, max_lines=3)
+
+
+def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9)) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    columns = min(count, columns)
+    rows = math.ceil(count / columns)
+    figure = Figure((max(5.5, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def legend(figure: Any) -> None:
+    """One for all panels, below them."""
+    entries = {
+        text: handle
+        for axes in figure.axes
+        for handle, text in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        room = int(11 * figure.get_figwidth() / (5 + max(map(len, entries))))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=max(1, room))
+
+
+def rendered(chart: Chart, *formats: str) -> dict[str, bytes]:
+    import matplotlib.style
+
+    files = {}
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = chart.draw()
+        for suffix in formats:
+            file = io.BytesIO()
+            figure.savefig(file, format=suffix, metadata=_UNDATED.get(suffix))
+            files[suffix] = file.getvalue()
+    return files

@@ -1,0 +1,89 @@
+"""Intervals and tests in which each problem is one draw, however often it was answered."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from statistics import fmean, stdev
+
+import numpy as np
+from scipy import stats
+
+ALPHA = 0.05
+POWER = 0.8
+_Z = float(stats.norm.isf(ALPHA / 2))
+_LARGEST_DENOMINATOR = 1000
+_MOST_ADDITIONS = 2 * 10**8
+Interval = tuple[float, float]
+
+
+def wilson(share: float, problems: int) -> Interval:
+    """For a mean of scores from 0 to 1, whose variance is at most that of a coin's."""
+    weight = _Z**2 / problems
+    margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = ((share + weight / 2 + side * margin) / (1 + weight) for side in (-1, 1))
+    return max(0.0, min(low, share)), min(1.0, max(high, share))
+
+
+def student(values: Sequence[float]) -> Interval | None:
+    if len(values) < 2:
+        return None
+    margin = float(stats.t.isf(ALPHA / 2, len(values) - 1)) * stdev(values) / len(values) ** 0.5
+    return fmean(values) - margin, fmean(values) + margin
+
+
+def paired_interval(changes: Sequence[float]) -> Interval:
+    """Bonett and Price's, for changes from -1 to 1: one more problem is fixed, and one broken.
+
+    Without those two, runs that agree on every problem would get an interval of no width.
+    """
+    padded = np.array([*changes, 1, -1], dtype=float)
+    margin = _Z * padded.std() / len(padded) ** 0.5
+    return max(-1.0, float(padded.mean() - margin)), min(1.0, float(padded.mean() + margin))
+
+
+def paired_test(changes: Sequence[float]) -> tuple[float, str]:
+    """The two-sided p-value, and the test's name. Flipping signs generalises McNemar's test."""
+    moved = [change for change in changes if change]
+    if len({round(abs(change), 9) for change in moved}) <= 1:
+        fewer = min(sum(change > 0 for change in moved), sum(change < 0 for change in moved))
+        p_value = min(1.0, 2 * float(stats.binom.cdf(fewer, len(moved), 0.5)))
+        return p_value, "McNemar" if all(abs(change) == 1 for change in moved) else "sign-flip"
+    if steps := _whole_steps(moved):
+        return _sign_flip(steps), "sign-flip"
+    return float(stats.ttest_1samp(changes, 0).pvalue), "paired t"
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    adjusted, floor = [1.0] * len(p_values), 0.0
+    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        floor = adjusted[index] = min(1.0, max(floor, (len(p_values) - rank) * p_values[index]))
+    return adjusted
+
+
+def problems_needed(change: float, mean_square: float, tests: int) -> int:
+    """To find a true mean change of this size four times in five, among that many tests."""
+    null, spread = math.sqrt(mean_square), math.sqrt(max(mean_square - change**2, 0))
+    plain = (stats.norm.isf(ALPHA / tests / 2) * null + stats.norm.ppf(POWER) * spread) / change
+    return math.ceil(plain**2)
+
+
+def _whole_steps(changes: Sequence[float]) -> list[int] | None:
+    """The changes in a common unit, if there is one that makes the exact test affordable."""
+    ratios = {c: Fraction(c).limit_denominator(_LARGEST_DENOMINATOR) for c in set(changes)}
+    if any(abs(ratio - change) > 1e-9 for change, ratio in ratios.items()):
+        return None
+    unit = math.lcm(*(ratio.denominator for ratio in ratios.values()))
+    steps = [int(ratios[change] * unit) for change in changes]
+    return steps if len(steps) * sum(map(abs, steps)) <= _MOST_ADDITIONS else None
+
+
+def _sign_flip(steps: Sequence[int]) -> float:
+    """Under the null, each problem's change is as likely to have had the other sign."""
+    smaller = min(sum(s for s in steps if s > 0), -sum(s for s in steps if s < 0))
+    chances = np.zeros(smaller + 1)  # of each total of the positive changes, up to that one
+    chances[0] = 1
+    for size in map(abs, steps):
+        chances /= 2
+        if size <= smaller:
+            chances[size:] = chances[size:] + chances[: len(chances) - size]
+    return min(1.0, 2 * float(chances.sum()))

@@ -1,0 +1,72 @@
+"""Puts a report together from runs, inspections and fits."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.reporting import inspections, run_views
+from lm_eval_tcr.reporting.comparison import compare
+from lm_eval_tcr.reporting.comparison_view import comparison_section
+from lm_eval_tcr.reporting.run_files import files_under
+from lm_eval_tcr.reporting.runs import CHAIN, Run, read_runs
+from lm_eval_tcr.reporting.sections import Cell, Notice, Section, Table
+from lm_eval_tcr.reporting.transcripts import Transcripts, transcripts_of
+
+_SHOWN = ("model", "pretrained", "mode", "heads", "selector", "tau", "do_sample", "split")
+
+
+def build_report(
+    paths: Sequence[Path], metric: str | None, filter_name: str | None, any_prompt: bool
+) -> tuple[list[Section], Transcripts | None]:
+    paths = [path.expanduser() for path in paths]
+    studies = [path for path in paths if inspections.has_heads(path)]
+    of_runs = [p for p in paths if p not in studies or files_under(p, "samples_*.jsonl")]
+    runs = read_runs(of_runs, filter_name)
+    known = dict.fromkeys(m for run in runs for log in run.tasks.values() for m in log.metrics)
+    if runs and metric is not None and metric not in known:
+        raise TcrError(f"No task has the metric {metric}. Choose from: {', '.join(known)}.")
+    studies += [file.parent for path in of_runs for file in files_under(path, inspections.FILE)]
+    # A fitted bundle's maps come along, where its work folder is still there.
+    bundles = (log.settings.get("bundle") for run in runs for log in run.tasks.values())
+    folders = (Path(bundle) for bundle in bundles if isinstance(bundle, str))
+    studies += [folder for folder in folders if (folder / "work" / "locate.json").is_file()]
+    heads = list(map(inspections.head_section, {p.resolve(): p for p in studies}.values()))
+    if not runs:
+        return heads, None
+    sections = [
+        _overview(runs),
+        run_views.accuracy_section(runs, metric),
+        *(_compared(runs[0], run, metric, any_prompt) for run in runs[1:]),
+        run_views.error_section(runs),
+        run_views.hop_section(runs),
+    ]
+    return sections + heads, transcripts_of(runs, metric)
+
+
+def _overview(runs: list[Run]) -> Section:
+    def setting(run: Run, name: str) -> str | None:
+        values = (log.settings[name] for log in run.tasks.values() if name in log.settings)
+        return ", ".join(dict.fromkeys(map(str, values))) or None
+
+    shown = [name for name in _SHOWN if any(setting(run, name) for run in runs)]
+    rows: list[list[Cell]] = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
+    notices = [notice for run in runs for notice in run.notices]
+    if any(run.guided for run in runs):
+        notices.append("A guided run had its fixed text written for it, unlike the paper's runs.")
+    table = Table("runs", "The main settings.", ["run", *shown], rows)
+    return Section("Runs", [table, *map(Notice, notices)])
+
+
+def _compared(first: Run, second: Run, metric: str | None, any_prompt: bool) -> Section:
+    """A pair that can't be compared must not cost the rest of the report."""
+    try:
+        comparisons = [compare(first, second, metric, any_prompt)]
+    except TcrError as error:
+        return Section(f"A = {first.name}, B = {second.name}", [Notice(str(error))])
+    chains = [
+        t for t in comparisons[0].tasks if all(CHAIN in r.tasks[t].metrics for r in (first, second))
+    ]
+    if metric is None and chains:
+        pair = (Run(run.name, {t: run.tasks[t] for t in chains}) for run in (first, second))
+        comparisons.append(compare(next(pair), next(pair), CHAIN, any_prompt))
+    return comparison_section(comparisons)

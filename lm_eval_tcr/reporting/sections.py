@@ -1,0 +1,70 @@
+"""What a view shows, apart from where: a terminal, a page, or files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_eval_tcr.reporting.terminal import printable
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Sequence[float] | None = None
+    scale: float = 100
+    digits: int = 1
+    signed: bool = False
+
+    @property
+    def numbers(self) -> list[float]:
+        return [self.scale * number for number in (self.value, *(self.interval or ()))]
+
+    def __str__(self) -> str:
+        # Adding 0.0 turns a rounded -0.0 into 0.0.
+        rounded = (round(number, self.digits) + 0.0 for number in self.numbers)
+        value, *ends = (f"{number:{'+' * self.signed}.{self.digits}f}" for number in rounded)
+        return f"{value} ({' to '.join(ends)})" if ends else value
+
+
+Cell = str | int | float | Estimate | None
+
+
+def cell_text(cell: Cell) -> str:
+    if cell is None:
+        return "-"
+    text = f"{cell:.3g}" if isinstance(cell, float) else str(cell)
+    return " ".join(printable(text).split())
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its exported files
+    caption: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        columns = range(len(self.header))
+        return [not any(isinstance(row[i], str) for row in self.rows) for i in columns]
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    caption: str
+    draw: Callable[[], Any]  # a matplotlib figure
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Block = str | Notice | Table | Chart
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block] = field(default_factory=list)

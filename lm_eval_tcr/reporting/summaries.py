@@ -1,0 +1,50 @@
+"""One run's figures on one task. Each problem counts once, however often it was answered."""
+
+from statistics import fmean
+
+from lm_eval_tcr.reporting import intervals
+from lm_eval_tcr.reporting.attempts import ERROR_PREFIX
+from lm_eval_tcr.reporting.runs import TaskLog, mean_of, score
+from lm_eval_tcr.reporting.sections import Estimate
+from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
+
+
+def estimate(log: TaskLog, metric: str) -> Estimate | None:
+    means = (mean_of(attempts, score(metric)) for attempts in log.by_problem().values())
+    values = [value for value in means if value is not None]
+    if not values:
+        return None
+    if all(0 <= value <= 1 for value in values):
+        return Estimate(fmean(values), intervals.wilson(fmean(values), len(values)))
+    return Estimate(fmean(values), intervals.student(values), scale=1, digits=3)
+
+
+def error_shares(log: TaskLog) -> dict[str, Estimate]:
+    """Of all responses, for each type of first error that occurs."""
+    shares = {name: estimate(log, name) for name in log.metrics if name.startswith(ERROR_PREFIX)}
+    return {name: share for name, share in shares.items() if share and share.value}
+
+
+def key_types(shares: dict[str, Estimate]) -> list[str]:
+    floor = KEY_TYPE_PERCENT * sum(share.value for share in shares.values())
+    return [name for name, share in shares.items() if 100 * share.value >= floor - 1e-9]
+
+
+def error_rates(log: TaskLog) -> dict[int, tuple[Estimate, int]]:
+    """At each hop: the share of first errors among the chains that reached it, and their problems.
+
+    A chain that leaves the template, or is cut off, counts only at the hops that it finished.
+    """
+    clusters = list(log.by_problem().values())
+    reaches = [own.reach for own in log.attempts if own.reach is not None]
+    rates = {}
+    for hop in range(min([1, *reaches]), max(reaches, default=0) + 1):
+        reached = failed = problems = 0.0
+        for attempts in clusters:
+            there = [own for own in attempts if own.reach is not None and own.reach >= hop]
+            reached += len(there) / len(attempts)
+            failed += sum(own.reach == hop and bool(own.error) for own in there) / len(attempts)
+            problems += bool(there)
+        share = failed / reached
+        rates[hop] = Estimate(share, intervals.wilson(share, int(problems))), int(problems)
+    return rates

@@ -1,0 +1,111 @@
+import random
+
+import pytest
+import torch
+
+from lm_eval_tcr import TcrError
+from lm_eval_tcr.analysis.collecting import gold_passages
+from lm_eval_tcr.analysis.lens import Lens
+from lm_eval_tcr.analysis.repairs import fresh_records
+from lm_eval_tcr.analysis.sites import Site
+from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.runtime.residuals import knocked_out, residuals_at
+from tests import oracles, tiny
+
+TOKENS = random.Random(0).sample(range(tiny.VOCABULARY), 20)
+SITE = Site(0, 1, [7, 9], 30, 30, 0.0)
+
+
+def attention_output(model, layer):
+    """What the layer adds to the residual stream at the last position."""
+    seen, block = [], Backbone(model).layers[layer]
+    normed = hasattr(block, "pre_feedforward_layernorm")
+    module = block.post_attention_layernorm if normed else block.self_attn.o_proj
+    with module.register_forward_hook(lambda _, __, output: seen.append(output[0, -1])):
+        oracles.next_logits(model, TOKENS)
+    return seen[0]
+
+
+def test_the_heads_sum_to_the_attention_output(any_model):
+    (parts,) = residuals_at(Backbone(any_model), TOKENS, [19])
+    for layer, heads in enumerate(parts.heads):
+        torch.testing.assert_close(
+            heads.sum(0), attention_output(any_model, layer), atol=1e-4, rtol=1e-4
+        )
+
+
+def test_a_bias_is_no_heads_share():
+    model = tiny.tiny_model("llama", attention_bias=True)
+    (parts,) = residuals_at(Backbone(model), TOKENS, [19])
+    with oracles.columns_zeroed(model, (1, 2)):
+        without = attention_output(model, 1)
+    torch.testing.assert_close(parts.heads[1, 2], attention_output(model, 1) - without)
+
+
+def test_a_model_whose_heads_do_not_add_up_is_refused():
+    with pytest.raises(TcrError, match="don't add up"):
+        residuals_at(Backbone(tiny.tiny_model("olmo2")), TOKENS, [19])
+
+
+def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
+    subject, head = Subject(any_model, tokenizer), Head(1, 3)
+    with knocked_out(subject.backbone, head):
+        (parts,) = residuals_at(subject.backbone, TOKENS, [19])
+    with oracles.columns_zeroed(any_model, head):
+        logits = oracles.next_logits(any_model, TOKENS)
+    standing, order = Lens(subject).by_layer(parts, SITE), logits.argsort(descending=True).tolist()
+    assert standing["predicted_rank"][-1] == order.index(30) + 1
+    assert standing["right_rank"][-1] == min(order.index(7), order.index(9)) + 1
+    expected = float(logits.softmax(0)[[7, 9]].sum())
+    assert standing["right_probability"][-1] == pytest.approx(expected, rel=1e-3)
+    assert not parts.heads[1, 3].any()
+
+
+@pytest.mark.parametrize("final_norm", [True, False])
+@torch.no_grad()
+def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
+    subject = Subject(llama, tokenizer)
+    (parts,) = residuals_at(subject.backbone, TOKENS, [19])
+    found = Lens(subject, final_norm).head_measures(parts, SITE, random.Random(1))
+    entering = llama(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1][0, -1]
+    middle = entering + attention_output(llama, 1)
+    with oracles.columns_zeroed(llama, (1, 2)):
+        without = entering + attention_output(llama, 1)
+
+    def lens(vector):
+        return llama.lm_head(llama.model.norm(vector) if final_norm else vector).softmax(0)
+
+    share, others = 1 - lens(without) / lens(middle), random.Random(1).sample(range(512), 10)
+    expected = {
+        "eq4": share[30],
+        "random_tokens": share[others].mean(),
+        "unnormalised": (lens(middle) - lens(without))[30],
+        "lens_probability": lens(middle - without)[30],
+        "lens_logit": llama.lm_head(middle - without)[30],
+    }
+    for name, value in expected.items():
+        assert found[name][1][2] == pytest.approx(float(value), rel=5e-3), name
+
+
+def test_fresh_records_equal_plain_passes(llama, tokenizer):
+    subject, head = Subject(llama, tokenizer, PromptStyle(demonstrations=0)), Head(2, 1)
+    problems = get_family("moas").problems(2, 2, "validation")
+    passes = Passes(subject, [head])
+    record = fresh_records(passes, problems, head)[1]
+    (passage,) = gold_passages(passes, problems[1:])
+    assert len(record["entropy"]) == len(passage.tokens)
+    sites = [site for site in passage.sites if site.type]
+    assert len(sites) > 1
+    for site, row in zip(sites, record["sites"], strict=True):
+        text = passage.prompt + passage.tokens[: site.index]
+        before = oracles.next_logits(llama, text)
+        with oracles.columns_zeroed(llama, head):
+            after = oracles.next_logits(llama, text)
+        names = ("entropy", "entropy_after", "right_before", "right_after")
+        expected = [oracles.entropy(own) for own in (before, after)]
+        expected += [float(own.softmax(0)[site.right].sum()) for own in (before, after)]
+        assert [row[name] for name in names] == pytest.approx(expected, rel=1e-3)

@@ -1,0 +1,146 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from lm_eval_tcr import Fit, TcrError, inspect_model
+from lm_eval_tcr.analysis import scans
+from lm_eval_tcr.analysis.sites import Passage, Site
+from lm_eval_tcr.cli.main import build_app
+from lm_eval_tcr.pipelines import inspect_measures, inspect_plan
+from lm_eval_tcr.reporting import inspections
+from lm_eval_tcr.reporting.sections import Chart
+from lm_eval_tcr.runtime.gates import parse_heads
+from tests import oracles, tiny
+
+OPTIONS = {"demonstrations": 0, "scan": "exact"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_problems():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inspect_plan, "MOST_PROBLEMS", 16)
+        yield
+
+
+@pytest.fixture
+def _no_drawing(monkeypatch):
+    monkeypatch.setattr(inspections, "write_views", lambda *_: None)
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory, model, tokenizer):
+    root = tmp_path_factory.mktemp("inspect")
+    for part in (model, tokenizer):
+        part.save_pretrained(root / "model")
+    command = ["inspect", str(root / "model"), "--task=parity_nl_2", f"--out={root / 'out'}"]
+    options = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    result = CliRunner().invoke(build_app(), command + options, catch_exceptions=False)
+    assert "repairing" in result.stdout
+    return root / "out"
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def test_every_figure_and_table_is_written(out):
+    figures = (
+        "processing-heads fresh-sites answer-writing answer-writing-measures by-layer detector"
+    )
+    assert {path.stem for path in out.glob("*.png")} >= set(figures.split())
+    assert {path.stem for path in out.glob("*.csv")} >= {"entropy", "detector", "overlaps"}
+    assert "data:image/svg" in (out / "report.html").read_text("utf-8")
+
+
+def test_effects_before_and_after_repair_equal_plain_knockouts(model, out):
+    data = read(out / "inspection.json")
+    passages = map(Passage.from_json, read(out / "work" / "plan.json")["sample"])
+    errors = [(p.prompt + p.tokens[: s.index], s) for p in passages for s in p.sites if s.wrong]
+    (repairing,) = parse_heads(data["knocked_out"])
+
+    def probabilities():
+        return [oracles.next_logits(model, text).softmax(0) for text, _ in errors]
+
+    intact = probabilities()
+    with oracles.columns_zeroed(model, repairing):
+        repaired = probabilities()
+    mended = [n for n, (_, site) in enumerate(errors) if repaired[n].argmax() in site.right]
+    assert len(mended) == data["after_repair"]["sites"] > 0
+    for name, effects in data["roles"]["effects"].items():
+        with oracles.columns_zeroed(model, parse_heads(name)[0]):
+            alone = probabilities()
+            with oracles.columns_zeroed(model, repairing):
+                both = probabilities()
+        falls = [(intact[n] - alone[n])[site.written] for n, (_, site) in enumerate(errors)]
+        assert effects["on_wrong"] == pytest.approx(float(sum(falls)) / len(falls), abs=1e-5)
+        falls = [(repaired[n] - both[n])[repaired[n].argmax()] for n in mended]
+        after = data["after_repair"]["effects"][name]
+        assert after == pytest.approx(float(sum(falls)) / len(falls), abs=1e-5)
+
+
+@pytest.mark.usefixtures("_no_drawing")
+def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
+    before = read(out / "inspection.json")
+    monkeypatch.delattr(scans.Scan, "outcome")
+    options = OPTIONS | {"final_norm": False, "decode": "1:2"}
+    after = inspect_model(model, tokenizer, "parity_nl_2", out, **options)
+    assert (after["roles"], after["decoded"]["head"]) == (before["roles"], "1:2")
+    assert after["answer_writing"] != before["answer_writing"]
+    charts = [own for own in inspections.head_section(out).blocks if isinstance(own, Chart)]
+    assert all(chart.draw().axes for chart in charts)
+    with pytest.raises(TcrError, match="seed: 0, not 1"):
+        inspect_model(model, tokenizer, "parity_nl_2", out, seed=1, **OPTIONS)
+    with pytest.raises(TcrError, match="other files than tcr fit's"):
+        Fit(model, tokenizer, out)
+
+
+@pytest.mark.usefixtures("_no_drawing")
+def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
+    fit = Fit(model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, **OPTIONS)
+    located = fit.locate()
+    fit.calibrate()
+    assert len(inspections.head_section(tmp_path / "fit").blocks[1].draw().axes) == 6
+    scanned, start = [], scans.Scan.__init__
+    monkeypatch.setattr(scans.Scan, "__init__", lambda *own: scanned.append(own[2]) or start(*own))
+    options = OPTIONS | {"fit": tmp_path / "fit"}
+    data = inspect_model(model, tokenizer, "parity_nl", tmp_path / "out", **options)
+    assert data["roles"] == located[f"parity_nl/{data['plan']['type']}"]
+    (repaired,) = scanned
+    assert len(scans.sites_of(repaired)) == data["after_repair"]["sites"]
+    with pytest.raises(TcrError, match=r"don't apply \(weights"):
+        inspect_model(
+            tiny.tiny_model("llama", 2), tokenizer, "parity_nl", tmp_path / "b", **options
+        )
+    with pytest.raises(TcrError, match="at hops"):
+        inspect_model(model, tokenizer, "parity_nl_3", tmp_path / "c", **options)
+
+
+def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
+    for options in ({"type": 9}, {"budget": 0}, {"knock_out": "5:0"}, {"fit": tmp_path}, {"x": 1}):
+        with pytest.raises(TcrError):
+            inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "bad", **options)
+    assert not (tmp_path / "bad").exists()
+    intact = scans.Scan.outcome
+    monkeypatch.setattr(scans.Scan, "outcome", lambda scan, head: intact(scan, None))
+    data = inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "stubborn", demonstrations=0)
+    assert (data["knocked_out"], data["entropy"]["repaired"]) == (None, None)
+    assert "No scanned head repairs" in (tmp_path / "stubborn" / "report.html").read_text("utf-8")
+    monkeypatch.setattr(Site, "wrong", False)
+    with pytest.raises(TcrError, match="never an error"):
+        inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "perfect", **OPTIONS)
+    with pytest.raises(TcrError, match="was stopped"):
+        inspections.head_section(tmp_path / "perfect")
+
+
+def test_the_detector_is_judged_on_every_token():
+    sites = [
+        {"type": 1, "wrong": True, "entropy": 0.9, "entropy_after": 0.2, "right_vote": True},
+        {"type": 2, "wrong": True, "entropy": 0.1, "entropy_after": 0.7, "right_vote": True},
+        {"type": 1, "wrong": False, "entropy": 0.4, "entropy_after": 0.6, "right_vote": True},
+    ]
+    records = [{"entropy": [0.9, 0.1, 0.4, 0.5, 0.6, 0, 0, 0], "sites": sites}]
+    (row,) = [row for row in inspect_measures.detector(records) if row["tau"] == 0.3]
+    assert [row[name]["value"] for name in ("precision", "recall", "fires")] == [0.25, 0.5, 0.5]
+    means = {name: own["value"] for name, own in inspect_measures.entropies(records, 1).items()}
+    assert means == {"correct": 0.4, "wrong": 0.9, "repaired": 0.2}
