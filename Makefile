@@ -9,10 +9,13 @@ DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 .PHONY: demo test lint setup try-wheel
 
 demo: $(READY)
-	mkdir -p $(DEMO_RUN)
-	$(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --batch_size 8 \
-		--model_args trace=$(DEMO_RUN)/trace.jsonl --output_path $(DEMO_RUN) --log_samples
-	$(BIN)/tcr align $(DEMO_RUN)
+	for mode in base tcr; do \
+		$(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --batch_size 8 --log_samples \
+			--model_args mode=$$mode,trace=$(DEMO_RUN)/$$mode/trace.jsonl \
+			--output_path $(DEMO_RUN)/$$mode || exit; \
+	done
+	$(BIN)/tcr align $(DEMO_RUN)/tcr
+	$(BIN)/tcr report $(DEMO_RUN)/base $(DEMO_RUN)/tcr --out $(DEMO_RUN)/report.html
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile

@@ -24,10 +24,10 @@ class Lens:
     @torch.no_grad()
     def logits(self, vectors: torch.Tensor) -> torch.Tensor:
         backbone = self.subject.backbone
-        vectors = vectors.to(backbone.device, backbone.model.dtype)
+        vectors = vectors.to(backbone.device)
         if self.final_norm:
-            return backbone.logits(backbone.norm(vectors)).cpu()
-        return backbone.unembed(vectors).float().cpu()
+            return backbone.capped(backbone.unembed_in_float32(backbone.norm(vectors))).cpu()
+        return backbone.unembed_in_float32(vectors).cpu()
 
     def head_measures(self, parts: Residuals, site: Site, rng: random.Random) -> dict[str, Any]:
         """Each is [layers, heads], for the written token. `random_tokens` is Eq. 4's control."""
@@ -51,28 +51,31 @@ class Lens:
         return {name: [layer[name].tolist() for layer in layers] for name in layers[0]}
 
     def by_layer(self, parts: Residuals, site: Site) -> dict[str, list[float]]:
-        return self._standing(self.logits(parts.states), site)
+        """Of the right tokens, the model's likeliest: the best of several would rank too well."""
+        final = Lens(self.subject).logits(parts.states[-1:])[0]
+        right = max(site.right, key=lambda token: float(final[token]))
+        return _standing(self.logits(parts.states), right, site.written)
 
-    def decode(self, vector: torch.Tensor, site: Site) -> dict[str, Any]:
-        """A vector's top tokens, and where the right and the predicted one stand."""
+    def decode(self, vector: torch.Tensor, right: int, predicted: int) -> dict[str, Any]:
+        """A vector's top tokens, and where these two stand."""
         logits = self.logits(vector[None])
         top = logits[0, : len(self.subject.vocabulary.tokenizer)].topk(TOP_TOKENS)
         tokens = [
             {
                 "text": self.subject.vocabulary.text(token),
                 "logit": logit,
-                "right": token in site.right,
-                "predicted": token == site.written,
+                "right": token == right,
+                "predicted": token == predicted,
             }
             for logit, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
         ]
-        return {"top": tokens} | {k: v[0] for k, v in self._standing(logits, site).items()}
+        return {"top": tokens} | {k: v[0] for k, v in _standing(logits, right, predicted).items()}
 
-    def _standing(self, logits: torch.Tensor, site: Site) -> dict[str, list[float]]:
-        """Right tokens pool their probability, and take the best one's rank. Ranks start at 1."""
-        probabilities, standing = logits.softmax(1), {}
-        for name, tokens in (("right", site.right), ("predicted", [site.written])):
-            best = logits[:, tokens].amax(1, keepdim=True)
-            standing[f"{name}_rank"] = ((logits > best).sum(1) + 1).tolist()
-            standing[f"{name}_probability"] = probabilities[:, tokens].sum(1).tolist()
-        return standing
+
+def _standing(logits: torch.Tensor, right: int, predicted: int) -> dict[str, list[float]]:
+    """Ranks start at 1."""
+    probabilities, standing = logits.softmax(1), {}
+    for name, token in (("right", right), ("predicted", predicted)):
+        standing[f"{name}_rank"] = ((logits > logits[:, token, None]).sum(1) + 1).tolist()
+        standing[f"{name}_probability"] = probabilities[:, token].tolist()
+    return standing

@@ -51,7 +51,7 @@ def command(
 
     from lm_eval_tcr.pipelines.inspect import inspect_model
     from lm_eval_tcr.pipelines.work_folder import check_out
-    from lm_eval_tcr.reporting.inspections import section_of
+    from lm_eval_tcr.reporting.inspection_view import section_of
     from lm_eval_tcr.reporting.terminal_view import print_section
 
     out = out.expanduser()

@@ -57,6 +57,7 @@ class TcrLM(HFLM):
         self._entries: list[Entry] = []
         self._generation: list[dict[str, Any]] = []
         self._journal: Journal | None = None
+        self._run: str | None = None
         self._noticed_loglikelihood = self._reported = self._uses_cache = False
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
@@ -108,7 +109,7 @@ class TcrLM(HFLM):
         self._decoder.check([job.request for job in distinct], self.max_length)
         self.corrected._warn_of_other_prompts([job.request for job in distinct])
         self._refuse_cached_repeats(distinct)
-        run = digest(self._identity())
+        run = self._run = digest(self._identity())
         self._journal = Journal(self._journal_root, run) if self._journal_root else None
         responses = self._respond(distinct, disable_tqdm or self.rank != 0)
         self._unshared += distinct
@@ -188,7 +189,8 @@ class TcrLM(HFLM):
         self._uses_cache = cache_hook.dbdict is not None
         if self._uses_cache and response_cache.claim(cache_hook.dbdict, self._identity()):
             logger.warning("config.tcr does not count the responses that use_cache serves.")
-            self._ledger.keep_earlier_trace(digest(self._identity()))
+            self._run = digest(self._identity())
+            self._ledger.keep_earlier_trace(self._run)
         super().set_cache_hook(cache_hook)
 
     def _refuse_cached_repeats(self, jobs: list[Job]) -> None:
@@ -212,6 +214,7 @@ class TcrLM(HFLM):
             "version": version("lm_eval_tcr"),
             "pretrained": self.model.name_or_path,
             "device": self.device.type,
+            "run": self._run,
             "generation": sorted(self._generation, key=repr),
         }
         self._reported = True

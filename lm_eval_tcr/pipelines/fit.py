@@ -77,6 +77,7 @@ class Fit:
     def locate(self) -> dict[str, Any]:
         """For each key type, as `family/number`: the heads' roles and effects."""
         roles: dict[str, Any] = {}
+        self._work.once("model", lambda: {"model": self._model})
         for name, own in self.collect().items():
             if name not in self._settings.held_out:
                 roles |= self._sites.locate(name, own["key_types"], self._units)
@@ -138,6 +139,12 @@ class Fit:
             self._write_bundle(report)
         self._work.once(f"bundles/{digest(*map(self._name, selectors))}", dict)
         return report
+
+    @property
+    def _model(self) -> dict[str, Any]:
+        backbone = self._subject.backbone
+        shape = {"layers": backbone.layer_count, "heads": backbone.head_count}
+        return {"name": backbone.model.name_or_path} | shape
 
     @cached_property
     def _plan(self) -> budget.Plan:
@@ -203,11 +210,7 @@ class Fit:
             trained["lora"]["backbone"] = str(Path(name).resolve()) if Path(name).exists() else name
         bundle = {
             "format": bundles.FORMAT,
-            "model": {
-                "name": report["model"],
-                "layers": backbone.layer_count,
-                "heads": backbone.head_count,
-            },
+            "model": self._model,
             "heads": report["heads"],
             "selector": first,
             "tau": trained[first]["tau"],

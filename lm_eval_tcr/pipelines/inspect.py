@@ -1,7 +1,6 @@
 """The paper's section 4 and appendix F, for one model, task and type of error."""
 
 import json
-import math
 import os
 import random
 import sys
@@ -63,7 +62,12 @@ class _Inspection:
         style = PromptStyle(
             settings.chat, settings.system, settings.demonstrations, settings.chat_template_args
         )
-        self.subject = subject = Subject(model, tokenizer, style, seed=settings.seed)
+        self.fit = WorkFolder(settings.fit / "work") if settings.fit else None
+        # A penalty would make errors of tokens that the model itself finds likeliest.
+        penalty = self.fit.settings("fit")["sampling"]["repetition_penalty"] if self.fit else 1.0
+        self.subject = subject = Subject(
+            model, tokenizer, style, {"repetition_penalty": penalty}, settings.seed
+        )
         self.lens = Lens(subject, settings.final_norm)
         self.given_head, self.given_writer = map(self._head, (settings.knock_out, settings.decode))
         request = subject.request(settings.family.draw(settings.hops or 1, 0))
@@ -72,7 +76,6 @@ class _Inspection:
             opening = list(request.tokens[:8])
             residuals_at(subject.backbone, opening, [len(opening) - 1])
         self.identity = settings.of_the_data() | subject.identity()
-        self.fit = WorkFolder(settings.fit / "work") if settings.fit else None
         self.identity["fit"] = self.fit and self._checked(self.fit)
         work.claim("inspect", self.identity)
         planning = lambda: asdict(make_plan(subject, settings, work, self.fit))  # noqa: E731
@@ -99,6 +102,13 @@ class _Inspection:
             "type_name": names[kind],
             "settings": self.identity | {"final_norm": self.settings.final_norm},
             "plan": {key: value for key, value in asdict(self.plan).items() if key != "sample"},
+            "problems": {
+                name: sum(
+                    any(site.type == kind and site.wrong == wrong for site in passage.sites)
+                    for passage in self.passages
+                )
+                for name, wrong in (("errors", True), ("correct", False))
+            },
             "knocked_out": head and str(head),
             "roles": roles,
             "after_repair": self._after_repair(head, repaired, roles) if head else None,
@@ -123,9 +133,6 @@ class _Inspection:
         """A digest of the fit's settings, which must be ours wherever its scans depend on them."""
         theirs, ours = fit.settings("fit"), json.loads(json.dumps(self.identity))
         pairs = {key: (theirs.get(key), ours[key]) for key in _SHARED_WITH_A_FIT} | {
-            "repetition_penalty": tuple(
-                own.get("sampling", {}).get("repetition_penalty") for own in (theirs, ours)
-            ),
             "task version": (theirs.get("task versions", {}).get(self.name), ours["task version"]),
         }
         for key, (fitted, own) in pairs.items():
@@ -216,7 +223,7 @@ class _Inspection:
         """Figure 5, on the first error that is repaired. Only a later layer feels a knockout."""
         later = (h for h in parse_heads(writing["errors"]["top"]) if h.layer > head.layer)
         writer = self.given_writer or next(later, None)
-        if writer is None or not repaired:
+        if writer is None or writer.layer <= head.layer or not repaired:
             return None
         mended, index = repaired[0], repaired[0].sites[0].index
         passage = next(
@@ -229,7 +236,9 @@ class _Inspection:
         for name, missing in (("before", None), ("after", head)):
             with knocked_out(self.subject.backbone, missing):
                 (parts,) = self._residuals(passage.with_sites([site]))
-            decoded[name] = self.lens.decode(parts.heads[writer.layer, writer.head], site)
+            decoded[name] = self.lens.decode(
+                parts.heads[writer], mended.sites[0].written, site.written
+            )
         return decoded
 
     def _residuals(self, passage: Passage) -> list[Any]:
@@ -239,11 +248,10 @@ class _Inspection:
     def _fresh(self, head: Head | None) -> list[dict[str, Any]]:
         """Validation problems, which neither the scan nor the choice of the head has seen."""
         passes, plan = Passes(self.subject, [head] if head else []), self.plan
-        count = math.ceil(plan.fresh_problems / len(plan.hops))
         folder = f"fresh-{head.layer}-{head.head}" if head else "fresh"
         units = [
             (f"{folder}/{hops}-{n}", partial(fresh_records, passes, problems[n : n + UNIT], head))
-            for hops in plan.hops
+            for hops, count in zip(plan.hops, plan.fresh_problems, strict=True)
             for problems in [
                 self.settings.family.problems(hops, count, "validation", self.settings.seed)
             ]

@@ -1,5 +1,6 @@
 """Chooses an inspection's sites, and sizes its scans to the budget. Costs are in tokens read."""
 
+import random
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,16 @@ from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import hop_search
-from lm_eval_tcr.pipelines.budget import GRADIENTS, KNOCKOUT
+from lm_eval_tcr.pipelines.budget import GRADIENTS, KNOCKOUT, SITES_FROM_ONE_PASSAGE
 from lm_eval_tcr.pipelines.inspect_settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import sample_name, scan_sample
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 
 # Sites in each of S_err and S_corr, the screened share for each, and the first layers.
-SIZES = ((10, 0.2, 2), (10, 0.1, 2), (10, 0.1, 1), (10, 0.05, 1), (6, 0.05, 1), (6, 0.03, 0))
-SMALLEST = (3, 0.03, 0)
+SIZES = (
+    *((10, 0.2, 2), (10, 0.1, 2), (10, 0.1, 1), (10, 0.05, 1)),
+    *((6, 0.05, 1), (6, 0.03, 0), (3, 0.03, 0)),
+)
 UNIT = 8
 FEWEST_FRESH, MOST_PROBLEMS = 16, 400
 _SHARE_FOR_COLLECTING, _SHARE_FOR_SCANS = 0.2, 0.8
@@ -33,7 +36,7 @@ class InspectPlan:
     sample: list[dict[str, Any]]
     screened_share: float
     first_layers: int
-    fresh_problems: int
+    fresh_problems: list[int]  # at each of `hops`
     minutes: float
 
     @property
@@ -58,12 +61,16 @@ def make_plan(
     speed = sum(own["tokens_read"] for own in tried) / spent
     room = (60 * settings.budget - spent) * speed
     most = min(MOST_PROBLEMS, int(_SHARE_FOR_COLLECTING * room / trial["own_tokens"]))
+    hops = hops if lent else [trial["hops"]]
+    # A tiny hop count may have no validation problem, which must show before the scans.
+    family.problems(hops[0], 1, "validation", settings.seed)
     read = lent or _collect(passes, settings, work, trial["hops"], max(UNIT, most))
-    kind = _error_type(settings, read)
+    first_errors = _fitted_first_errors(fit, family.name) if fit else _first_errors(read)
+    kind = _error_type(settings, read, first_errors)
     collecting = 0 if lent else len(read) * trial["own_tokens"]
     room = (room - collecting) * work.processes
 
-    for sites, share, first_layers in (*SIZES, SMALLEST):
+    for sites, share, first_layers in SIZES[: 1 if settings.scan == "exact" else None]:
         sample = lent or _sample(read, kind, sites)
         heads = _heads_scanned(subject, settings, share, first_layers)
         whole = sum(len(passage.context) for passage in sample)
@@ -75,13 +82,16 @@ def make_plan(
     fresh = max(FEWEST_FRESH, min(MOST_PROBLEMS, int((room - cost) / each)))
     seconds = spent + (collecting + (cost + fresh * each) / work.processes) / speed
     return InspectPlan(
-        hops if lent else [trial["hops"]],
+        hops,
         kind,
-        {str(number): count for number, count in _first_errors(read).most_common()},
+        {str(number): count for number, count in first_errors.most_common()},
         [passage.to_json() for passage in sample],
         share,
         first_layers,
-        fresh,
+        [
+            len(family.problems(own, fresh // len(hops), "validation", settings.seed))
+            for own in hops
+        ],
         seconds / 60,
     )
 
@@ -97,10 +107,10 @@ def describe(plan: InspectPlan, settings: InspectSettings) -> str:
         f"error type {plan.type}",
         f"  {sum(wrong)} error and {wrong.count(False)} correct sites, for a scan of "
         + ("every head" if settings.scan == "exact" else scanned),
-        f"  {plan.fresh_problems} fresh problems; about {max(plan.minutes, 1):.0f} min in all",
+        f"  {sum(plan.fresh_problems)} fresh problems; about {max(plan.minutes, 1):.0f} min in all",
     ]
     if plan.minutes > 1.1 * settings.budget:
-        lines.append("That is over the budget, yet the smallest run. Fewer hops take less.")
+        lines.append("That is over the budget, yet the smallest such run. Fewer hops take less.")
     return "\n".join(lines)
 
 
@@ -151,13 +161,21 @@ def _first_errors(passages: list[Passage]) -> Counter[int]:
     return Counter(first.type or 0 for passage in passages if (first := passage.first_error))
 
 
-def _error_type(settings: InspectSettings, passages: list[Passage]) -> int:
-    found = {site.type for site in sites_of(passages) if site.needs_repair}
-    commonest = [kind for kind, _ in _first_errors(passages).most_common() if kind in found]
+def _fitted_first_errors(fit: WorkFolder, family: str) -> Counter[int]:
+    """Its scanned sites were chosen for their errors, and would overstate them."""
+    types = fit.read("collect")[family]["types"]
+    return +Counter({int(number): own["first_errors"] for number, own in types.items()})
+
+
+def _error_type(settings: InspectSettings, passages: list[Passage], firsts: Counter[int]) -> int:
+    found = sorted({site.type or 0 for site in sites_of(passages) if site.needs_repair})
+    commonest = [kind for kind, _ in firsts.most_common() if kind in found]
     kind = settings.type or next(iter(commonest), 0)
+    if kind not in found and settings.fit:
+        raise TcrError(f"{settings.fit} scanned only the types {found}. Leave --fit out.")
     if kind not in found:
         which = f" of type {kind}" if kind else ""
-        fix = f"Give a --type from {sorted(map(int, filter(None, found)))}" if found else None
+        fix = f"Give a --type from {found}" if found else None
         raise TcrError(
             f"In {len(passages)} training solutions of {settings.task} the model's likeliest token "
             f"was never an error{which}. {fix or 'Try more hops or another task'}."
@@ -173,5 +191,7 @@ def _sample(passages: list[Passage], kind: int, size: int) -> list[Passage]:
         owed = size - sum(not site.wrong for site in sites_of(sample))
         correct = [site for site in passage.sites if site.type == kind and not site.wrong]
         if owed > 0 and correct and passage.question not in used:
-            sample.append(passage.with_sites(correct[:owed]))
+            count = min(owed, len(correct), SITES_FROM_ONE_PASSAGE)
+            chosen = random.Random(passage.question).sample(correct, count)
+            sample.append(passage.with_sites([site for site in correct if site in chosen]))
     return sample

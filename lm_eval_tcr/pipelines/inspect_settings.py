@@ -40,8 +40,11 @@ class InspectSettings:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
-        named = self.task in locations()[0]
-        self.family, self.hops = (get_family(self.task), None) if named else parse_task(self.task)
+        self.hops: int | None = None
+        if self.task in locations()[0]:
+            self.family = get_family(self.task)
+        else:
+            self.family, self.hops = parse_task(self.task)
         numbers = [kind.number for kind in self.family.error_types]
         if self.type is not None and self.type not in numbers:
             raise TcrError(

@@ -1,7 +1,7 @@
 """Head scans that are stored piece by piece, for `tcr fit` and `tcr inspect` alike."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import Any
@@ -83,7 +83,7 @@ class ScanStage:
     def _file(self, head: Head | None) -> str:
         return f"scans/{self.name}/" + (f"{head.layer}-{head.head}" if head else "intact")
 
-    def _shared(self, title: str, units: dict[str, Callable[[], Any]]) -> list[Any]:
+    def _shared(self, title: str, units: Mapping[str, Callable[[], Any]]) -> list[Any]:
         lender = self.lender
         work = [
             (file, partial(lender.read, file) if lender and lender.has(file) else compute)

@@ -2,24 +2,25 @@
 
 import json
 import math
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from lm_eval_tcr.alignment import FirstError, align
 from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import Family, parse_task
+from lm_eval_tcr.problems import Family, Problem, parse_task
 from lm_eval_tcr.reporting.run_files import Evaluation, json_rows
 
 UNFILTERED = "none"
 ERROR_PREFIX = "err_"
 _NO_MATCH = "[invalid]"  # what lm-eval's regex filters give
+# A log-likelihood is logged under the first, and --predict_only logs the second.
+_NEVER_MEANS = ("perplexity", "bypass")
 _read_question = lru_cache(maxsize=4096)(Family.read)
 Row = dict[str, Any]
 
@@ -53,6 +54,11 @@ class Attempt:
     def error_metric(self) -> str | None:
         named = (name for name, value in self.scores.items() if value >= 0.5)
         return next((name for name in named if name.startswith(ERROR_PREFIX)), None)
+
+    @property
+    def out_of_tokens(self) -> bool | None:
+        """Only a trace knows."""
+        return self.trace.get("stop_reason") == "length" if self.trace else None
 
     @property
     def unanswered(self) -> bool:
@@ -91,8 +97,16 @@ def attempts_of(
 ) -> list[Attempt]:
     """Under the filter `name`. Our tasks are scored anew, since lm-eval scores only one repeat."""
     logged = [_logged(row) for row in rows]
-    _check_means(evaluation.get("results", task), name, logged, evaluation.logs[task], notice)
-    family, hops = hop_task(task) or (None, 0)
+    copies: Counter[str] = Counter()
+    for own in logged:
+        # lm-eval counts a document that a data set holds twice as two problems.
+        copies[own.problem] += 1
+        own.problem += f"/{copies[own.problem]}"
+    for line in _keep_means(evaluation, task, name, logged):
+        notice(line)
+    family, _ = hop_task(task) or (None, 0)
+    if family is None and logged[0].status:
+        notice(f"{task} is not on TCR_TASK_PATH, so its scores are as logged, with no marks.")
     if family is None or name != UNFILTERED or any(own.text is None for own in logged):
         return logged
     version = evaluation.get("versions").get(task, family.version)
@@ -104,16 +118,10 @@ def attempts_of(
     attempts, changed = [], 0
     for row, first in zip(rows, logged, strict=True):
         if (problem := _read_question(family, first.question)) is None:
+            notice(f"{task}: a question can't be read back, so the scores are as logged.")
             return logged
         for repeat, text in enumerate(map(str, row["resps"][0][:repeats])):
-            found = align(problem, text)
-            reach = found.hops_right or None
-            if found.status == "correct" or found.error:
-                ended = found.error is None or found.hops_right == hops
-                reach = hops + 1 if ended else found.error and found.error.hop
-            scored = {"scores": scores_of(family, found), "error": found.error, "reach": reach}
-            written = {"repeat": repeat, "text": text, "answer": found.answer}
-            attempts.append(Attempt(**vars(first) | written | scored))
+            attempts.append(_scored(problem, replace(first, repeat=repeat, text=text)))
         again = attempts[-repeats].scores
         changed += any(abs(again.get(key, 0) - value) > 0 for key, value in first.scores.items())
     if changed:
@@ -121,6 +129,17 @@ def attempts_of(
     if repeats > 1:
         notice(f"{task}: all {repeats} repeats count here, while lm-eval's table has the first.")
     return attempts
+
+
+def _scored(problem: Problem, attempt: Attempt) -> Attempt:
+    found = align(problem, attempt.text or "")
+    attempt.answer, attempt.error = found.answer, found.error
+    attempt.scores, attempt.reach = scores_of(problem.family, found), found.hops_right or None
+    if found.error and found.hops_right < problem.hops:
+        attempt.reach = found.error.hop
+    elif found.error or found.status == "correct":
+        attempt.reach = problem.hops + 1
+    return attempt
 
 
 def _logged(row: Row) -> Attempt:
@@ -151,14 +170,21 @@ def _logged(row: Row) -> Attempt:
     )
 
 
-def _check_means(
-    reported: Row, name: str, logged: list[Attempt], path: Path, notice: Callable[[str], None]
-) -> None:
-    for metric in logged[0].scores:
-        values = [own.scores.get(metric, math.nan) for own in logged]
-        counted, total = list(filter(math.isfinite, values)), reported.get(f"{metric},{name}")
-        if counted and isinstance(total, int | float) and abs(fmean(counted) - total) > 1e-6:
-            notice(
-                f"{path.name}: lm-eval reports {metric} as {total:.4g}, but its mean over "
-                f"problems, which is used here, is {fmean(counted):.4g}."
+def _keep_means(
+    evaluation: Evaluation, task: str, name: str, logged: list[Attempt]
+) -> Iterator[str]:
+    """Drops the metrics that lm-eval doesn't average, and tells of means that aren't its own."""
+    listed = evaluation.get("configs", task).get("metric_list") or ()
+    aggregations = {own.get("metric"): own.get("aggregation") for own in listed}
+    for metric in list(logged[0].scores):
+        values = list(filter(math.isfinite, (own.scores.get(metric, math.nan) for own in logged)))
+        total = evaluation.get("results", task).get(f"{metric},{name}")
+        differs = values and isinstance(total, int | float) and abs(fmean(values) - total) > 1e-6
+        if metric in _NEVER_MEANS or (differs and aggregations.get(metric) not in (None, "mean")):
+            for own in logged:
+                own.scores.pop(metric, None)
+        elif differs:
+            yield (
+                f"{task}: lm-eval reports {metric} as {total:.4g}, but its mean over problems, "
+                f"which is used here, is {fmean(values):.4g}."
             )

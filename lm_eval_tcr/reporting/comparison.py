@@ -1,24 +1,25 @@
 """Two runs, paired by problem."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.reporting import intervals
 from lm_eval_tcr.reporting.attempts import ERROR_PREFIX, Attempt
-from lm_eval_tcr.reporting.runs import Measure, Run, TaskLog, mean_of, score
+from lm_eval_tcr.reporting.runs import Measure, Run, TaskLog, differences, is_share, mean_of, score
 
 # With no change to go by, the number of problems needed is given for this one.
 SMALL_CHANGE = 0.05
 WORTH_A_WARNING = 0.01
 _FORMAT_SHARES = ("off_template", "incomplete")
+_STOPS, _RUNS_OUT = "stop before the conclusion", "run out of tokens"
 _LOST_RESPONSES: dict[str, Measure] = {
     "leave the template": score("off_template"),
-    "stop before the conclusion": score("incomplete"),
-    "run out of tokens": lambda own: own.trace and own.trace.get("stop_reason") == "length",  # type: ignore[dict-item,return-value]
+    _STOPS: score("incomplete"),
+    _RUNS_OUT: lambda own: own.out_of_tokens,
     "have no answer that the filter finds": lambda own: own.unanswered,
 }
 Pair = tuple[list[Attempt], list[Attempt]]
@@ -41,7 +42,8 @@ def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = Fals
         if alone := [task for task in run.tasks if task not in other.tasks]:
             result.notices.append(f"Only {run.name} has {', '.join(alone)}.")
     for task in (task for task in first.tasks if task in second.tasks):
-        logs, notices = (first.tasks[task], second.tasks[task]), []
+        logs = first.tasks[task], second.tasks[task]
+        notices: list[str] = []
         try:
             pairs = _pairs(*logs, any_prompt, notices)
             row, changes[task] = _compare_task(
@@ -50,7 +52,7 @@ def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = Fals
         except TcrError as error:
             refusals.append(f"{task} can't be compared: {error}")
             continue
-        result.tasks[task] = row | {"notices": notices}
+        result.tasks[task] = row | {"notices": [*notices, *first.notices, *second.notices]}
         result.notices += [f"{task}: {notice}" for notice in notices]
     if not result.tasks:
         raise TcrError(
@@ -80,10 +82,11 @@ def _pairs(first: TaskLog, second: TaskLog, any_prompt: bool, notices: list[str]
             f"Only the {len(common)} that they share are compared."
         )
     alike = [p for p in common if {a.prompt_hash for a in p[0]} & {a.prompt_hash for a in p[1]}]
-    if not alike and not any_prompt:
+    if 2 * len(alike) < len(common) and not any_prompt:
         raise TcrError(
-            "its prompts differ (demonstrations, chat template or system prompt). "
-            "If that is what you study, add --any-prompt."
+            f"the prompts differ in {len(common) - len(alike)} of {len(common)} problems, as with "
+            "another chat template, system prompt or demonstrations (which a few-shot seed, "
+            "--samples or the number of processes can change). To go on, add --any-prompt."
         )
     if other := len(common) - len(alike):
         fate = "They count all the same." if any_prompt else "They are left out."
@@ -91,49 +94,54 @@ def _pairs(first: TaskLog, second: TaskLog, any_prompt: bool, notices: list[str]
     return common if any_prompt else alike
 
 
-def _means(pairs: Iterable[Pair], measure: Measure) -> list[tuple[float, float]]:
-    means = ((mean_of(ours, measure), mean_of(theirs, measure)) for ours, theirs in pairs)
-    return [(a, b) for a, b in means if a is not None and b is not None]
+class _Paired(NamedTuple):
+    """One measure, on the problems that have it in both runs."""
 
+    means: list[tuple[float, float]]
+    share: bool
 
-def _changes(means: list[tuple[float, float]]) -> list[float]:
-    """Means of the same scores in another order are equal, whatever the rounding."""
-    return [0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in means]
+    @classmethod
+    def of(cls, pairs: list[Pair], measure: Measure) -> "_Paired":
+        means = ((mean_of(ours, measure), mean_of(theirs, measure)) for ours, theirs in pairs)
+        share = is_share((own for pair in pairs for side in pair for own in side), measure)
+        return cls([(a, b) for a, b in means if a is not None and b is not None], share)
 
+    @property
+    def changes(self) -> list[float]:
+        """Means of the same scores in another order are equal, whatever the rounding."""
+        return [0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in self.means]
 
-def _change(means: list[tuple[float, float]], may_be_share: bool = True) -> dict[str, Any]:
-    changes = _changes(means)
-    share = may_be_share and all(0 <= value <= 1 for pair in means for value in pair)
-    interval = intervals.paired_interval(changes) if share else intervals.student(changes)
-    a, b = map(fmean, zip(*means, strict=True))
-    return {"a": a, "b": b, "delta": fmean(changes), "ci": interval and [*interval], "share": share}
+    def summary(self) -> dict[str, Any]:
+        if not self.means:
+            return {}
+        ends = (intervals.paired_interval if self.share else intervals.student)(self.changes)
+        a, b = map(fmean, zip(*self.means, strict=True))
+        change = {"delta": fmean(self.changes), "ci": ends and [*ends]}
+        return {"a": a, "b": b} | change | {"share": self.share}
 
 
 def _compare_task(
     first: TaskLog, second: TaskLog, pairs: list[Pair], metric: str, notices: list[str]
 ) -> tuple[dict[str, Any], list[float]]:
-    metrics = [name for name in first.metrics if name in second.metrics]
+    theirs = second.metrics
+    metrics = [name for name in first.metrics if name in theirs]
     if metric not in metrics:
-        choice = f"Choose from: {', '.join(metrics)}." if metrics else "Nor is any other."
-        raise TcrError(f"{metric} is not logged as a number for each problem. {choice}")
-    means = _means(pairs, score(metric))
-    if not means:
+        fix = f"Choose from: {', '.join(metrics)}." if metrics else None
+        raise TcrError(
+            f"{metric} is not logged as a score for each problem, which lm-eval averages. "
+            + (fix or "Nor is any other, as after --predict_only.")
+        )
+    paired = _Paired.of(pairs, score(metric))
+    changes, sign = paired.changes, first.sign(metric)
+    if not changes:
         raise TcrError(f"no problem has a value of {metric} in both runs.")
-    if lacking := len(pairs) - len(means):
+    if lacking := len(pairs) - len(changes):
         notices.append(f"{lacking} problems lack a value of {metric} in a run, and are left out.")
-    for what, measure in _LOST_RESPONSES.items():
-        if (shares := _means(pairs, measure)) and abs((own := _change(shares))["delta"]) >= (
-            WORTH_A_WARNING - 1e-9
-        ):
-            notices.append(
-                f"warning: {own['a']:.1%} and {own['b']:.1%} of the responses {what}. Such "
-                "responses hide their errors, so part of any change may be one of format."
-            )
-    changes, sign = _changes(means), first.sign(metric)
-    p_value, test = intervals.paired_test(changes)
-    lengths = _means(pairs, lambda own: None if own.text is None else len(own.text))
+    notices += _format_warnings(pairs)
+    p_value, test = intervals.paired_test(changes, paired.share)
+    lengths = _Paired.of(pairs, lambda own: None if own.text is None else len(own.text))
     kinds = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in _FORMAT_SHARES]
-    row = {"metric": metric, "filter": first.filter, "n": len(means)} | _change(means)
+    row = {"metric": metric, "filter": first.filter, "n": len(changes)} | paired.summary()
     return row | {
         "responses": [sum(len(pair[side]) for pair in pairs) for side in (0, 1)],
         "fixed": sum(sign * change > 0 for change in changes),
@@ -141,9 +149,23 @@ def _compare_task(
         "higher_is_better": sign > 0,
         "p_value": p_value,
         "test": test,
-        "errors": {name: _change(own) for name in kinds if (own := _means(pairs, score(name)))},
-        "length": _change(lengths, may_be_share=False) if lengths else None,
+        "errors": {k: own for k in kinds if (own := _Paired.of(pairs, score(k)).summary())},
+        "length": lengths._replace(share=False).summary() or None,
+        "guided": [log.settings.get("guided") is True for log in (first, second)],
+        "settings": differences(first.settings, second.settings),
     }, changes
+
+
+def _format_warnings(pairs: list[Pair]) -> Iterator[str]:
+    found = {what: _Paired.of(pairs, own).summary() for what, own in _LOST_RESPONSES.items()}
+    if pairs[0][0][0].text is not None and not (found[_STOPS] or found[_RUNS_OUT]):
+        yield "the logs don't say which responses were cut off, so that is not checked."
+    for what, shares in found.items():
+        if shares and abs(shares["delta"]) >= WORTH_A_WARNING - 1e-9:
+            yield (
+                f"warning: {shares['a']:.1%} and {shares['b']:.1%} of the responses {what}. Such "
+                "responses hide their errors, so part of any change may be one of format."
+            )
 
 
 def _needed(row: dict[str, Any], changes: list[float], tests: int) -> dict[str, Any] | None:
@@ -158,4 +180,4 @@ def _needed(row: dict[str, Any], changes: list[float], tests: int) -> dict[str, 
     if row["share"]:
         # The exact test is stricter than its normal approximation, by about one problem's change.
         problems += math.ceil(2 / change)
-    return {"problems": max(problems, row["n"] + 1), "for_change": change}
+    return {"problems": problems, "for_change": change}

@@ -1,11 +1,11 @@
 """A comparison in tables, a chart and plain words."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lm_eval_tcr.reporting import figures
 from lm_eval_tcr.reporting.comparison import Comparison
-from lm_eval_tcr.reporting.runs import differences
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Estimate, Notice, Section, Table
 
 _MOST_SETTINGS = 8
@@ -17,25 +17,21 @@ def comparison_section(comparisons: list[Comparison]) -> Section:
     notices = dict.fromkeys(notice for own in comparisons for notice in own.notices)
     blocks: list[Block] = [*map(Notice, notices)]
     tasks = {task: row for own in comparisons for task, row in own.tasks.items()}
-    settings = dict.fromkeys(
-        line
-        for t in tasks
-        for line in differences(first.tasks[t].settings, second.tasks[t].settings)
-    )
+    settings = dict.fromkeys(line for row in tasks.values() for line in row["settings"])
     if settings:
         extra = len(settings) - _MOST_SETTINGS
         more = f"; and {extra} more" * (extra > 0)
         blocks.append(f"Settings that differ: {'; '.join(list(settings)[:_MOST_SETTINGS])}{more}.")
-    name = f"{second.name}-against-{first.name}"
+    name, title = f"{second.name}-against-{first.name}", f"A = {first.name}, B = {second.name}"
     rows = [(task, row) for own in comparisons for task, row in own.tasks.items()]
-    blocks.append(_main_table(name, rows))
+    blocks.append(replace(_main_table(name, rows), notes=[title, *notices]))
     blocks += [_verdict(own, task, row) for own in comparisons for task, row in own.tasks.items()]
     if shares := [(task, row) for task, row in rows if row["share"]]:
         caption = "The change from A to B, with its 95% interval."
-        blocks.append(Chart(name, caption, partial(_forest, shares)))
+        blocks.append(Chart(name, caption, partial(_forest, shares, title)))
     if details := _details(name, tasks):
-        blocks.append(details)
-    return Section(f"A = {first.name}, B = {second.name}", blocks)
+        blocks.append(replace(details, notes=[title, *notices]))
+    return Section(title, blocks)
 
 
 def _cells(change: dict[str, Any], digits: int = 3) -> list[Cell]:
@@ -70,12 +66,14 @@ def _verdict(comparison: Comparison, task: str, row: dict[str, Any]) -> str:
         tasks = len(comparison.tasks)
         corrected = f", after correcting for {tasks} tasks" * (tasks > 1)
         return f"{about} B is {'better' if better else 'worse'} than A{corrected}."
-    text = f"{about} these {row['n']:,} problems can't tell the runs apart."
+    text = f"{about} {row['n']:,} problem{'s' * (row['n'] > 1)} can't tell the runs apart."
     if needed := row["needed"]:
         size = needed["for_change"]
-        change = f"{100 * size:.2g} points" if row["share"] and size < 0.995 else f"{size:.2g}"
+        change = f"{100 * size:.3g} points" if row["share"] else f"{size:.2g}"
         about_as_many = int(float(f"{needed['problems']:.2g}"))
-        text += f" A true change of {change} would take about {about_as_many:,} to show."
+        enough = needed["problems"] <= row["n"]
+        fate = "probably have shown" if enough else f"take about {about_as_many:,} to show"
+        text += f" A true change of {change} would {fate}."
     return text
 
 
@@ -91,8 +89,8 @@ def _details(name: str, tasks: dict[str, dict[str, Any]]) -> Table | None:
     return Table(f"{name}-errors", caption, header, rows) if rows else None
 
 
-def _forest(rows: list[tuple[str, dict[str, Any]]]) -> Any:
-    figure, (axes,) = figures.panels(1, size=(6.5, 0.8 + 0.28 * len(rows)))
+def _forest(rows: list[tuple[str, dict[str, Any]]], title: str) -> Any:
+    figure, (axes,) = figures.panels(1, size=(6.5, 1 + 0.28 * len(rows)))
     metrics = list(dict.fromkeys(row["metric"] for _, row in rows))
     for place, (_, row) in enumerate(rows):
         style = figures.series(metrics.index(row["metric"]))
@@ -102,4 +100,5 @@ def _forest(rows: list[tuple[str, dict[str, Any]]]) -> Any:
     names = [figures.label(f"{task}, {row['metric']}") for task, row in rows]
     axes.set_yticks(range(len(rows)), names)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="B less A, in points")
+    axes.set_title(figures.label(title, 70))
     return figure

@@ -11,6 +11,7 @@ from lm_eval_tcr.reporting.figures import rendered
 from lm_eval_tcr.reporting.sections import Cell, Chart, Estimate, Section, Table, cell_text
 from lm_eval_tcr.reporting.text_files import write_whole
 
+SUFFIXES = ("md", "csv", "tex", "png", "pdf")
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -49,16 +50,19 @@ def as_markdown(table: Table) -> str:
 
     rule = ["---:" if numeric else "---" for numeric in table.numeric]
     rows = [map(escaped, table.header), rule, *(map(escaped, row) for row in table.rows)]
-    return escaped(table.caption) + "\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    above = "".join(f"{escaped(text)}\n\n" for text in (table.caption, *table.notes))
+    return above + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def as_latex(table: Table) -> str:
     def escaped(cell: Cell) -> str:
         return "".join(_LATEX.get(char, char) for char in cell_text(cell))
 
-    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows))
+    cells: list[list[Cell]] = [[*table.header], *table.rows]
+    header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells)
     columns = "".join("r" if numeric else "l" for numeric in table.numeric)
-    lines = [f"% {cell_text(table.caption)}", rf"\begin{{tabular}}{{{columns}}}", r"\hline", header]
+    lines = [f"% {cell_text(text)}" for text in (table.caption, *table.notes)]
+    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header]
     return "\n".join([*lines, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
 
 

@@ -43,7 +43,13 @@ def _writing_maps(data: Data, titles: dict[str, str]) -> Any:
         for measure, title in titles.items()
         for name, own in sets.items()
     ]
-    return draw_maps(maps, len(sets))
+    return _with_lens_named(draw_maps(maps, len(sets)), data)
+
+
+def _with_lens_named(figure: Any, data: Data) -> Any:
+    if not data["settings"]["final_norm"]:
+        figure.suptitle("logit lens without the final norm")
+    return figure
 
 
 def answer_writing(data: Data) -> Any:
@@ -67,7 +73,7 @@ def by_layer(data: Data) -> Any:
     ranks.yaxis.set_major_formatter("{x:,.0f}")
     ranks.yaxis.set_minor_formatter("")
     figures.legend(figure)
-    return figure
+    return _with_lens_named(figure, data)
 
 
 def decoded(data: Data) -> Any:
@@ -85,7 +91,7 @@ def decoded(data: Data) -> Any:
         title = f"head {own['head']} {when} knocking out {data['knocked_out']}"
         axes.set(title=title, xlabel="logit")
     figures.legend(figure)
-    return figure
+    return _with_lens_named(figure, data)
 
 
 def fresh_sites(data: Data) -> Any:

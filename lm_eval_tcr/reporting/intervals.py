@@ -36,21 +36,23 @@ def paired_interval(changes: Sequence[float]) -> Interval:
 
     Without those two, runs that agree on every problem would get an interval of no width.
     """
-    padded = np.array([*changes, 1, -1], dtype=float)
-    margin = _Z * padded.std() / len(padded) ** 0.5
-    return max(-1.0, float(padded.mean() - margin)), min(1.0, float(padded.mean() + margin))
+    mean, error = _padded(changes)
+    return max(-1.0, mean - _Z * error), min(1.0, mean + _Z * error)
 
 
-def paired_test(changes: Sequence[float]) -> tuple[float, str]:
-    """The two-sided p-value, and the test's name. Flipping signs generalises McNemar's test."""
+def paired_test(changes: Sequence[float], of_shares: bool = True) -> tuple[float, str]:
+    """The two-sided p-value, and the test's name."""
     moved = [change for change in changes if change]
-    if len({round(abs(change), 9) for change in moved}) <= 1:
-        fewer = min(sum(change > 0 for change in moved), sum(change < 0 for change in moved))
-        p_value = min(1.0, 2 * float(stats.binom.cdf(fewer, len(moved), 0.5)))
-        return p_value, "McNemar" if all(abs(change) == 1 for change in moved) else "sign-flip"
-    if steps := _whole_steps(moved):
-        return _sign_flip(steps), "sign-flip"
-    return float(stats.ttest_1samp(changes, 0).pvalue), "paired t"
+    if not of_shares:
+        if len(set(changes)) == 1:  # Student's test needs some spread.
+            return _sign_test(moved), "sign"
+        return float(stats.ttest_1samp(changes, 0).pvalue), "paired t"
+    if all(abs(change) == 1 for change in moved):
+        return _sign_test(moved), "McNemar"
+    # Flipping signs takes the changes to be symmetric. One response against the mean of many is
+    # skewed, and at a low accuracy would pass for a gain one time in eight.
+    mean, error = _padded(changes)
+    return max(sign_flip(moved) or 0, 2 * float(stats.norm.sf(abs(mean) / error))), "clustered"
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -67,6 +69,17 @@ def problems_needed(change: float, mean_square: float, tests: int) -> int:
     return math.ceil(plain**2)
 
 
+def _padded(changes: Sequence[float]) -> tuple[float, float]:
+    """The mean and its standard error."""
+    padded = np.array([*changes, 1, -1], dtype=float)
+    return float(padded.mean()), float(padded.std()) / len(padded) ** 0.5
+
+
+def _sign_test(moved: Sequence[float]) -> float:
+    fewer = min(sum(change > 0 for change in moved), sum(change < 0 for change in moved))
+    return min(1.0, 2 * float(stats.binom.cdf(fewer, len(moved), 0.5)))
+
+
 def _whole_steps(changes: Sequence[float]) -> list[int] | None:
     """The changes in a common unit, if there is one that makes the exact test affordable."""
     ratios = {c: Fraction(c).limit_denominator(_LARGEST_DENOMINATOR) for c in set(changes)}
@@ -77,8 +90,10 @@ def _whole_steps(changes: Sequence[float]) -> list[int] | None:
     return steps if len(steps) * sum(map(abs, steps)) <= _MOST_ADDITIONS else None
 
 
-def _sign_flip(steps: Sequence[int]) -> float:
-    """Under the null, each problem's change is as likely to have had the other sign."""
+def sign_flip(changes: Sequence[float]) -> float | None:
+    """Exact, if each change was as likely to have had the other sign. None if too costly."""
+    if (steps := _whole_steps([change for change in changes if change])) is None:
+        return None
     smaller = min(sum(s for s in steps if s > 0), -sum(s for s in steps if s < 0))
     chances = np.zeros(smaller + 1)  # of each total of the positive changes, up to that one
     chances[0] = 1

@@ -51,8 +51,6 @@ def _overview(runs: list[Run]) -> Section:
     shown = [name for name in _SHOWN if any(setting(run, name) for run in runs)]
     rows: list[list[Cell]] = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
     notices = [notice for run in runs for notice in run.notices]
-    if any(run.guided for run in runs):
-        notices.append("A guided run had its fixed text written for it, unlike the paper's runs.")
     table = Table("runs", "The main settings.", ["run", *shown], rows)
     return Section("Runs", [table, *map(Notice, notices)])
 

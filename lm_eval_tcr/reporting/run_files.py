@@ -1,5 +1,6 @@
 """Finds what lm-eval wrote in a RUN: for each evaluation, its results file and sample logs."""
 
+import glob
 import json
 import re
 from collections import defaultdict
@@ -15,13 +16,15 @@ DEPTH = 4
 _DATE = r"(\d{4}-\d\d-\d\dT[\d.-]+)"
 LOG_NAME = re.compile(rf"samples_(.+)_{_DATE}\.jsonl")
 _RESULTS_NAME = re.compile(rf".+_{_DATE}\.json")
-_BETWEEN_ROWS = re.compile(r"[\s\ufeff]*")
+_NEXT_ROW = re.compile(r"[^\s\ufeff]")
 _SEEDS = ("random_seed", "numpy_seed", "torch_seed", "fewshot_seed")
 # These change where a run's output goes, or how fast, and not what the model writes.
 _INCIDENTAL = {
     *("seed", "data_seed", "num_problems", "trace", "journal", "device", "version", "generation"),
     *("batch_size", "max_batch_size", "drafts", "fast_linear", "branch_memory", "parallelize"),
-    *("responses", "tokens", "triggers", "changed"),
+    *("num_concurrent", "max_retries", "timeout", "cache_dir", "gpu_memory_utilization"),
+    *("tensor_parallel_size", "data_parallel_size"),
+    *("run", "responses", "tokens", "triggers", "changed"),
 }
 _SECRET = re.compile(r"(^|_)(token|key|password|secret|headers?)$")
 _PROMPT_FORMAT = ("chat_template_sha", "system_instruction_sha", "fewshot_as_multiturn")
@@ -62,7 +65,8 @@ class Evaluation:
         settings |= self.get("config", "tcr") | self.get("configs", task, "generation_kwargs")
         settings |= {name: self.results.get(name) for name in _PROMPT_FORMAT}
         settings |= {
-            "dtype": self.get("config").get("model_dtype"),
+            "dtype": self.get("config").get("model_dtype") or settings.get("dtype"),
+            "model_sha": self.get("config").get("model_sha") or None,
             "num_fewshot": self.get("n-shot").get(task),
             "split": self.get("configs", task, "metadata").get("split"),
             "task version": self.get("versions").get(task),
@@ -87,7 +91,8 @@ def _arguments(given: Any) -> dict[str, Any]:
 def json_rows(path: Path) -> Iterator[tuple[int, Any]]:
     """Each value with its line. Statistics on part of a file would mislead, so damage stops it."""
     text, decoder, position, line, counted = read_text(path), json.JSONDecoder(), 0, 1, 0
-    while (position := _BETWEEN_ROWS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while found := _NEXT_ROW.search(text, position):
+        position = found.start()
         line, counted = line + text.count("\n", counted, position), position
         try:
             row, position = decoder.raw_decode(text, position)
@@ -106,7 +111,10 @@ def files_under(folder: Path, pattern: str) -> list[Path]:
 
 def find_evaluations(path: Path) -> list[Evaluation]:
     """Oldest first. A results file stands for its evaluation, and a sample log for its task."""
-    if not path.exists():
+    # Given --output_path NAME.json, lm-eval writes NAME_DATE.json.
+    dated = f"{glob.escape(path.stem)}_[0-9][0-9][0-9][0-9]-*.json"
+    named = [path] if path.exists() or path.suffix != ".json" else list(path.parent.glob(dated))
+    if not any(own.exists() for own in named):
         raise TcrError(f"{path} does not exist. Name the --output_path of an lm_eval run.")
     files = files_under(path, "*.json*") if path.is_dir() else sorted(path.parent.glob("*.json*"))
     found: dict[tuple[Path, str], Evaluation] = defaultdict(lambda: Evaluation(""))
@@ -119,7 +127,9 @@ def find_evaluations(path: Path) -> list[Evaluation]:
             own.date, own.results_file = results[1], file
     evaluations = sorted(found.values(), key=lambda own: own.date)
     if not path.is_dir():
-        evaluations = [own for own in evaluations if path in (own.results_file, *own.logs.values())]
+        evaluations = [
+            own for own in evaluations if {own.results_file, *own.logs.values()} & {*named}
+        ]
     if not evaluations:
         raise TcrError(
             f"{path} {'holds' if path.is_dir() else 'is'} no results_DATE.json or "

@@ -32,7 +32,8 @@ class TaskLog:
 
     @property
     def usual_metric(self) -> str:
-        return ANSWER if ANSWER in self.metrics else next(iter(self.metrics), ANSWER)
+        metrics = self.metrics
+        return ANSWER if ANSWER in metrics else next(iter(metrics), ANSWER)
 
     def sign(self, metric: str) -> int:
         """1 if more is better. A run with no results file doesn't say, but our shares do."""
@@ -71,6 +72,11 @@ def mean_of(attempts: Iterable[Attempt], measure: Measure) -> float | None:
     return fmean(counted) if (counted := list(filter(math.isfinite, values))) else None
 
 
+def is_share(attempts: Iterable[Attempt], measure: Measure) -> bool:
+    """Whether each response that has a value is simply right or wrong."""
+    return all(value in (None, 0, 1) or math.isnan(value or 0) for value in map(measure, attempts))
+
+
 def task_order(task: str) -> tuple[str, int]:
     ours = hop_task(task)
     return (ours[0].name, ours[1]) if ours else (task, 0)
@@ -94,6 +100,7 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(known)}.")
     for run in runs:
         if run.guided:
+            run.notice("Its fixed text was written for it, which is not the paper's protocol.")
             run.name += " (guided)"
     return runs
 
@@ -133,6 +140,11 @@ def _read_run(path: Path, name: str, filter_name: str | None) -> Run:
             own[task] = attempts_of(evaluation, task, log.filter, filters[log.filter], run.notice)
             seeds = evaluation.seeds(task)
             new = [a for a in own[task] if (task, seeds, a.problem) not in seen]
+            if len(new) < len(own[task]) and not evaluation.results:
+                raise TcrError(
+                    f"{path} holds several logs of {task}, and no results file says whether they "
+                    f"are one model's. Name one, such as {evaluation.logs[task]}."
+                )
             if len(new) < len(own[task]):
                 run.notice(f"{task} was run again with the same seeds. The newest responses count.")
             seen |= {(task, seeds, attempt.problem) for attempt in new}

@@ -42,6 +42,7 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[Cell]]
+    notes: Sequence[str] = ()  # what its section says, for a file that stands alone
 
     @property
     def numeric(self) -> list[bool]:

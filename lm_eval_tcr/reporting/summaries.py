@@ -4,7 +4,7 @@ from statistics import fmean
 
 from lm_eval_tcr.reporting import intervals
 from lm_eval_tcr.reporting.attempts import ERROR_PREFIX
-from lm_eval_tcr.reporting.runs import TaskLog, mean_of, score
+from lm_eval_tcr.reporting.runs import TaskLog, is_share, mean_of, score
 from lm_eval_tcr.reporting.sections import Estimate
 from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
@@ -14,7 +14,7 @@ def estimate(log: TaskLog, metric: str) -> Estimate | None:
     values = [value for value in means if value is not None]
     if not values:
         return None
-    if all(0 <= value <= 1 for value in values):
+    if is_share(log.attempts, score(metric)):
         return Estimate(fmean(values), intervals.wilson(fmean(values), len(values)))
     return Estimate(fmean(values), intervals.student(values), scale=1, digits=3)
 

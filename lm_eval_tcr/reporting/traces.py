@@ -68,7 +68,8 @@ def _matched(
     triggers = sum(len(row["triggers"]) for row in rows)
     counted = (counts.get("responses"), counts.get("triggers"))
     # Responses that lm-eval's cache serves are in the trace, but not in the counts.
-    if not evaluation.get("config").get("use_cache") and counted != (len(rows), triggers):
+    miscounted = not evaluation.get("config").get("use_cache") and counted != (len(rows), triggers)
+    if miscounted or (counts.get("run") and any(row.get("run") != counts["run"] for row in rows)):
         raise TcrError("it is another run's")
     by_request = {(row.get("task"), row.get("doc_hash"), row.get("repeat")): row for row in rows}
     for task, attempts in tasks.items():

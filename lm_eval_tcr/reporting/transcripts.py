@@ -3,13 +3,14 @@
 import base64
 import gzip
 import json
+import math
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
 from typing import Any
 
 from lm_eval_tcr.reporting.attempts import Attempt
 from lm_eval_tcr.reporting.run_views import all_tasks, type_title
-from lm_eval_tcr.reporting.runs import CHAIN, Run, TaskLog
+from lm_eval_tcr.reporting.runs import CHAIN, Run
 from lm_eval_tcr.reporting.terminal import printable
 
 CHUNK_ROWS = 50
@@ -28,30 +29,27 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     def word(text: Any) -> int:
         return words.setdefault(text, len(words))
 
-    def cell(log: TaskLog, own: Attempt) -> list[Any]:
-        name = metric if metric and metric in own.scores else log.usual_metric
-        value = own.scores.get(name)
-        kind = own.error_metric and type_title(own.error_metric)
-        merit = None if value is None or value != value or abs(value) > 1e300 else value
-        return [
-            word(own.status),
-            word(kind),
-            merit and merit * log.sign(name),
-            own.scores.get(CHAIN),
-        ]
+    def cell(own: Attempt, name: str, sign: int) -> list[Any]:
+        value, kind = own.scores.get(name, math.nan), own.error_metric
+        merit = sign * value if math.isfinite(value) else None
+        return [word(own.status), word(kind and type_title(kind)), merit, own.scores.get(CHAIN)]
 
     for number, task in enumerate(tasks):
         logs = [run.tasks.get(task) for run in runs]
         clusters = [log.by_problem() if log else {} for log in logs]
+        # One metric for all the runs, or a "fixed" could compare two different things.
+        log = next(filter(None, logs))
+        name = metric if metric and metric in log.metrics else log.usual_metric
         for problem in dict.fromkeys(problem for own in clusters for problem in own):
             groups = [own.get(problem, []) for own in clusters]
             for turn, attempts in enumerate(zip_longest(*groups)):
-                pairs = zip(logs, attempts, strict=True)
-                rows.append([number, *(log and own and cell(log, own) for log, own in pairs)])
+                rows.append(
+                    [number, *(own and cell(own, name, log.sign(name)) for own in attempts)]
+                )
                 first = next(filter(None, attempts))
                 label = first.label + f", response {turn + 1}" * (max(map(len, groups)) > 1)
                 about = map(printable, (label, first.question, first.target))
-                texts.append([*about, *(own and _response(own) for own in attempts)])
+                texts.append([*about, *(own and _response(own, name) for own in attempts)])
     index = {
         "runs": [printable(run.name) for run in runs],
         "tasks": list(map(printable, tasks)),
@@ -64,7 +62,7 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     return Transcripts(index, [base64.b64encode(data).decode() for data in packed])
 
 
-def _response(own: Attempt) -> dict[str, Any]:
+def _response(own: Attempt, metric: str) -> dict[str, Any]:
     text, start, triggers = own.text or "", 0, own.trace["triggers"] if own.trace else []
     if own.trace:
         # The trace also holds the thinking, which comes before the scored text.
@@ -77,6 +75,7 @@ def _response(own: Attempt) -> dict[str, Any]:
     return {
         "pieces": None if own.text is None else _pieces(text, span, marks),
         "answer": own.answer and printable(own.answer[:200]),
+        "score": printable(f"{metric}: {own.scores[metric]:.4g}") if metric in own.scores else None,
         "error": {name: printable(str(value)) for name, value in error.items()},
         "stop": own.trace and printable(str(own.trace.get("stop_reason"))),
         "triggers": [

@@ -15,6 +15,8 @@ from lm_eval_tcr.runtime.caches import Span
 from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
 from lm_eval_tcr.runtime.memory import free_bytes
 
+_ROWS_AT_ONCE = 16_384
+
 
 def unsupported(model: Any, reason: str) -> TcrError:
     return TcrError(
@@ -133,7 +135,18 @@ class Backbone:
         return self._unembed(hidden).to(self.device)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self.unembed(hidden)
+        return self.capped(self.unembed(hidden))
+
+    def unembed_in_float32(self, hidden: torch.Tensor) -> torch.Tensor:
+        """In half precision, a logit's rounding is as large as most heads' effect on it."""
+        layer = self._unembed
+        if type(layer) is not torch.nn.Linear or layer.weight.is_meta:
+            return self.unembed(hidden.to(self.model.dtype)).float()
+        hidden = hidden.to(layer.weight.device, torch.float32)
+        parts = [hidden @ rows.float().T for rows in layer.weight.split(_ROWS_AT_ONCE)]
+        return (torch.cat(parts, -1) + (0 if layer.bias is None else layer.bias)).to(self.device)
+
+    def capped(self, logits: torch.Tensor) -> torch.Tensor:
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
         return logits.float()

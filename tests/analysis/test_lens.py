@@ -60,7 +60,7 @@ def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
     standing, order = Lens(subject).by_layer(parts, SITE), logits.argsort(descending=True).tolist()
     assert standing["predicted_rank"][-1] == order.index(30) + 1
     assert standing["right_rank"][-1] == min(order.index(7), order.index(9)) + 1
-    expected = float(logits.softmax(0)[[7, 9]].sum())
+    expected = float(logits.softmax(0)[[7, 9]].max())
     assert standing["right_probability"][-1] == pytest.approx(expected, rel=1e-3)
     assert not parts.heads[1, 3].any()
 
@@ -89,6 +89,12 @@ def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
     }
     for name, value in expected.items():
         assert found[name][1][2] == pytest.approx(float(value), rel=5e-3), name
+
+
+def test_the_lens_of_a_half_precision_model_is_not_rounded(llama, tokenizer):
+    vectors = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
+    half = Lens(Subject(llama.bfloat16(), tokenizer)).logits(vectors)
+    torch.testing.assert_close(half, Lens(Subject(llama.float(), tokenizer)).logits(vectors))
 
 
 def test_fresh_records_equal_plain_passes(llama, tokenizer):

@@ -91,7 +91,7 @@ def test_every_repeat_counts(base, tmp_path):
     answer = lambda doc: failing(range(20) if next(turns) % 4 else ())(doc)  # noqa: E731
     repeated = write_run(tmp_path / "repeated", answer, [{"task": "objc_3", "repeats": 4}])
     row = figures(base, repeated)
-    assert (row["n"], row["responses"], row["b"], row["test"]) == (20, [20, 80], 0.25, "sign-flip")
+    assert (row["n"], row["responses"], row["b"], row["test"]) == (20, [20, 80], 0.25, "clustered")
 
 
 def test_other_problems_prompts_and_versions(base, copy, tmp_path):
@@ -138,7 +138,7 @@ def test_another_task_with_two_filters(tmp_path):
     )
     strict = figures(first, second, task="words")
     assert (strict["filter"], strict["n"], strict["fixed"]) == ("strict-match", 12, 8)
-    assert "no answer that the filter finds" in strict["notices"][0]
+    assert "no answer that the filter finds" in strict["notices"][1]
     assert "strict-match is used" in run(first, second).stderr
     assert figures(first, second, "--filter", "flexible-extract", task="words")["fixed"] == 0
     with pytest.raises(TcrError, match="Choose from: strict-match, flexible-extract"):
@@ -175,8 +175,47 @@ def test_logs_alone_and_saved_again(base, copy):
     only(copy, "results_*").unlink()
     log = only(copy, "samples_*")
     log.write_bytes(log.read_text("utf-8").replace("\n", "\r\n\r\n").encode("utf-16"))
-    assert figures(base, copy) == figures(base, log) == figures(base, base)
+    for path in (copy, log):
+        assert [figures(base, path)[key] for key in ("n", "b", "delta")] == [20, 0.5, 0]
     assert "no results file" in run(base, copy).stderr
+    shutil.copytree(log.parent, copy / "other-model")
+    with pytest.raises(TcrError, match="several logs of objc_3"):
+        run(base, copy)
+
+
+def test_an_output_path_that_names_a_file(base, tmp_path):
+    for name, wrong in (("run.json", ()), ("run_2.json", range(20))):
+        write_run(tmp_path / name, failing(wrong))
+    assert figures(base, tmp_path / "run.json")["b"] == 1
+
+
+def write_scores(folder, rows):
+    folder.mkdir()
+    lines = (
+        json.dumps(
+            {"doc": {"text": n // 2}, "resps": [[["-1.5", "False"]]], "metrics": [*row]} | row
+        )
+        for n, row in enumerate(rows)
+    )
+    (folder / "samples_other_2026-01-01T00-00-00.jsonl").write_text("\n".join(lines), "utf-8")
+    return folder
+
+
+def test_scores_that_are_not_right_or_wrong(tmp_path):
+    """Each document is there twice, and lm-eval counts both."""
+    gains = [0.01 + n % 3 / 100 for n in range(30)]
+    first = write_scores(tmp_path / "a", [{"perplexity": -4.0, "mc2": 0.5} for _ in gains])
+    second = write_scores(tmp_path / "b", [{"perplexity": -3.0, "mc2": 0.5 + g} for g in gains])
+    row, expected = figures(first, second, task="other"), stats.ttest_1samp(gains, 0)
+    assert (row["metric"], row["n"], row["length"]) == ("mc2", 30, None)
+    assert row["ci"] == pytest.approx(list(expected.confidence_interval()))
+    with pytest.raises(TcrError, match="which lm-eval averages"):
+        run(first, second, "--metric", "perplexity")
+    unscored = write_scores(tmp_path / "c", [{"bypass": 0.0}] * 30)
+    with pytest.raises(TcrError, match="predict_only"):
+        run(unscored, unscored)
+    many = write_scores(tmp_path / "d", [{"acc": n % 2} for n in range(1000)])
+    assert "5 points would probably have shown" in run(many, many).stdout
 
 
 def test_no_secret_is_shown(base, copy):

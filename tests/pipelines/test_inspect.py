@@ -8,8 +8,7 @@ from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.pipelines import inspect_measures, inspect_plan
-from lm_eval_tcr.reporting import inspections
-from lm_eval_tcr.reporting.sections import Chart
+from lm_eval_tcr.reporting import inspections, page
 from lm_eval_tcr.runtime.gates import parse_heads
 from tests import oracles, tiny
 
@@ -83,12 +82,18 @@ def test_effects_before_and_after_repair_equal_plain_knockouts(model, out):
 def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
     before = read(out / "inspection.json")
     monkeypatch.delattr(scans.Scan, "outcome")
-    options = OPTIONS | {"final_norm": False, "decode": "1:2"}
+    options = OPTIONS | {"final_norm": False}
     after = inspect_model(model, tokenizer, "parity_nl_2", out, **options)
-    assert (after["roles"], after["decoded"]["head"]) == (before["roles"], "1:2")
+    assert after["roles"] == before["roles"]
     assert after["answer_writing"] != before["answer_writing"]
-    charts = [own for own in inspections.head_section(out).blocks if isinstance(own, Chart)]
-    assert all(chart.draw().axes for chart in charts)
+    monkeypatch.undo()
+    effects = before["roles"]["effects"]
+    early = next(head for head in effects if head[0] == "0" and effects[head]["repairs"])
+    view = {"knock_out": early, "decode": "1:2"}
+    decoded = inspect_model(model, tokenizer, "parity_nl_2", out, **OPTIONS, **view)["decoded"]
+    assert decoded["head"] == "1:2"
+    assert decoded["before"]["top"] != decoded["after"]["top"]
+    assert (out / "head-tokens.png").exists()
     with pytest.raises(TcrError, match="seed: 0, not 1"):
         inspect_model(model, tokenizer, "parity_nl_2", out, seed=1, **OPTIONS)
     with pytest.raises(TcrError, match="other files than tcr fit's"):
@@ -99,13 +104,13 @@ def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
 def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
     fit = Fit(model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, **OPTIONS)
     located = fit.locate()
-    fit.calibrate()
     assert len(inspections.head_section(tmp_path / "fit").blocks[1].draw().axes) == 6
     scanned, start = [], scans.Scan.__init__
     monkeypatch.setattr(scans.Scan, "__init__", lambda *own: scanned.append(own[2]) or start(*own))
     options = OPTIONS | {"fit": tmp_path / "fit"}
     data = inspect_model(model, tokenizer, "parity_nl", tmp_path / "out", **options)
     assert data["roles"] == located[f"parity_nl/{data['plan']['type']}"]
+    assert sum(data["plan"]["first_errors"].values()) == 16
     (repaired,) = scanned
     assert len(scans.sites_of(repaired)) == data["after_repair"]["sites"]
     with pytest.raises(TcrError, match=r"don't apply \(weights"):
@@ -123,6 +128,8 @@ def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     assert not (tmp_path / "bad").exists()
     intact = scans.Scan.outcome
     monkeypatch.setattr(scans.Scan, "outcome", lambda scan, head: intact(scan, None))
+    monkeypatch.setattr(inspections, "export", lambda *_: None)
+    monkeypatch.setattr(page, "rendered", lambda *_: {"svg": b""})
     data = inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "stubborn", demonstrations=0)
     assert (data["knocked_out"], data["entropy"]["repaired"]) == (None, None)
     assert "No scanned head repairs" in (tmp_path / "stubborn" / "report.html").read_text("utf-8")

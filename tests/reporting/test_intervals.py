@@ -28,13 +28,24 @@ def test_clusters_get_scipys_exact_permutation_test(seed):
     rng = np.random.default_rng(seed)
     own = rng.binomial(3, 0.7, 11) / 3 - rng.binomial(2, 0.4, 11) / 2
     exact = stats.permutation_test((own,), np.sum, permutation_type="samples", n_resamples=np.inf)
-    assert intervals.paired_test(list(own)) == (pytest.approx(exact.pvalue), "sign-flip")
+    assert intervals.sign_flip(list(own)) == pytest.approx(exact.pvalue)
+    assert intervals.paired_test(list(own))[0] >= exact.pvalue - 1e-9
+
+
+@pytest.mark.parametrize(("n", "accuracy"), [(100, 0.02), (100, 0.05), (30, 0.05), (100, 0.5)])
+def test_one_response_against_many_is_no_gain(n, accuracy):
+    rng = np.random.default_rng(0)
+    draws = rng.binomial(10, accuracy, (600, n)) / 10 - rng.binomial(1, accuracy, (600, n))
+    assert np.mean([intervals.paired_test(list(own))[0] < 0.05 for own in draws]) <= 0.06
 
 
 def test_other_numbers_get_students_test_and_interval():
     own = list(np.random.default_rng(0).normal(0.3, 2, 40))
     expected = stats.ttest_1samp(own, 0)
-    assert intervals.paired_test(own) == (pytest.approx(expected.pvalue), "paired t")
+    assert intervals.paired_test(own, of_shares=False) == (
+        pytest.approx(expected.pvalue),
+        "paired t",
+    )
     assert intervals.student(own) == pytest.approx(tuple(expected.confidence_interval()))
 
 

@@ -103,11 +103,11 @@ function card([task, ...cells], [label, question, target, ...responses], runs) {
 function response(run, cell, own) {
   const box = element("div", "response", element("strong", "", run));
   if (!cell) return element("div", "response", ...box.childNodes, element("p", "dim", "Not run."));
-  const [status, score] = [index.words[cell[FIELDS.status]], cell[FIELDS.answer]];
+  const status = index.words[cell[FIELDS.status]];
   if (status) box.append(tag(status.replace("_", " "), status === "correct"));
   const facts = [
     own.answer && `Answer: ${own.answer}`,
-    score != null && `Score: ${Number(Math.abs(score).toPrecision(4))}`,
+    own.score,
     own.stop === "length" && "Ran out of tokens",
   ];
   box.append(element("div", "dim", facts.filter(Boolean).join(". ")));
