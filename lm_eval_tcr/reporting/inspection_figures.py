@@ -79,6 +79,7 @@ def by_layer(data: Data) -> Any:
 def decoded(data: Data) -> Any:
     own = data["decoded"]
     figure, both = figures.panels(2, size=(4.4, 3.0))
+    both[1].sharex(both[0])
     for axes, when in zip(both, ("before", "after"), strict=True):
         top = own[when]["top"]
         for place, token in enumerate(top):

@@ -14,8 +14,8 @@ from lm_eval_tcr.reporting.text_files import read_text
 
 DEPTH = 4
 _DATE = r"(\d{4}-\d\d-\d\dT[\d.-]+)"
-LOG_NAME = re.compile(rf"samples_(.+)_{_DATE}\.jsonl")
-_RESULTS_NAME = re.compile(rf".+_{_DATE}\.json")
+LOG_NAME = re.compile(rf"samples_(.+?)(?:_{_DATE})?\.jsonl")
+_RESULTS_NAME = re.compile(rf"results\.json|.+_{_DATE}\.json")
 _NEXT_ROW = re.compile(r"[^\s\ufeff]")
 _SEEDS = ("random_seed", "numpy_seed", "torch_seed", "fewshot_seed")
 # These change where a run's output goes, or how fast, and not what the model writes.
@@ -34,7 +34,6 @@ _PROMPT_FORMAT = ("chat_template_sha", "system_instruction_sha", "fewshot_as_mul
 class Evaluation:
     """One call of `lm_eval`. `results` is empty if its file is missing."""
 
-    date: str
     results_file: Path | None = None
     logs: dict[str, Path] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
@@ -117,15 +116,13 @@ def find_evaluations(path: Path) -> list[Evaluation]:
     if not any(own.exists() for own in named):
         raise TcrError(f"{path} does not exist. Name the --output_path of an lm_eval run.")
     files = files_under(path, "*.json*") if path.is_dir() else sorted(path.parent.glob("*.json*"))
-    found: dict[tuple[Path, str], Evaluation] = defaultdict(lambda: Evaluation(""))
+    found: dict[tuple[Path, str], Evaluation] = defaultdict(Evaluation)
     for file in files:
         if log := LOG_NAME.fullmatch(file.name):
-            own = found[file.parent, log[2]]
-            own.date, own.logs[log[1]] = log[2], file
+            found[file.parent, log[2] or ""].logs[log[1]] = file
         elif results := _RESULTS_NAME.fullmatch(file.name):
-            own = found[file.parent, results[1]]
-            own.date, own.results_file = results[1], file
-    evaluations = sorted(found.values(), key=lambda own: own.date)
+            found[file.parent, results[1] or ""].results_file = file
+    evaluations = [found[key] for key in sorted(found, key=lambda key: key[1])]
     if not path.is_dir():
         evaluations = [
             own for own in evaluations if {own.results_file, *own.logs.values()} & {*named}

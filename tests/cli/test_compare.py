@@ -173,12 +173,12 @@ def test_half_written_folders(base, copy, damage, message):
 
 def test_logs_alone_and_saved_again(base, copy):
     only(copy, "results_*").unlink()
-    log = only(copy, "samples_*")
+    log = only(copy, "samples_*").rename(copy / "samples_objc_3.jsonl")
     log.write_bytes(log.read_text("utf-8").replace("\n", "\r\n\r\n").encode("utf-16"))
     for path in (copy, log):
         assert [figures(base, path)[key] for key in ("n", "b", "delta")] == [20, 0.5, 0]
     assert "no results file" in run(base, copy).stderr
-    shutil.copytree(log.parent, copy / "other-model")
+    shutil.copy(log, next(path for path in copy.iterdir() if path.is_dir()))
     with pytest.raises(TcrError, match="several logs of objc_3"):
         run(base, copy)
 
