@@ -21,6 +21,7 @@ from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.collecting import gold_passages
 from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Head
 from tests import oracles
@@ -74,6 +75,7 @@ def compare(subject: Subject, passages: list[Passage], plain_heads: int) -> dict
     gap = torch.tensor(plain) - torch.tensor([exact[head] for head in sample])
     return {
         "sites": len(sites),
+        "seconds": {"peer": peer, "exact": exact_seconds, "screened": screened_seconds},
         "exact_speed_up": peer / exact_seconds,
         "screened_speed_up": peer / screened_seconds,
         "largest_difference": float(gap.abs().max()),
@@ -87,11 +89,13 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tasks", nargs="+", default=["objc_4"])
     parser.add_argument("--sites", type=int, default=10)
+    parser.add_argument("--demonstrations", type=int, default=2)
     parser.add_argument("--shared", action="store_true", help="all sites in one solution")
     parser.add_argument("--quick", action="store_true", help="two sites, and two plain heads")
     options = parser.parse_args()
     loaded = Loaded(options.model, "", options.device)
-    subject = Subject(loaded.model, loaded.tokenizer)
+    style = PromptStyle(demonstrations=options.demonstrations)
+    subject = Subject(loaded.model, loaded.tokenizer, style)
     for task in options.tasks:
         passages = error_sites(subject, task, 2 if options.quick else options.sites, options.shared)
         row = compare(subject, passages, 2 if options.quick else min(20, len(subject.heads)))

@@ -221,8 +221,10 @@ class _Inspection:
         self, head: Head, repaired: list[Passage], writing: dict[str, Any]
     ) -> dict[str, Any] | None:
         """Figure 5, on the first error that is repaired. Only a later layer feels a knockout."""
-        later = (h for h in parse_heads(writing["errors"]["top"]) if h.layer > head.layer)
-        writer = self.given_writer or next(later, None)
+        strength = writing["errors"]["maps"]["eq4"]
+        later = (own for own in self.subject.heads if own.layer > head.layer)
+        best = max(later, key=lambda own: strength[own.layer][own.head], default=None)
+        writer = self.given_writer or best
         if writer is None or writer.layer <= head.layer or not repaired:
             return None
         mended, index = repaired[0], repaired[0].sites[0].index

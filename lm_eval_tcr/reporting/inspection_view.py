@@ -73,6 +73,13 @@ def _caveats(data: Data) -> Iterator[str]:
         yield f"The paper takes {PAPERS_SITES} sites of each kind. With fewer, roles are less sure."
     if any(f"0:{head}" not in roles["effects"] for head in range(data["heads"])):
         yield "Layer 0, where basic heads gather, was not scanned whole. Raise --budget for that."
+    maps = data["answer_writing"]["errors"]["maps"]
+    own, control = (max(map(max, maps[name])) for name in ("eq4", "random_tokens"))
+    if 2 * control > own:
+        yield (
+            f"Eq. 4 reaches {own:.2f} for the predicted tokens, but {control:.2f} for random ones, "
+            "so its top heads may not be writing the answer."
+        )
     if (penalty := settings["sampling"]["repetition_penalty"]) != 1:
         yield (
             f"As in the fit, a token is wrong or right after a repetition penalty of {penalty}. "

@@ -5,6 +5,7 @@ import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.runtime.gates import Head, check_heads
 from lm_eval_tcr.training.bundle_choice import possible_bundles
@@ -23,7 +24,8 @@ OWN = {
 def test_the_shipped_bundles():
     bundles = {bundle.name: bundle for bundle in shipped_bundles()}
     assert {name: len(bundle.heads) for name, bundle in bundles.items()} == {
-        "smollm2-360m": 5,
+        "smollm2-135m": 8,
+        "smollm2-360m": 8,
         "qwen2.5-7b": 8,
         "phi-3-mini": 9,
         "llama-3-8b": 10,
@@ -34,7 +36,25 @@ def test_the_shipped_bundles():
         check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
         assert (bundle.selector is None) == ("Not checked here" in bundle.source)
     assert Head(0, 7) in bundles["qwen2.5-7b"].heads
-    assert "+".join(map(str, bundles["smollm2-360m"].heads)) == "15:14+22:11+12:5+21:5+22:3"
+
+
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m"])
+def test_a_fitted_bundle_ships_whole_and_is_for_todays_tasks(name):
+    bundle = load_bundle(name)
+    assert len(bundle.tensors("probe")["weight"]) == len(bundle.heads)
+    assert bundle.tensors("fingerprint")
+    assert sum(path.stat().st_size for path in bundle.folder.iterdir()) < 5e6
+    versions = json.loads((bundle.folder / "fit.json").read_bytes())["settings"]["task versions"]
+    assert versions == {name: family.version for name, family in families().items()}
+
+
+def test_smollm_gets_its_bundle(smollm):
+    settings = CorrectedModel(*smollm).settings
+    assert (settings["bundle"], settings["selector"]) == ("smollm2-135m", "probe")
+    for mode in ("tcr", "sham", "rr"):
+        corrected = CorrectedModel(*smollm, mode=mode, tau=0)
+        (response,) = corrected.generate("17 + 48 =", max_new_tokens=2)
+        assert len(response.triggers) == 2
 
 
 def test_which_bundle_a_model_may_get():
