@@ -38,7 +38,7 @@ def time_page(path: Path) -> dict[str, list[float]]:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for _ in range(OPENINGS):
             page = browser.new_page()
-            actions = {
+            actions: dict[str, Any] = {
                 "open": partial(page.goto, path.as_uri()),
                 "filter": partial(page.select_option, "#change", "chain fixed"),
             }
