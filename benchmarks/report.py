@@ -1,12 +1,11 @@
 """Times the report's page in headless Chromium, on scripted responses with planted errors.
 
-    python -m benchmarks.report 3000 30000
+    python -m benchmarks.report
 
-Run it from the repository's root on an idle machine. It prints a row for each number of
-transcripts, which are split between two runs of the paper's five ObjC tasks.
+Run it from the repository's root on an idle machine. It makes 3,000 transcripts, in two runs of the
+paper's five ObjC tasks. The second page holds each of them ten times, which spares scoring 30,000.
 """
 
-import argparse
 import json
 import random
 import shutil
@@ -18,11 +17,13 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 from benchmarks.subject import timed
-from lm_eval_tcr.cli.report import command
+from lm_eval_tcr.reporting.page import write_page
+from lm_eval_tcr.reporting.report import build_report
+from lm_eval_tcr.reporting.transcripts import Transcripts
 from tests.reporting.written_runs import with_wrong_sum, write_run
 
 TASKS = [f"objc_{hops}" for hops in (10, 20, 30, 40, 50)]
-OPENINGS = 5
+TRANSCRIPTS, COPIES, OPENINGS = 3000, 10, 5
 _DRAWN = '#rows[aria-busy="false"]'
 
 
@@ -50,18 +51,21 @@ def time_page(path: Path) -> dict[str, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("transcripts", type=int, nargs="+")
-    for count in parser.parse_args().transcripts:
-        with tempfile.TemporaryDirectory() as folder:
-            each, page = count // (2 * len(TASKS)), Path(folder, "report.html")
-            runs = [
-                write_run(Path(folder, run), partial(scripted, run), TASKS, count=each)
-                for run in "ab"
-            ]
-            seconds, _ = timed(partial(command, runs, page))
-            row = {"transcripts": count, "write": seconds, "bytes": page.stat().st_size}
-            print(json.dumps(row | time_page(page)), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        each, page = TRANSCRIPTS // (2 * len(TASKS)), Path(folder, "report.html")
+        paths = [
+            write_run(Path(folder, run), partial(scripted, run), TASKS, count=each) for run in "ab"
+        ]
+        reading, (sections, transcripts) = timed(partial(build_report, paths, None, None, False))
+        writing, _ = timed(partial(write_page, page, sections, transcripts))
+        row = {"transcripts": TRANSCRIPTS, "write": reading + writing, "bytes": page.stat().st_size}
+        print(json.dumps(row | time_page(page)), flush=True)
+        assert transcripts is not None
+        # A chunk is compressed alone, so copies are as large as new transcripts would be.
+        index = transcripts.index | {"rows": transcripts.index["rows"] * COPIES}
+        write_page(page, sections, Transcripts(index, transcripts.chunks * COPIES))
+        row = {"transcripts": TRANSCRIPTS * COPIES, "bytes": page.stat().st_size}
+        print(json.dumps(row | time_page(page)))
 
 
 if __name__ == "__main__":
