@@ -14,6 +14,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
+from lm_eval_tcr.training.adapters import LORA
 from lm_eval_tcr.training.examples import Example
 
 _BACKBONE = "backbone/"
@@ -33,11 +34,8 @@ class LoraSelector:
     def __init__(self, backbone: str, heads: int, device: torch.device, seed: int = 0) -> None:
         self.name, self.device = backbone, device
         config = peft.LoraConfig(
-            r=16,
-            lora_alpha=32,
+            **LORA,
             target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-            lora_dropout=0.05,
-            bias="none",
             task_type="SEQ_CLS",
             modules_to_save=["score"],
         )

@@ -1,23 +1,22 @@
 """One training loop for every selector, which can stop and go on at any step."""
 
 import itertools
-import math
 import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
+from lm_eval_tcr.training.descent import Descent, Tensors
 from lm_eval_tcr.training.examples import Example, batches, shuffled
 from lm_eval_tcr.training.losses import LOSSES
 
 BATCH_SITES = 16
-MAX_GRADIENT_NORM = 1.0
 SAVE_SECONDS = 30.0
 CURVE_POINTS = 12
-Tensors = dict[str, torch.Tensor]
 
 
 class Learner(Protocol):
@@ -46,7 +45,7 @@ class Progress:
 
 
 class Training:
-    """AdamW with a cosine schedule. `data(part, rng)` streams a part's repairable errors."""
+    """`data(part, rng)` streams a part's repairable errors."""
 
     def __init__(
         self,
@@ -59,8 +58,9 @@ class Training:
         self.learner, self._data, self._loss, self._seed = learner, data, LOSSES[loss], seed
         self.total = site_count * learner.epochs
         self.progress = Progress()
-        self._parameters = [p for p in learner.module.parameters() if p.requires_grad]
-        self._optimiser = torch.optim.AdamW(self._parameters, weight_decay=learner.decay)
+        parameters = [p for p in learner.module.parameters() if p.requires_grad]
+        group = {"params": parameters, "lr": learner.rate, "weight_decay": learner.decay}
+        self._descent = Descent([group], seed)
         self._best: Tensors = {}
 
     def run(self, save: Callable[[], None], on_step: Callable[[int], object]) -> None:
@@ -79,18 +79,16 @@ class Training:
 
     def state(self) -> Tensors:
         groups = {"now": self.learner.weights(), "best": self._best}
-        groups |= self._optimiser.state_dict()["state"]
-        return {f"{group}/{name}": t for group, own in groups.items() for name, t in own.items()}
+        own = {f"{group}/{name}": t for group, own in groups.items() for name, t in own.items()}
+        return own | self._descent.moments()
 
     def restore(self, progress: Progress, state: Tensors) -> None:
-        groups: dict[str, Tensors] = {}
-        for key, tensor in state.items():
-            group, _, name = key.partition("/")
-            groups.setdefault(group, {})[name] = tensor
-        self.progress, self._best = progress, groups.pop("best", {})
-        self.learner.load(groups.pop("now"))
-        moments = {int(index): own for index, own in groups.items()}
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
+        def group(prefix: str) -> Tensors:
+            return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
+
+        self.progress, self._best = progress, group("best/")
+        self.learner.load(group("now/"))
+        self._descent.restore_moments(state)
 
     def _batches(self) -> Iterable[list[Example]]:
         for epoch in range(self.learner.epochs):
@@ -98,27 +96,22 @@ class Training:
             yield from batches(shuffled(self._data("train", rng), rng), BATCH_SITES)
 
     def _step(self, batch: list[Example]) -> None:
-        progress, sites, total = self.progress, sum(map(len, batch)), 0.0
-        cosine = (1 + math.cos(math.pi * progress.sites / self.total)) / 2
-        self._optimiser.param_groups[0]["lr"] = self.learner.rate * cosine
-        self._optimiser.zero_grad()
+        progress = self.progress
         self.learner.module.train()
-        device = self._parameters[0].device
-        with torch.random.fork_rng(
-            [] if device.type == "cpu" else [device], device_type=device.type
-        ):
-            torch.manual_seed(self._seed * 1_000_003 + progress.step)  # For dropout.
-            for example in batch:
-                with torch.enable_grad():
-                    scores = self.learner.site_scores(example)
-                    loss = self._loss(scores, example.labels.to(device)).sum() / sites
-                    loss.backward()
-                total += loss.item()
-        torch.nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
-        self._optimiser.step()
+        backward = partial(self._backward, batch)
+        loss = self._descent.step(progress.step, progress.sites / self.total, backward)
         progress.step += 1
-        progress.sites += sites
-        progress.losses.append(total)
+        progress.sites += sum(map(len, batch))
+        progress.losses.append(loss)
+
+    def _backward(self, batch: list[Example]) -> float:
+        sites, total = sum(map(len, batch)), 0.0
+        for example in batch:
+            scores = self.learner.site_scores(example)
+            loss = self._loss(scores, example.labels.to(scores.device)).sum() / sites
+            loss.backward()
+            total += loss.item()
+        return total
 
     @torch.no_grad()
     def _validate(self) -> None:

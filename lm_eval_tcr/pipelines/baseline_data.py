@@ -1,0 +1,123 @@
+"""What the baselines learn from: gold solutions, or a fit's errors. Both are of the train split."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from lm_eval_tcr.analysis.sites import Passage
+from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.pipelines.site_stages import part_of
+from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.problems.prompts import STOP
+from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
+from lm_eval_tcr.training.bundles import FINGERPRINT, load_bundle
+from lm_eval_tcr.training.examples import Example, examples_of
+from lm_eval_tcr.training.lessons import Lesson
+
+_ANY_ANSWER = "An answer."
+
+
+def solution_lessons(subject: Subject, tasks: list[str], count: int, seed: int) -> list[Lesson]:
+    """Every token of each gold solution, and of what ends it."""
+    lessons, ending = [], _ending(subject)
+    for task in tasks:
+        family, hops = parse_task(task)
+        for problem in family.stream(hops, count, "train", seed):
+            request = subject.request(problem)
+            response = subject.tokens_after(request, problem.solution + ending)
+            tokens = torch.tensor([*request.tokens, *response[:-1]], dtype=torch.int32)
+            positions = range(len(request.tokens) - 1, len(tokens))
+            lessons.append(Lesson(task, tokens, positions, [[token] for token in response]))
+    return lessons
+
+
+def _ending(subject: Subject) -> str:
+    """What follows a demonstration's solution. A model that is never shown it may not stop."""
+    if not subject.style.chat:
+        return "\n" + STOP[0]
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _ANY_ANSWER}]
+    text = subject.vocabulary.tokenizer.apply_chat_template(
+        turns, tokenize=False, **subject.style.chat_template_args
+    )
+    return text.partition(_ANY_ANSWER)[2].rstrip()
+
+
+class FitFolder:
+    """A finished `tcr fit`, which is only read."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._work = WorkFolder(self.path / "work")
+        if not (self._work.has("label") and (self.path / "bundle.json").is_file()):
+            raise TcrError(
+                f"{path} is not the folder of a finished `tcr fit`, with its work/ folder. "
+                f"Shipped bundles have none: run `tcr fit MODEL --out DIR`."
+            )
+        self.bundle = load_bundle(self.path)
+        self.style = self.bundle.prompt or PromptStyle()
+        settings = WorkFolder(self.path).read("fit")["settings"]
+        self.loss: str = settings["loss"]
+        self._held_out: list[str] = settings["held_out"]
+
+    @property
+    def tau(self) -> float | None:
+        """Exp2's, so that Exp1 differs from it in the training alone."""
+        return self.bundle.trained.get("probe", {}).get("tau", self.bundle.tau)
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        """Those with errors to train on."""
+        sites: Counter[str] = Counter()
+        for example in self.examples():
+            sites[_task_of(example.passage)] += len(example)
+        counts = self._work.read("label")["train"]
+        if sites.total() != (expected := counts["errors"] - counts["dropped"]):
+            raise TcrError(
+                f"{self._work.path} holds {sites.total()} of the fit's {expected} training errors. "
+                "Rerun its `tcr fit` command."
+            )
+        return sorted(sites)
+
+    def check_model(self, subject: Subject, tokenizer_digest: str) -> None:
+        fault = difference(self.bundle.tensors(FINGERPRINT), sample_weights(subject.backbone.model))
+        if not fault and self._work.settings("fit")["tokenizer"] != tokenizer_digest:
+            fault = "tokens, or another chat template"
+        if fault:
+            raise TcrError(
+                f"The fit in {self.path} is of {self.bundle.model}, and this model has other "
+                f"{fault}. Give this model's own fit."
+            )
+
+    def examples(self) -> Iterator[Example]:
+        """What its selectors were trained on: the errors that some candidate head repairs."""
+        for path in sorted(self._work.path.glob("labels/*.json")):
+            if "-validation-" not in path.stem:
+                name = f"labels/{path.stem}"
+                passages = [Passage.from_json(data) for data in self._work.read(name)]
+                for example in examples_of(passages, self._work.read_tensors(name)):
+                    if part_of(example.passage, self._held_out) == "train":
+                        yield from filter(len, [example.repairable()])
+
+    def lessons(self, tasks: list[str], most: int | None, of_heads: bool) -> list[Lesson]:
+        """Up to `most` texts of each task. Wanted are the repairing heads, or the right tokens."""
+        lessons, taken = [], Counter[str]()
+        for example in self.examples():
+            passage, task = example.passage, _task_of(example.passage)
+            if task in tasks and taken[task] != most:
+                taken[task] += 1
+                heads = [row.nonzero()[:, 0].tolist() for row in example.labels]
+                right = heads if of_heads else [site.right for site in passage.sites]
+                tokens = torch.tensor(passage.context, dtype=torch.int32)
+                lessons.append(Lesson(task, tokens, passage.positions, right))
+        return lessons
+
+
+def _task_of(passage: Passage) -> str:
+    return f"{passage.family}_{passage.hops}"

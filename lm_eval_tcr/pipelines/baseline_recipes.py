@@ -1,0 +1,113 @@
+"""How each baseline is trained, and the files that it comes to."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
+from lm_eval_tcr.pipelines.baseline_steps import Steps
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.fingerprint import sample_weights
+from lm_eval_tcr.training import bundles, losses
+from lm_eval_tcr.training.adapters import adapted, adapter_files, attention_lora
+from lm_eval_tcr.training.lessons import Lesson, add_gradients
+from lm_eval_tcr.training.lofit import HeadVectors
+from lm_eval_tcr.training.probe import Probe
+
+
+@dataclass(frozen=True)
+class Trained:
+    files: dict[str, bytes]
+    losses: dict[str, list[float]]  # By what was trained.
+    heads: str | None = None
+
+
+def lofit(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
+    backbone = subject.backbone
+    of_tokens = partial(add_gradients, backbone, loss=partial(_token_loss, backbone))
+    scales = HeadVectors(backbone, subject.heads, scales=True, seed=settings.seed)
+
+    def with_penalty(batch: list[Lesson]) -> float:
+        scales.add_penalty(settings.l1)
+        return of_tokens(batch)
+
+    with scales.applied():
+        first = steps.run("scales", [_group([scales.values], settings.scale_rate)], with_penalty)
+    offsets = HeadVectors(backbone, scales.largest(settings.heads), False, settings.seed)
+    with offsets.applied():
+        second = steps.run("offsets", [_group([offsets.values], settings.rate)], of_tokens)
+    heads = "+".join(map(str, offsets.heads))
+    return Trained(offsets.as_adapter(), {"scales": first, "offsets": second}, heads)
+
+
+def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
+    """The tuned model both writes the response and feeds the classifier."""
+    fit, base = settings.fitted, subject.backbone
+    assert fit is not None
+    probe = Probe(base.config.hidden_size, len(fit.bundle.heads))
+    probe.standardise(fit.examples())
+
+    def head_loss(lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
+        scores = probe._scores(states.float().cpu())
+        return losses.LOSSES[fit.loss](scores, lesson.labels(scores))
+
+    with adapted(base.model, attention_lora(base), settings.seed) as tuned:
+        groups = [_group(_learning(tuned), settings.rate)]
+        groups.append(_group(_learning(probe.module), probe.rate, probe.decay))
+        curve = steps.run(
+            "adapter", groups, partial(add_gradients, Backbone(tuned), loss=head_loss)
+        )
+        # The fingerprint covers the adapter, so that the bundle is refused without it.
+        tensors = {"probe": probe.weights(), bundles.FINGERPRINT: sample_weights(tuned)}
+        files = adapter_files(tuned)
+    stored = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
+    heads = "+".join(map(str, fit.bundle.heads))
+    bundle = {
+        "format": bundles.FORMAT,
+        "model": {"name": fit.bundle.model, "layers": base.layer_count, "heads": base.head_count},
+        "heads": heads,
+        "selector": "probe",
+        "tau": fit.tau,
+        "source": "Trained by tcr baseline exp1, for the model with the adapter in this folder.",
+        "prompt": asdict(fit.style),
+        "trained": {"probe": {"tau": fit.tau}},
+        "sha256": {stem: hashlib.sha256(data).hexdigest() for stem, data in stored.items()},
+    }
+    files |= {f"{stem}.safetensors": data for stem, data in stored.items()}
+    files["bundle.json"] = (json.dumps(bundle, indent=1) + "\n").encode()
+    return Trained(files, {"adapter": curve}, heads)
+
+
+def exp3(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
+    base = subject.backbone
+    with adapted(base.model, attention_lora(base), settings.seed) as tuned:
+        backbone = Backbone(tuned)
+        of_tokens = partial(add_gradients, backbone, loss=partial(_token_loss, backbone))
+        curve = steps.run("adapter", [_group(_learning(tuned), settings.rate)], of_tokens)
+        return Trained(adapter_files(tuned), {"adapter": curve})
+
+
+RECIPES: dict[str, Callable[[Subject, BaselineSettings, Steps], Trained]] = {
+    recipe.__name__: recipe for recipe in (lofit, exp1, exp3)
+}
+
+
+def _token_loss(backbone: Backbone, lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
+    """With one right token, this is the cross-entropy."""
+    logits = backbone.logits(states)
+    return losses.softmax(logits, lesson.labels(logits))
+
+
+def _learning(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def _group(parameters: list[torch.Tensor], rate: float, decay: float = 0.0) -> dict[str, Any]:
+    return {"params": parameters, "lr": rate, "weight_decay": decay}

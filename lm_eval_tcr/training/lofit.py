@@ -1,0 +1,87 @@
+"""LoFiT (Yin et al., 2024): scales find the heads, and offsets on those heads are the result."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import peft
+import torch
+
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.training.adapters import adapted, adapter_files
+
+SHARE_OF_HEADS = 0.03
+_FIRST_SPREAD = 0.001
+
+
+class HeadVectors:
+    """A vector for each of `heads`. Its slice z becomes (1 + A) * z if `scales`, else z + v."""
+
+    def __init__(self, backbone: Backbone, heads: Sequence[Head], scales: bool, seed: int) -> None:
+        self.heads, self._backbone, self._scales = list(heads), backbone, scales
+        generator = torch.Generator().manual_seed(seed)
+        values = torch.randn(len(heads), backbone.head_dim, generator=generator) * _FIRST_SPREAD
+        self.values = values.to(backbone.device).requires_grad_()
+        self._rows: dict[int, list[int]] = {}
+        for row, head in enumerate(heads):
+            self._rows.setdefault(head.layer, []).append(row)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in self._rows:
+                stack.enter_context(self._backbone.hooked(layer, partial(self._edit, layer)))
+            yield
+
+    def add_penalty(self, weight: float) -> None:
+        """The gradient of an L1 sum, which drives the vectors of idle heads to zero."""
+        (weight * self.values.abs().sum()).backward()
+
+    def largest(self, count: int) -> list[Head]:
+        order = self.values.detach().norm(dim=1).argsort(descending=True, stable=True)
+        return [self.heads[row] for row in order[:count].tolist()]
+
+    @torch.no_grad()
+    def as_adapter(self) -> dict[str, bytes]:
+        """W(z + v) is Wz + Wv, so offsets are a LoRA adapter with zero matrices and the bias Wv."""
+        backbone = self._backbone
+        biases = {}
+        for layer in self._rows:
+            # By a pass, since quantised weights can't be read. The zero takes its own bias out.
+            offset = self._of_layer(layer).to(backbone.model.dtype)
+            inputs = torch.stack([offset, torch.zeros_like(offset)])
+            shifted, plain = backbone.layers[layer].self_attn.o_proj(inputs).float()
+            biases[layer] = shifted - plain
+        config = peft.LoraConfig(
+            r=1,
+            lora_alpha=1,
+            lora_bias=True,
+            target_modules=["o_proj"],
+            layers_to_transform=sorted(biases),
+            task_type="CAUSAL_LM",
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`lora_bias=True`")  # It is about merging.
+            with adapted(backbone.model, config) as tuned:
+                for name, weight in tuned.named_parameters():
+                    if ".lora_" in name:
+                        weight.zero_()
+                for layer, bias in biases.items():
+                    backbone.layers[layer].self_attn.o_proj.lora_B["default"].bias.copy_(bias)
+                return adapter_files(tuned)
+
+    def _of_layer(self, layer: int) -> torch.Tensor:
+        """End to end, with zeros for the heads that have no vector."""
+        rows = self._rows[layer]
+        vectors = self.values.new_zeros(self._backbone.head_count, self._backbone.head_dim)
+        vectors[[self.heads[row].head for row in rows]] = self.values[rows]
+        return vectors.flatten()
+
+    def _edit(self, layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
+        # In float32, since in 16 bits 1 + A would round to 1.
+        heads, vectors = inputs[0], self._of_layer(layer).to(inputs[0].device)
+        edited = heads * (1 + vectors) if self._scales else heads + vectors
+        return (edited.to(heads.dtype), *inputs[1:])
