@@ -18,7 +18,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
-from lm_eval_tcr.training.bundle_choice import choose_bundle, load_scorer
+from lm_eval_tcr.training.bundle_choice import choose_bundle, load_rescaling, load_scorer
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,8 @@ class CorrectedModel:
         if self._bundle:
             given = self._bundle.fill(given)
         scorer = load_scorer(given, self._bundle, backbone)
-        self._decoder = Decoder(backbone, tokenizer, given, scorer)
+        rescaling = load_rescaling(given, self._bundle)
+        self._decoder = Decoder(backbone, tokenizer, given, scorer, rescaling)
         for part in (self._decoder.detector, self._decoder.corrector):
             if hasattr(part, "prepare"):
                 part.prepare(self)

@@ -1,7 +1,7 @@
 """The plain versions: the whole context read again for every token and every head."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -45,6 +45,21 @@ def output_replaced(model, head, replace, positions=slice(None)):
         yield
 
 
+@contextmanager
+def rescaled(model, scales, prompt):
+    """Each head times its factor, from the prompt's last token on."""
+    with ExitStack() as stack:
+        for layer, own in enumerate(scales):
+            attention = attention_of(model, layer)
+
+            def hook(_, inputs, own=own, width=attention.head_dim):
+                before, after = inputs[0].tensor_split([len(prompt) - 1], dim=1)
+                return (torch.cat([before, after * own.repeat_interleave(width).to(after)], 1),)
+
+            stack.enter_context(attention.o_proj.register_forward_pre_hook(hook))
+        yield
+
+
 @torch.no_grad()
 def next_logits(model, tokens):
     return model(
@@ -70,8 +85,9 @@ def tcr(model, prompt, heads, tau, count, eos, penalty=1.0, scope="context"):
         if entropy(logits) > tau:
             votes = []
             for head in heads:
-                last_only = output_replaced(model, head, torch.zeros_like, -1)
-                with columns_zeroed(model, head) if scope == "context" else last_only:
+                first = len(prompt) - 1 if scope == "response" else -1
+                in_part = output_replaced(model, head, torch.zeros_like, slice(first, None))
+                with columns_zeroed(model, head) if scope == "context" else in_part:
                     votes.append(best_token(next_logits(model, tokens), tokens, penalty))
             counts = Counter(votes)
             token = next(vote for vote in votes if counts[vote] == max(counts.values()))
@@ -79,6 +95,20 @@ def tcr(model, prompt, heads, tau, count, eos, penalty=1.0, scope="context"):
         tokens.append(token)
         if token == eos:
             break
+    return tokens[len(prompt) :], triggers
+
+
+def rescale(model, prompt, scales, tau, count, eos):
+    """As `tcr`, with the rescaled model's one vote."""
+    tokens, triggers = list(prompt), []
+    while len(tokens) < len(prompt) + count and tokens[len(prompt) :][-1:] != [eos]:
+        logits = next_logits(model, tokens)
+        token = proposed = int(logits.argmax())
+        if entropy(logits) > tau:
+            with rescaled(model, scales, prompt):
+                token = int(next_logits(model, tokens).argmax())
+            triggers.append((len(tokens) - len(prompt), [token], proposed, token))
+        tokens.append(token)
     return tokens[len(prompt) :], triggers
 
 

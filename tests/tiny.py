@@ -1,5 +1,9 @@
 """Tiny random models of each tested architecture. Needs only torch and transformers, 4 or 5."""
 
+import hashlib
+import json
+
+import safetensors.torch
 import torch
 import transformers
 
@@ -74,6 +78,23 @@ def with_adapter(model):
             if "lora_" in name:
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.3)
     return adapted.eval()
+
+
+def bundle_with_scales(folder, scales, tau, **changes):
+    data = safetensors.torch.save({"scales": scales})
+    (folder / "scales.safetensors").write_bytes(data)
+    bundle = {
+        "format": 1,
+        "model": {"name": "tiny", "layers": len(scales), "heads": len(scales[0])},
+        "heads": "1:2+0:3",
+        "selector": "ranked",
+        "tau": 0.9,
+        "combine": "rescale",
+        "scales": {"tau": tau},
+        "sha256": {"scales": hashlib.sha256(data).hexdigest()},
+    }
+    (folder / "bundle.json").write_text(json.dumps(bundle | changes), encoding="utf-8")
+    return folder
 
 
 def tiny_tokenizer(style="bytes"):

@@ -28,7 +28,7 @@ class Outcome:
 
 
 def texts_of(passages: Iterable[Passage]) -> list[Text]:
-    return [Text(passage.context, passage.positions) for passage in passages]
+    return [Text(own.context, own.positions, len(own.prompt)) for own in passages]
 
 
 def sites_of(passages: Iterable[Passage]) -> list[Site]:
@@ -63,7 +63,8 @@ def estimated_gains(subject: Subject, passage: Passage) -> dict[int, torch.Tenso
     backbone = subject.backbone
     groups = [site.type or 0 if site.wrong else 0 for site in passage.sites]
     scales = torch.ones(backbone.layer_count, backbone.head_count, requires_grad=True)
-    with subject.decoder.evaluating(), _only_gates_learn(backbone.model):
+    advice = "The screen's gradients don't fit in memory. Use fewer hops, or --scan exact."
+    with subject.decoder.evaluating(), only_gates_learn(backbone.model, advice):
         logits = backbone.logits_with_scales(passage.context, passage.positions, scales)
         right = _mass(logits.softmax(1), [site.right for site in passage.sites])
         return {
@@ -75,7 +76,7 @@ def estimated_gains(subject: Subject, passage: Passage) -> dict[int, torch.Tenso
 
 
 @contextmanager
-def _only_gates_learn(model: torch.nn.Module) -> Iterator[None]:
+def only_gates_learn(model: torch.nn.Module, if_out_of_memory: str) -> Iterator[None]:
     """With the weights frozen, no linear layer keeps its input for the backward pass."""
     learning = [weight for weight in model.parameters() if weight.requires_grad]
     model.requires_grad_(False)
@@ -85,9 +86,7 @@ def _only_gates_learn(model: torch.nn.Module) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise TcrError(
-            "The screen's gradients don't fit in memory. Use fewer hops, or --scan exact."
-        ) from None
+        raise TcrError(if_out_of_memory) from None
     finally:
         for weight in learning:
             weight.requires_grad_(True)

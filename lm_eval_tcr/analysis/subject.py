@@ -30,6 +30,7 @@ _SHARE_OF_FREE_MEMORY = 0.5
 class Text(NamedTuple):
     tokens: list[int]
     positions: list[int]
+    prompt_length: int = 1
 
 
 class Subject:
@@ -142,7 +143,9 @@ class Passes:
             sum(lengths)
         )
         self._texts = texts
-        self._contexts = [self._runner.open(text.tokens, len(text.tokens)) for text in texts]
+        self._contexts = [
+            self._runner.open(t.tokens, len(t.tokens), t.prompt_length) for t in texts
+        ]
         self._intact = self._read(None)
 
     def _read(self, gate: Gate | None) -> torch.Tensor:

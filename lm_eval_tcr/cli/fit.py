@@ -35,6 +35,12 @@ def command(
     selector: Annotated[str | None, typer.Option(help="probe, lora, or both with +.")] = None,
     backbone: Annotated[str | None, typer.Option(help="The LoRA selector's model.")] = None,
     loss: Annotated[str, typer.Option(help="softmax, bce, bpr or zlpr.")] = "softmax",
+    scales: Annotated[
+        int | None, typer.Option(help="Problems a family that train the heads' scales; 0 for none.")
+    ] = None,
+    scale_tasks: Annotated[
+        str, typer.Option(help="Tasks that train the scales, with commas; the fit's own.")
+    ] = "",
     seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
     stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",
     model_args: options.ModelArgs = "",
@@ -62,6 +68,8 @@ def command(
         "selector": selector,
         "backbone": backbone or FitSettings.backbone,
         "loss": loss,
+        "scales": scales,
+        "scale_tasks": scale_tasks,
         "seed": seed,
         "chat": bool(chat),
         "system": system,

@@ -12,16 +12,17 @@ from lm_eval_tcr.decoding import dola, parts
 from lm_eval_tcr.decoding.engine import Engine, Resources
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.plugins import load_part, part_name
+from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Policy
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.decoding.selectors import Scorer, Selector
-from lm_eval_tcr.decoding.settings import DEFAULT_TAU, Settings
+from lm_eval_tcr.decoding.settings import DEFAULT_SCOPE, DEFAULT_TAU, DEFAULT_VOTES, Settings
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.gates import check_heads
+from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
 from lm_eval_tcr.runtime.runner import Work
 from lm_eval_tcr.runtime.verify import verify
 
@@ -32,9 +33,15 @@ OnProgress = Callable[[int, Row, int], None]
 
 class Decoder:
     def __init__(
-        self, backbone: Backbone, tokenizer: Any, settings: Settings, scorer: Scorer | None = None
+        self,
+        backbone: Backbone,
+        tokenizer: Any,
+        settings: Settings,
+        scorer: Scorer | None = None,
+        rescaling: Gate | None = None,
     ) -> None:
-        self.backbone, self.settings = backbone, settings
+        self.backbone, self.settings, self._rescaling = backbone, settings, rescaling
+        self._scope = rescaling.scope if rescaling else settings.scope or DEFAULT_SCOPE
         self.vocabulary = Vocabulary(tokenizer)
         self.work = Work()
         self.tau = DEFAULT_TAU if settings.tau is None else float(settings.tau)
@@ -45,7 +52,8 @@ class Decoder:
                 "No selector is known for these heads, so they are drawn at random at each "
                 "trigger. Pass selector=ranked to try them in the order given."
             )
-        self.selector = Selector(settings.selector or "random", heads, settings.votes, scorer)
+        votes = 1 if rescaling else settings.votes or DEFAULT_VOTES
+        self.selector = Selector(settings.selector or "random", heads, votes, scorer)
         self.own_parts: dict[str, Any] = {}
         self.detector, self.corrector = self._choose_parts()
         self.dola_layers = self._dola_layers(settings.dola_layers)
@@ -60,7 +68,7 @@ class Decoder:
     def description(self) -> dict[str, Any]:
         """Every setting that bears on the text, with defaults filled in."""
         settings = self.settings
-        return {
+        described = {
             "mode": settings.mode,
             "bundle": settings.bundle,
             "heads": "+".join(map(str, self.selector.heads)) or None,
@@ -69,15 +77,18 @@ class Decoder:
             "transfer": bool(settings.transfer),
             "tau": self.tau,
             "entropy": settings.entropy,
-            "votes": settings.votes,
+            "votes": self.selector.votes,
             "combine": settings.combine or "majority",
             "detector": self.detector and ("gold" if self._is_gold else "entropy"),
             "corrector": None,
             "seed": self.seed,
-            "scope": settings.scope,
+            "scope": self._scope,
             "guided": bool(settings.guided),
             "dola_layers": list(self.dola_layers) or None,
-        } | {role: part_name(part) for role, part in self.own_parts.items()}
+        }
+        if self._rescaling:
+            described |= {"selector": None, "scales": digest(self._rescaling.scale)}
+        return described | {role: part_name(part) for role, part in self.own_parts.items()}
 
     def policy(self, gen_kwargs: Mapping[str, Any]) -> Policy:
         given = dict(gen_kwargs)
@@ -132,10 +143,9 @@ class Decoder:
             raise TcrError(f"batch_size={batch_size!r} must be a whole number from 1 up.")
         settings, both = self.settings, (self.detector, self.corrector)
         stateless = all(part is None or getattr(part, "stateless", False) for part in both)
-        uses_gates = self.corrector is not None and not isinstance(self.corrector, parts.Sham)
         resources = Resources(
             batch_size,
-            self.selector.likely_heads if uses_gates else (),
+            self._branch_heads,
             settings.branch_memory,
             drafts=settings.drafts and stateless and not settings.guided,
             fast_linear=settings.fast_linear and not torch.is_autocast_enabled("cpu"),
@@ -160,6 +170,13 @@ class Decoder:
             yield
 
     @property
+    def _branch_heads(self) -> tuple[Head, ...]:
+        """The first head of each gate that will need room for a branch."""
+        if self.corrector is None or isinstance(self.corrector, parts.Sham):
+            return ()
+        return self._rescaling.heads[:1] if self._rescaling else self.selector.likely_heads
+
+    @property
     def _is_gold(self) -> bool:
         return isinstance(self.detector, parts.GoldDetector)
 
@@ -182,7 +199,9 @@ class Decoder:
             detector = self._own_part("detector", detector)
         if settings.corrector is not None:
             return detector, self._own_part("corrector", settings.corrector)
-        vote = parts.MajorityVote(self.selector.heads, settings.scope)
+        if self._rescaling:
+            return detector, parts.Rescale(self._rescaling)
+        vote = parts.MajorityVote(self.selector.heads, self._scope)
         return detector, {"sham": parts.Sham(), "rr": parts.Resample()}.get(settings.mode, vote)
 
     def _own_part(self, role: str, given: Any) -> Any:

@@ -99,7 +99,8 @@ class Engine:
             if isinstance(waiting, Request):
                 waiting = new_row(waiting)
                 on_progress(index, waiting, 0)
-            lane = Lane(waiting, self._runner.open(waiting.all_tokens, capacity), [])
+            context = self._runner.open(waiting.all_tokens, capacity, len(request.tokens))
+            lane = Lane(waiting, context, [])
             self._lanes[lane] = index, self._history(waiting)
 
     def _history(self, row: Row) -> History | None:

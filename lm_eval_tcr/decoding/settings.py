@@ -15,10 +15,12 @@ CHOICES = {
     "mode": ("base", "tcr", "tcr-gold", "sham", "rr", "dola"),
     "selector": ("ranked", "random", *TRAINED_SELECTORS),
     "entropy": ("raw", "processed"),
-    "combine": ("majority",),
+    "combine": ("majority", "rescale"),
     "scope": SCOPES,
 }
-DEFAULT_TAU = 0.3
+DEFAULT_TAU, DEFAULT_VOTES, DEFAULT_SCOPE = 0.3, 3, "context"
+# These say how knockouts vote, and `combine=rescale` has no use for them.
+_OF_THE_VOTE = ("heads", "selector", "votes", "scope", "corrector")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -33,12 +35,12 @@ class Settings:
     selector: str | None = None
     tau: float | None = None
     entropy: str = "raw"
-    votes: int = 3
+    votes: int | None = None
     combine: str | None = None
     detector: Any = None
     corrector: Any = None
     seed: int | None = None
-    scope: str = "context"
+    scope: str | None = None
     guided: bool = False
     dola_layers: Any = None
     drafts: bool = True
@@ -68,16 +70,25 @@ class Settings:
             raise TcrError(f"tau={self.tau!r} must be a number, in nats.")
         if self.tau is not None and self.tau < 0:
             raise TcrError(f"tau={self.tau!r} must be 0 or more: an entropy is never negative.")
-        if not _is(self.votes, int) or self.votes < 1:
+        if self.votes is not None and (not _is(self.votes, int) or self.votes < 1):
             raise TcrError(f"votes={self.votes!r} must be a whole number from 1 up.")
         if self.seed is not None and not _is(self.seed, int):
             raise TcrError(f"seed={self.seed!r} must be a whole number.")
         if self.mode in ("base", "dola") and (self.detector, self.corrector) != (None, None):
             raise TcrError(f"mode={self.mode} has no detector or corrector. Use mode=tcr.")
+        if self.combine == "rescale" and (given := self.vote_settings):
+            raise TcrError(
+                f"combine=rescale takes no `{given[0]}`: it asks one model, with every head "
+                f"scaled. Leave out `{given[0]}`, or use combine=majority."
+            )
         if self.heads is not None:
             object.__setattr__(self, "heads", parse_heads(self.heads))
         if self.branch_memory is not None:
             object.__setattr__(self, "branch_memory", _parse_bytes(self.branch_memory))
+
+    @property
+    def vote_settings(self) -> list[str]:
+        return [name for name in _OF_THE_VOTE if getattr(self, name) is not None]
 
     @property
     def needs_heads(self) -> bool:

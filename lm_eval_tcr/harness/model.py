@@ -194,7 +194,9 @@ class TcrLM(HFLM):
         super().set_cache_hook(cache_hook)
 
     def _refuse_cached_repeats(self, jobs: list[Job]) -> None:
-        random_heads = self._settings.needs_heads and self._decoder.selector.kind == "random"
+        random_heads = (
+            self._settings.needs_heads and self.corrected.settings["selector"] == "random"
+        )
         greedy_repeats = any(job.repeat and not job.policy.sampling.do_sample for job in jobs)
         if self._uses_cache and random_heads and greedy_repeats:
             raise TcrError(

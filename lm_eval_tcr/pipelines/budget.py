@@ -17,17 +17,20 @@ SCAN_SIZES = (
 )
 SITES_FROM_ONE_PASSAGE = 3
 FEWEST_PROBLEMS, MOST_PROBLEMS, MOST_VALIDATION = 12, 20_000, 1000
-_SHARE_FOR_SCANS = 0.45
+_SHARE_FOR_SCANS, _SHARE_FOR_SCALES = 0.45, 0.35
+FEWEST_FOR_SCALES, MOST_FOR_SCALES = 12, 500
 _UNIT_SECONDS, _LARGEST_UNIT = 30, 64
 # In passes over a text: a knockout, which skips the layers below it; gradients; sampling it.
 KNOCKOUT, GRADIENTS, _SAMPLING = 0.6, 5, 3
 # Three epochs forward and back.
 _LORA = 7
+# A step of the scales' training, and judging them on a validation problem.
+_SCALING, _JUDGING = 2.2, 1.7
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`problems` and `validation` are for each family, and `unit` is problems a file."""
+    """`problems`, `validation` and `scales` count problems a family; `unit`, problems a file."""
 
     trials: dict[str, list[Trial]]
     problems: int
@@ -38,6 +41,8 @@ class Plan:
     first_layers: int
     tokens_a_second: float
     minutes: float
+    # A plan that was stored without it trains no scales.
+    scales: int = 0
 
 
 def make_plan(
@@ -82,14 +87,23 @@ def make_plan(
         training += passes * mean["own_tokens"]
     fixed = sum((1 + labelling) * mean["shared_tokens"] for mean in means.values())
     size, problems = SCAN_SIZES[0], settings.problems
+    room = (60 * (settings.budget or 0) - spent) * speed * processes
+    one_of_each = sum(means[name]["own_tokens"] for name in fitted)
+    scaling, scales = _SCALING * processes * one_of_each, settings.scales
+    if scales is None:
+        scales = problems or int(_SHARE_FOR_SCALES * room / scaling)
+        scales = max(FEWEST_FOR_SCALES, min(MOST_FOR_SCALES, scales))
+    room -= scales * scaling
+    judging = _JUDGING * one_of_each if scales else 0
+    validating = sum(each.values()) + judging
     if problems is None:
-        room = (60 * (settings.budget or 0) - spent) * speed * processes
         affordable = (own for own in SCAN_SIZES if scan_cost(*own) <= _SHARE_FOR_SCANS * room)
         size = next(affordable, SCAN_SIZES[-1])
-        problems = int((room - scan_cost(*size) - fixed) / (training + sum(each.values()) / 2))
+        problems = int((room - scan_cost(*size) - fixed) / (training + validating / 2))
         problems = max(FEWEST_PROBLEMS, min(MOST_PROBLEMS, problems))
     validation = max(2, min(MOST_VALIDATION, problems // 2))
-    tokens = scan_cost(*size) + fixed + problems * training + validation * sum(each.values())
+    tokens = scan_cost(*size) + fixed + problems * training + validation * validating
+    tokens += scales * scaling
     longest = max(trial["own_tokens"] for own in trials.values() for trial in own)
     unit = int(_UNIT_SECONDS * speed / (max(collecting, labelling) * longest))
     return Plan(
@@ -100,6 +114,7 @@ def make_plan(
         *size,
         speed,
         (spent + tokens / speed / processes) / 60,
+        scales,
     )
 
 
@@ -113,6 +128,7 @@ def describe(plan: Plan, settings: FitSettings) -> str:
         f"  {plan.problems} training and {plan.validation} validation problems a family",
         f"  {plan.scan_sites} error sites a key type, for a scan of "
         + ("every head" if settings.scan == "exact" else scanned),
+        f"  {plan.scales} problems a family for the heads' scales",
         f"  about {max(plan.minutes, 1):.0f} min in all",
     ]
     if settings.budget and plan.minutes > 1.1 * settings.budget:

@@ -23,6 +23,11 @@ def card(report: dict[str, Any]) -> str:
     lines += ["", "## Data", "", *_data(report)]
     for kind, own in report["selectors"].items():
         lines += ["", f"## Selector: {kind}", "", *_hits(own["hit_at_1"]), "", _tau(own)]
+    if scales := report.get("scales"):
+        tasks = ", ".join(scales["tasks"])
+        lines += ["", "## Scales", "", f"Trained on {scales['problems']} problems of {tasks}."]
+        lines += ["", _tau(scales), ""]
+        lines += [f"The default is `combine={report['combine']}`, by other validation problems."]
     return "\n".join(lines) + "\n"
 
 

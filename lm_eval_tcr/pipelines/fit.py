@@ -15,16 +15,18 @@ from lm_eval_tcr.analysis.cover import cover
 from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
+from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import budget, hop_search
 from lm_eval_tcr.pipelines.card import card
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.scale_stage import ScaleStage
 from lm_eval_tcr.pipelines.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.site_stages import SiteStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.reporting.text_files import write_whole
 from lm_eval_tcr.runtime.fingerprint import sample_weights
-from lm_eval_tcr.training import bundles
+from lm_eval_tcr.training import bundles, measures
 from lm_eval_tcr.training.optimising import Learner
 from lm_eval_tcr.training.probe import Probe
 
@@ -44,7 +46,7 @@ class Fit:
         check_out(self._out, "fit")
         self._style = PromptStyle(own.chat, own.system, own.demonstrations, own.chat_template_args)
         self._subject = Subject(model, tokenizer, self._style, own.gen_kwargs, own.seed)
-        for name, hops in own.hops.items():
+        for name, hops in (*own.hops.items(), *own.scale_hops.items()):
             self._subject.request(get_family(name).draw(max(hops, default=1), 0))
         # The backbone is fetched now, so that nothing later needs a network.
         self._lora_cost = (
@@ -115,8 +117,13 @@ class Fit:
         kinds = self._settings.selectors
         return {kind: self._work.once(self._name(kind), partial(train, kind)) for kind in kinds}
 
+    def scale(self) -> dict[str, Any] | None:
+        """What the heads' scales were trained on, and their curve; None if there are none."""
+        self.collect()
+        return self._scales and self._work.once(self._scales.name, self._scales.train)
+
     def calibrate(self) -> dict[str, Any]:
-        """Chooses each selector's `tau`, writes the bundle, and returns what its card reports."""
+        """Chooses `tau` and `combine`, writes the bundle, and returns what its card reports."""
         calibrate = lambda kind: self._selectors.calibrate(self._name(kind))  # noqa: E731
         selectors = {
             kind: own | self._work.once(f"{self._name(kind)}-tau", partial(calibrate, kind))
@@ -135,9 +142,16 @@ class Fit:
             "labels": self.label(),
             "selectors": selectors,
         }
+        trained = list(map(self._name, selectors))
+        if self._scales:
+            scales = (self.scale() or {}) | self._scales.calibrate(self._selectors)
+            vote = selectors[self._settings.selectors[0]]
+            wins = _best_net(scales) > _best_net(vote)
+            report |= {"scales": scales, "combine": "rescale" if wins else "majority"}
+            trained.append(self._scales.name)
         if self._work.leads:
             self._write_bundle(report)
-        self._work.once(f"bundles/{digest(*map(self._name, selectors))}", dict)
+        self._work.once(f"bundles/{digest(*trained)}", dict)
         return report
 
     @property
@@ -187,6 +201,19 @@ class Fit:
         key_types = {name: own["key_types"] for name, own in self.collect().items()}
         return SelectorStages(self._settings, self._work, self._units, self.cover(), key_types)
 
+    @cached_property
+    def _scales(self) -> ScaleStage | None:
+        own, plan = self._settings, self._plan
+        problems = plan.scales if own.scales is None else own.scales
+        if own.scale_hops and not problems:
+            raise TcrError("This fit was planned without scales. Give their size with --scales.")
+        hops = own.scale_hops or {
+            name: [trial["hops"] for trial in trials]
+            for name, trials in plan.trials.items()
+            if name not in own.held_out
+        }
+        return ScaleStage(self._subject, self._work, hops, problems, own.seed) if problems else None
+
     def _name(self, kind: str) -> str:
         backbone = f"-{digest(self._settings.backbone)[:8]}" if kind == "lora" else ""
         return f"selectors/{kind}-{self._settings.loss}{backbone}"
@@ -203,6 +230,10 @@ class Fit:
         backbone, first = self._subject.backbone, self._settings.selectors[0]
         tensors = {kind: self._work.read_tensors(self._name(kind)) for kind in report["selectors"]}
         tensors[bundles.FINGERPRINT] = sample_weights(backbone.model)
+        rule = {}
+        if self._scales:
+            tensors[bundles.SCALES] = self._work.read_tensors(self._scales.name)
+            rule = {"combine": report["combine"], bundles.SCALES: {"tau": report["scales"]["tau"]}}
         files = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
         trained = {kind: {"tau": own["tau"]} for kind, own in report["selectors"].items()}
         if "lora" in trained:
@@ -214,6 +245,7 @@ class Fit:
             "heads": report["heads"],
             "selector": first,
             "tau": trained[first]["tau"],
+            **rule,
             "source": "Fitted by tcr fit.",
             "prompt": asdict(self._style),
             "trained": trained,
@@ -224,6 +256,11 @@ class Fit:
         write_whole(self._out / "README.md", card(report).encode())
         for name, content in (("fit.json", report), ("bundle.json", bundle)):
             write_whole(self._out / name, (json.dumps(content, indent=1) + "\n").encode())
+
+
+def _best_net(calibrated: dict[str, Any]) -> int:
+    """On the half of the validation problems that chooses."""
+    return max(map(measures.net, calibrated["by_tau"]["validation"]), default=0)
 
 
 def _size(model: Any) -> int:

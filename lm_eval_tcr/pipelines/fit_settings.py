@@ -15,7 +15,7 @@ from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.reporting.records import BadRow
 from lm_eval_tcr.reporting.responses import read_responses
 
-STAGES = ("collect", "locate", "cover", "label", "train", "calibrate")
+STAGES = ("collect", "locate", "cover", "label", "train", "scale", "calibrate")
 DEFAULT_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"
 DEFAULT_BUDGET = 60.0
 _CHOICES = {
@@ -25,9 +25,10 @@ _CHOICES = {
     "selector": ("probe", "lora", "probe+lora", "lora+probe"),
     "loss": ("softmax", "bce", "bpr", "zlpr"),
 }
-# Selectors are stored under these, so that another one can be trained on the same labels.
-_OF_TRAINING = ("selector", "backbone", "loss")
+# What is trained is stored under these, so that they may change while the labels stay.
+_OF_TRAINING = ("selector", "backbone", "loss", "scales", "scale_tasks")
 _RANGES = {"problems": (1, 10**6), "heads": (1, 64), "seed": (0, 2**31), "demonstrations": (0, 100)}
+_RANGES["scales"] = (0, 10**5)
 
 
 @dataclass
@@ -51,6 +52,8 @@ class FitSettings:
     demonstrations: int = 2
     chat_template_args: dict[str, Any] = field(default_factory=dict)
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
+    scales: int | None = None
+    scale_tasks: Any = ()
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "FitSettings":
@@ -75,9 +78,15 @@ class FitSettings:
         if self.budget is None:
             self.problems = self.problems or preset.get("problems")
             self.budget = None if self.problems else DEFAULT_BUDGET
-        listed = [self.tasks] if isinstance(self.tasks, str) else self.tasks
-        named = [name for item in listed for name in re.split(r"[,\s]+", str(item)) if name]
-        self.tasks = list(dict.fromkeys(named))
+        self.scale_hops = _hops_by_family(_names(self.scale_tasks))
+        if vague := [name for name, hops in self.scale_hops.items() if not hops]:
+            raise TcrError(f"scale_tasks needs hop counts, as in {vague[0]}_6.")
+        if self.scale_hops and self.scales == 0:
+            raise TcrError("scales=0 trains no scales. Leave it out, or leave out scale_tasks.")
+        wanted = self.scale_hops or (self.source in ("gold", "both") and not self.preset)
+        if self.scales is None and not wanted:
+            self.scales = 0
+        named = self.tasks = _names(self.tasks)
         if self.run is not None:
             of_run = list(dict.fromkeys(problem.task for problem, _ in self.run_responses()))
             if not of_run:
@@ -130,7 +139,7 @@ class FitSettings:
                 raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            unset = name == "problems" and value is None
+            unset = name in ("problems", "scales") and value is None
             if not unset and not (type(value) is int and low <= value <= high):
                 raise TcrError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
         if self.budget is not None:
@@ -138,6 +147,12 @@ class FitSettings:
                 raise TcrError(f"budget={self.budget!r} must be a number of minutes above 0.")
             if self.problems is not None:
                 raise TcrError("budget and problems both size the work. Give one of them.")
+
+
+def _names(given: Any) -> list[str]:
+    listed = [given] if isinstance(given, str) else given
+    names = (name for item in listed for name in re.split(r"[,\s]+", str(item)) if name)
+    return list(dict.fromkeys(names))
 
 
 def _hops_by_family(tasks: list[str]) -> dict[str, list[int]]:

@@ -3,7 +3,7 @@
 import json
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -74,19 +74,35 @@ class SelectorStages:
         return {"hit_at_1": hits, "curve": training.progress.curve}
 
     def calibrate(self, name: str) -> dict[str, Any]:
+        units = self.units_of("check")
+        return self.calibrated(
+            lambda: (e for unit in units for e in self.gold_examples(unit, name))
+        )
+
+    def calibrated(self, examples: Callable[[], Iterable[Example]]) -> dict[str, Any]:
         """`tau` is chosen on one half of the validation problems, and reported on the other."""
         effects = {
-            part: measures.effects_by_tau(
-                own for own in self._examples(part, None, name) if own.passage.source == "gold"
-            )
+            part: measures.effects_by_tau(own for own in examples() if self._part(own) == part)
             for part in ("validation", "check")
         }
         tau = measures.best_tau(effects["validation"]) if effects["validation"] else DEFAULT_TAU
         return {"tau": tau, "by_tau": effects}
 
+    def gold_examples(self, unit: str, scored_by: str | None = None) -> list[Example]:
+        """Those that choose `tau` or report on it."""
+        return [
+            own
+            for own in self._read(unit, scored_by)
+            if own.passage.source == "gold" and self._part(own) in ("validation", "check")
+        ]
+
+    def units_of(self, part: str) -> list[str]:
+        other = "-validation-" if part == "train" else "-train-"
+        return [unit for unit in self.units if other not in unit]
+
     @torch.no_grad()
     def _score(self, name: str, learner: Learner) -> None:
-        units, blank = self._units("check"), torch.zeros(0, len(self.heads))
+        units, blank = self.units_of("check"), torch.zeros(0, len(self.heads))
         with self.work.progress("Scoring", len(units), 0) as bar:
             for unit in units:
                 if not self.work.tensor_file(f"{name}-scores/{unit}").exists():
@@ -96,9 +112,8 @@ class SelectorStages:
                     )
                 bar.update()
 
-    def _units(self, part: str) -> list[str]:
-        other = "-validation-" if part == "train" else "-train-"
-        return [unit for unit in self.units if other not in unit]
+    def _part(self, example: Example) -> str:
+        return part_of(example.passage, self.settings.held_out)
 
     def _read(self, unit: str, scored_by: str | None = None) -> list[Example]:
         passages = [Passage.from_json(data) for data in self.work.read(f"labels/{unit}")]
@@ -108,10 +123,10 @@ class SelectorStages:
     def _examples(
         self, part: str, rng: random.Random | None = None, scored_by: str | None = None
     ) -> Iterator[Example]:
-        units = self._units(part)
+        units = self.units_of(part)
         for unit in rng.sample(units, len(units)) if rng else units:
             for example in self._read(unit, scored_by):
-                if part_of(example.passage, self.settings.held_out) == part:
+                if self._part(example) == part:
                     yield example
 
     def _errors(

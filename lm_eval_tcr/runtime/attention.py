@@ -28,7 +28,8 @@ class Packing:
         self.spans = spans
         self.bounds = list(accumulate(map(len, spans), initial=0))
         self.padded = [i for i, span in enumerate(spans) if padded and len(span) <= SHORT_SPAN]
-        self.siblings = [] if padded else find_siblings(spans)
+        # No gradient passes through the sums by which the siblings' softmaxes are merged.
+        self.siblings = [] if padded or torch.is_grad_enabled() else find_siblings(spans)
         self._plans: dict[tuple[Any, ...], Any] = {}
 
     def attend(

@@ -163,7 +163,15 @@ class Backbone:
     def logits_with_scales(
         self, tokens: list[int], positions: list[int], scales: torch.Tensor
     ) -> torch.Tensor:
-        """The model's own pass with each head times `scales[layer, head]`, for gradients."""
+        """The model's own pass, with its heads scaled."""
+        with self.scaled(scales):
+            inputs, kept = self._tensor([tokens]), torch.tensor(positions)
+            output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
+        return output.logits[0].float()
+
+    @contextmanager
+    def scaled(self, scales: torch.Tensor) -> Iterator[None]:
+        """Each head times `scales[layer, head]`, in a way that gradients pass through."""
 
         def scaled(layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
             heads = inputs[0].unflatten(-1, (-1, self.head_dim))
@@ -172,9 +180,7 @@ class Backbone:
         with ExitStack() as stack:
             for layer in range(self.layer_count):
                 stack.enter_context(self.hooked(layer, partial(scaled, layer)))
-            inputs, kept = self._tensor([tokens]), torch.tensor(positions)
-            output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
-        return output.logits[0].float()
+            yield
 
     def _tensor(self, values: list[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
@@ -205,26 +211,27 @@ class Backbone:
                 handle.remove()
 
     def _gated(self, layer: int, packing: Packing) -> Any:
-        edits = [
-            (slice(begin, begin + len(span)), span.gate, number)
-            for span, begin in zip(packing.spans, packing.bounds, strict=False)
-            if span.gate is not None
-            for number, head in enumerate(span.gate.heads)
-            if head.layer == layer
-        ]
-        return self.hooked(layer, partial(self._apply_gates, edits) if edits else None)
+        edits: list[tuple[slice, Gate]] = []
+        for span, begin in zip(packing.spans, packing.bounds, strict=False):
+            if span.gate is not None and layer in span.gate.by_layer:
+                continues = edits and edits[-1][1] is span.gate and edits[-1][0].stop == begin
+                start = edits.pop()[0].start if continues else begin
+                edits.append((slice(start, begin + len(span)), span.gate))
+        return self.hooked(layer, partial(self._apply_gates, layer, edits) if edits else None)
 
     def _apply_gates(
-        self, edits: list[tuple[slice, Gate, int]], _: Any, inputs: tuple[torch.Tensor, ...]
+        self, layer: int, edits: list[tuple[slice, Gate]], _: Any, inputs: tuple[torch.Tensor, ...]
     ) -> tuple[torch.Tensor, ...]:
         heads = inputs[0].unflatten(-1, (-1, self.head_dim)).clone()
         offsets: dict[Gate, torch.Tensor] = {}
-        for tokens, gate, number in edits:
-            output = heads[0, tokens, gate.heads[number].head].mul_(gate.scale)
-            if gate.offset is not None:
-                if gate not in offsets:
-                    offsets[gate] = heads.new_tensor(gate.offset).view(-1, self.head_dim)
-                output.add_(offsets[gate][number])
+        for tokens, gate in edits:
+            for place in gate.by_layer[layer]:
+                scale = gate.scale[place] if isinstance(gate.scale, tuple) else gate.scale
+                output = heads[0, tokens, gate.heads[place].head].mul_(scale)
+                if gate.offset is not None:
+                    if gate not in offsets:
+                        offsets[gate] = heads.new_tensor(gate.offset).view(-1, self.head_dim)
+                    output.add_(offsets[gate][place])
         return (heads.flatten(-2), *inputs[1:])
 
 

@@ -45,12 +45,21 @@ class Cache:
                 self.reserve(mine, layer, tensor)[:length] = tensor[:length]
         self.length = length
 
+    def branch_from(self, trunk: "Cache", length: int) -> None:
+        """For a gate that leaves the first `length` positions alone."""
+        for layer, tensor in trunk.keys_values.items():
+            if layer >= self.first_layer:
+                self.reserve(self.keys_values, layer, tensor)[:length] = tensor[:length]
+        self.length = length
+
 
 class Context:
     """A text, the intact model's cache of it, and a lagging cache for each gate that was asked."""
 
-    def __init__(self, tokens: list[int], capacity: int) -> None:
+    def __init__(self, tokens: list[int], capacity: int, prompt_length: int = 1) -> None:
         self.tokens = list(tokens)
+        # The position that predicts the response's first token.
+        self.response_from = prompt_length - 1
         self.trunk = Cache(capacity)
         self.branches: dict[Gate, Cache] = {}
 

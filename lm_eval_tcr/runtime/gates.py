@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
 
-SCOPES = ("context", "token")
+SCOPES = ("context", "response", "token")
 
 
 class Head(NamedTuple):
@@ -32,7 +33,7 @@ def parse_heads(heads: Heads) -> tuple[Head, ...]:
         items = [heads]
     else:
         items = list(heads)
-    parsed = []
+    parsed: dict[Head, None] = {}
     for item in items or [""]:
         text = ":".join(map(str, item)) if isinstance(item, tuple | list) else str(item)
         match = re.fullmatch(r"\s*([0-9]{1,6}):([0-9]{1,6})\s*", text)
@@ -44,7 +45,7 @@ def parse_heads(heads: Heads) -> tuple[Head, ...]:
         head = Head(int(match[1]), int(match[2]))
         if head in parsed:
             raise TcrError(f"heads names {head} twice. Give each head once.")
-        parsed.append(head)
+        parsed[head] = None
     return tuple(parsed)
 
 
@@ -61,31 +62,57 @@ def check_heads(heads: Iterable[Head], layers: int, heads_per_layer: int) -> Non
 class Gate:
     """Turns each head's slice z of the output projection's input into `scale * z + offset`.
 
-    `Gate(head)` is a knockout. `offset` holds `head_dim` numbers for each head. With
-    `scope="token"` the gate acts at the last position only. Equal gates share a cache.
+    `Gate(head)` is a knockout. `scale` is one number, or one for each head, and `offset` holds
+    `head_dim` numbers for each head. With `scope="response"` the gate acts from the prompt's last
+    token on, and with `"token"` at the last position only. Equal gates share a cache.
     """
 
     heads: tuple[Head, ...]
-    scale: float
+    scale: float | tuple[float, ...]
     offset: tuple[float, ...] | None
     scope: str
 
     def __init__(
-        self, heads: Heads, scale: float = 0.0, offset: Any = None, scope: str = "context"
+        self, heads: Heads, scale: Any = 0.0, offset: Any = None, scope: str = "context"
     ) -> None:
         if scope not in SCOPES:
             raise TcrError(f"scope={scope!r} is unknown. Choose from: {', '.join(SCOPES)}.")
         if hasattr(offset, "flatten"):
             offset = offset.flatten().tolist()
         object.__setattr__(self, "heads", parse_heads(heads))
-        object.__setattr__(self, "scale", float(scale))
-        # A copy by value, so that editing the tensor later cannot outdate a cache.
+        # Copies by value, so that editing a tensor later cannot outdate a cache.
+        object.__setattr__(self, "scale", _scale(scale, len(self.heads)))
         object.__setattr__(self, "offset", None if offset is None else tuple(map(float, offset)))
         object.__setattr__(self, "scope", scope)
 
+    @cached_property
+    def by_layer(self) -> dict[int, list[int]]:
+        """The places in `heads` of each layer's heads."""
+        places: dict[int, list[int]] = {}
+        for place, head in enumerate(self.heads):
+            places.setdefault(head.layer, []).append(place)
+        return places
+
     @property
     def first_layer(self) -> int:
-        return min(head.layer for head in self.heads)
+        return min(self.by_layer)
 
     def __str__(self) -> str:
+        if isinstance(self.scale, tuple):
+            return f"{len(self.heads)} rescaled"
         return "+".join(map(str, self.heads))
+
+
+def rescaling(scales: Any) -> Gate:
+    """The gate of `combine=rescale`, from a tensor of [layers, heads]."""
+    layers, heads = map(range, scales.shape)
+    return Gate([(layer, head) for layer in layers for head in heads], scales, scope="response")
+
+
+def _scale(scale: Any, heads: int) -> float | tuple[float, ...]:
+    if hasattr(scale, "flatten"):
+        scale = scale.flatten().tolist()
+    scales = tuple(map(float, scale if isinstance(scale, list | tuple) else [scale]))
+    if len(scales) not in (1, heads):
+        raise TcrError(f"A gate on {heads} heads takes one scale or {heads}, not {len(scales)}.")
+    return scales if len(scales) > 1 else scales[0]

@@ -65,8 +65,8 @@ class Runner:
         # Bytes of each branch, least recently used first.
         self._branches: dict[tuple[Context, Gate | None], int] = {}
 
-    def open(self, tokens: list[int], capacity: int) -> Context:
-        self._contexts.append(Context(tokens, capacity))
+    def open(self, tokens: list[int], capacity: int, prompt_length: int = 1) -> Context:
+        self._contexts.append(Context(tokens, capacity, prompt_length))
         return self._contexts[-1]
 
     def close(self, context: Context, keep_as_donor: bool = True) -> None:
@@ -139,6 +139,13 @@ class Runner:
     def _start_cache(self, query: Query, wave: list[Span]) -> Cache | None:
         """A cache that holds the longest prefix already computed; None if it is better to wait."""
         context, gate = query.context, query.gate
+        in_use = {(span.context, span.gate) for span in wave}
+        if gate is not None and gate.scope == "response":
+            if gate not in context.branches:
+                self._make_branch(context, gate, in_use)
+            if (branch := context.cache_of(gate)) is not None:
+                branch.branch_from(context.trunk, context.response_from)
+            return branch
         tokens = context.tokens[: query.positions[0]]
         shared, donor = 0, None
         for other in self._contexts:
@@ -154,7 +161,7 @@ class Runner:
         ):
             return None
         if gate is not None and gate not in context.branches:
-            self._make_branch(context, gate, {(span.context, span.gate) for span in wave})
+            self._make_branch(context, gate, in_use)
         cache = context.cache_of(gate)
         if cache is not None and donor is not None:
             cache.copy_prefix(donor, shared)

@@ -7,7 +7,8 @@ from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
-from lm_eval_tcr.training.bundles import FINGERPRINT, Bundle, load_bundle, shipped_bundles
+from lm_eval_tcr.runtime.gates import Gate, rescaling
+from lm_eval_tcr.training.bundles import FINGERPRINT, SCALES, Bundle, load_bundle, shipped_bundles
 from lm_eval_tcr.training.probe import Probe
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,23 @@ def load_scorer(settings: Settings, bundle: Bundle | None, backbone: Backbone) -
     selector = LoraSelector(bundle.trained[kind]["backbone"], len(bundle.heads), backbone.device)
     selector.load(weights)
     return CachedLoraSelector(selector, digest)
+
+
+def load_rescaling(settings: Settings, bundle: Bundle | None) -> Gate | None:
+    """The gate of `combine=rescale`, if `settings`, once filled from the bundle, ask for it."""
+    if settings.combine != "rescale" or settings.mode in ("base", "dola"):
+        return None
+    if bundle is None or bundle.scales_tau is None:
+        raise TcrError(
+            "combine=rescale needs a bundle with scales, and this model's has none. Train them "
+            "with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
+        )
+    if not settings.needs_heads:
+        return None
+    scales = bundle.tensors(SCALES).get(SCALES)
+    if scales is None or scales.shape != _shape(bundle) or not scales.isfinite().all():
+        raise TcrError(f"The scales of the bundle {bundle.name} are not one number for each head.")
+    return rescaling(scales)
 
 
 def _shape(bundle: Bundle) -> tuple[int, int]:

@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
-FINGERPRINT = "fingerprint"
+FINGERPRINT, SCALES = "fingerprint", "scales"
 _FIELDS = {"format", "model", "heads", "selector", "tau", "source", "trained", "prompt", "sha256"}
+_FIELDS |= {"combine", SCALES}
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,21 @@ class Bundle:
     trained: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Of each safetensors file, by its stem.
     sha256: dict[str, str] = field(default_factory=dict)
+    combine: str | None = None
+    # The `tau` of `combine=rescale`, if the bundle has scales.
+    scales_tau: float | None = None
 
     def fill(self, settings: Settings) -> Settings:
-        """`settings`, with this bundle's values for those that are unset."""
+        """`settings`, with this bundle's values for those that are unset.
+
+        A setting of the knockouts' vote asks for that vote, whichever rule the bundle prefers.
+        """
+        combine = settings.combine or (None if settings.vote_settings else self.combine)
+        if combine == "rescale":
+            if settings.needs_heads:
+                logger.info("Scales from the bundle %s. %s", self.name, self.source)
+            tau = self.scales_tau if settings.tau is None else settings.tau
+            return replace(settings, bundle=self.name, combine=combine, tau=tau)
         if settings.needs_heads and settings.heads is None:
             logger.info("Heads from the bundle %s. %s", self.name, self.source)
         heads, selector = settings.heads or self.heads, settings.selector or self.selector
@@ -94,7 +107,7 @@ def load_bundle(name: str | Path) -> Bundle:
 def _fetch(repository: str) -> Path | None:
     import huggingface_hub
 
-    stems = (FINGERPRINT, *TRAINED_SELECTORS)
+    stems = (FINGERPRINT, SCALES, *TRAINED_SELECTORS)
     files = ["bundle.json", *(f"{stem}.safetensors" for stem in stems)]
     try:
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
@@ -112,6 +125,8 @@ def _read(folder: Path, name: str) -> Bundle:
         if unknown := set(data) - _FIELDS:
             raise ValueError(f"`{min(unknown)}` is not one of its fields")
         checked = Settings(selector=data.get("selector"), tau=data.get("tau"))
+        scales_tau = data[SCALES]["tau"] if SCALES in data else None
+        rule = Settings(combine=data.get("combine"), tau=scales_tau)
         model = data["model"]
         bundle = Bundle(
             name,
@@ -126,7 +141,12 @@ def _read(folder: Path, name: str) -> Bundle:
             PromptStyle(**data["prompt"]) if "prompt" in data else None,
             {kind: dict(own) for kind, own in dict(data.get("trained", {})).items()},
             dict(data.get("sha256", {})),
+            rule.combine,
+            rule.tau,
         )
+        has_scales = SCALES in bundle.sha256 and rule.tau is not None
+        if (SCALES in data or rule.combine == "rescale") and not has_scales:
+            raise ValueError("its scales are incomplete")
         check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
         for kind, own in bundle.trained.items():
             Settings(selector=kind, tau=own["tau"])

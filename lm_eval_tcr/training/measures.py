@@ -11,7 +11,7 @@ from scipy.stats import t
 from lm_eval_tcr.analysis.collecting import LOWEST_TAU
 from lm_eval_tcr.decoding.parts import majority
 from lm_eval_tcr.decoding.selectors import best_first
-from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.decoding.settings import DEFAULT_VOTES
 from lm_eval_tcr.training.examples import Example
 
 TAUS = (LOWEST_TAU, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
@@ -90,10 +90,10 @@ def effects_by_tau(examples: Iterable[Example]) -> list[dict[str, Any]]:
         sites = example.passage.sites
         scores = example.scores.tolist()
         right = [
-            majority([votes[head] for head in best_first(own)[: Settings.votes]]) in site.right
+            majority([votes[head] for head in best_first(own)[:DEFAULT_VOTES]]) in site.right
             for site, own, votes in zip(sites, scores, example.votes.tolist(), strict=True)
         ]
-        for row, net in zip(rows, nets, strict=True):
+        for row, ratio in zip(rows, nets, strict=True):
             fired = [
                 (s.wrong, r) for s, r in zip(sites, right, strict=True) if s.entropy > row["tau"]
             ]
@@ -101,14 +101,18 @@ def effects_by_tau(examples: Iterable[Example]) -> list[dict[str, Any]]:
             row["errors"] += sum(site.wrong for site in sites)
             row["fixed"] += fixed
             row["broken"] += broken
-            net.add(fixed - broken, 1)
+            ratio.add(fixed - broken, 1)
     return [
-        row | {"problems": net.problems, "net_per_problem": net.result()}
-        for row, net in zip(rows, nets, strict=True)
-        if net.problems
+        row | {"problems": ratio.problems, "net_per_problem": ratio.result()}
+        for row, ratio in zip(rows, nets, strict=True)
+        if ratio.problems
     ]
 
 
 def best_tau(effects: list[dict[str, Any]]) -> float:
     """Of equals, the highest, which triggers least."""
-    return max(effects, key=lambda row: (row["fixed"] - row["broken"], row["tau"]))["tau"]
+    return max(effects, key=lambda row: (net(row), row["tau"]))["tau"]
+
+
+def net(effect: dict[str, Any]) -> int:
+    return effect["fixed"] - effect["broken"]

@@ -68,7 +68,9 @@ def test_base_equals_generate(any_model, tokenizer, penalty):
     assert len({token for response in responses for token in response.tokens}) > 10
 
 
-@pytest.mark.parametrize(("scope", "penalty"), [("context", 1.0), ("token", 1.3)])
+@pytest.mark.parametrize(
+    ("scope", "penalty"), [("context", 1.0), ("response", 1.0), ("token", 1.3)]
+)
 def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope, penalty):
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
     tau = statistics.median(
@@ -95,6 +97,26 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
         responses = corrected.generate(
             PROMPTS[:3], max_new_tokens=COUNT, repetition_penalty=penalty
         )
+        assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
+
+
+def test_rescale_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, tmp_path):
+    scales = 0.8 + 0.4 * torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
+    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
+    tau = statistics.median(
+        oracles.entropy(oracles.next_logits(any_model, prompts[0][:n])) for n in range(20, 40)
+    )
+    expected = [oracles.rescale(any_model, own, scales, tau, COUNT, tiny.EOS) for own in prompts]
+    fired = [trigger for _, triggers in expected for trigger in triggers]
+    assert 0 < sum(before != after for _, _, before, after in fired) < len(fired) < 3 * COUNT
+    drafts_from([prompt + tokens for prompt, (tokens, _) in zip(prompts, expected, strict=True)])
+    bundle = tiny.bundle_with_scales(tmp_path, scales, tau)
+    one_branch = CorrectedModel(any_model, tokenizer, mode="base")._decoder.backbone.cache_bytes(
+        max(map(len, prompts)) + COUNT
+    )
+    for settings in ({"drafts": False}, {}, {"branch_memory": one_branch}):
+        corrected = CorrectedModel(any_model, tokenizer, bundle=bundle, transfer=True, **settings)
+        responses = corrected.generate(PROMPTS[:3], max_new_tokens=COUNT)
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 
 

@@ -110,6 +110,41 @@ def test_a_folder_fills_what_is_unset(llama, tokenizer, tmp_path, caplog, encodi
     assert CorrectedModel(llama, tokenizer, bundle=tmp_path, tau=0).settings["tau"] == 0
 
 
+def test_a_setting_of_the_vote_asks_for_the_vote(llama, tokenizer, tmp_path):
+    bundle = tiny.bundle_with_scales(tmp_path, torch.ones(4, 4), 0.1)
+
+    def rule(**given):
+        settings = CorrectedModel(llama, tokenizer, bundle=bundle, **given).settings
+        return tuple(settings[name] for name in ("combine", "tau", "selector", "votes", "scope"))
+
+    assert rule() == rule(mode="tcr-gold") == ("rescale", 0.1, None, 1, "response")
+    assert rule(tau=0)[:2] == ("rescale", 0)
+    assert rule(mode="sham")[1] == rule(mode="rr")[1] == 0.1
+    vote = {"heads": "1:2+0:3", "selector": "ranked", "votes": 3, "scope": "context"}
+    for name, value in (vote | {"combine": "majority"}).items():
+        assert rule(**{name: value}) == ("majority", 0.9, "ranked", 3, "context")
+    for name, value in vote.items():
+        with pytest.raises(TcrError, match=f"takes no `{name}`"):
+            rule(combine="rescale", **{name: value})
+
+
+def test_results_tell_one_set_of_scales_from_another(llama, tokenizer, tmp_path):
+    def recorded(factor):
+        tiny.bundle_with_scales(tmp_path, factor * torch.ones(4, 4), 0.1)
+        return CorrectedModel(llama, tokenizer, bundle=tmp_path).settings
+
+    assert recorded(1) == recorded(1) != recorded(0.5)
+    with pytest.raises(TcrError, match="not one number for each head"):
+        recorded(torch.nan)
+
+
+def test_rescale_never_falls_back_to_the_vote(llama, tokenizer, tmp_path):
+    (tmp_path / "bundle.json").write_text(json.dumps(OWN), encoding="utf-8")
+    for mode in ("tcr", "sham"):
+        with pytest.raises(TcrError, match="needs a bundle with scales"):
+            CorrectedModel(llama, tokenizer, bundle=tmp_path, combine="rescale", mode=mode)
+
+
 def test_a_bundle_for_another_shape_is_refused(llama, tokenizer):
     with pytest.raises(TcrError, match="Qwen3-8B"):
         CorrectedModel(llama, tokenizer, bundle="qwen3-8b")
@@ -123,6 +158,8 @@ def test_a_bundle_for_another_shape_is_refused(llama, tokenizer):
         (json.dumps(OWN | {"format": 2}), "format 2"),
         (json.dumps(OWN | {"tau": "low"}), "tau"),
         (json.dumps(OWN | {"taus": 1}), "`taus`"),
+        (json.dumps(OWN | {"combine": "rescale"}), "scales are incomplete"),
+        (json.dumps(OWN | {"combine": "mean"}), "combine"),
         (json.dumps({"format": 1}), "lacks 'model'"),
     ],
 )

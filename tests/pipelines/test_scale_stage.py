@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from lm_eval_tcr import CorrectedModel, Fit, TcrError
+from lm_eval_tcr.pipelines import scale_stage
+from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.problems.family import split_of
+from lm_eval_tcr.training.bundles import load_bundle
+from lm_eval_tcr.training.scales import ScaleTraining
+from tests import oracles
+
+SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
+
+
+@pytest.fixture(scope="module")
+def fit(tmp_path_factory, model, tokenizer):
+    return Fit(model, tokenizer, tmp_path_factory.mktemp("scales"), **SETTINGS)
+
+
+def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, fit):
+    report = fit.calibrate()
+    scales, expected = load_bundle(fit._out).tensors("scales")["scales"], [0, 0]
+    assert (scales != 1).all()
+    for passage in (own.passage for own in fit._selectors._examples("check")):
+        for site in (site for site in passage.sites if site.entropy > 0.3):
+            with oracles.rescaled(model, scales, passage.prompt):
+                vote = oracles.next_logits(model, passage.prompt + passage.tokens[: site.index])
+            expected[0] += site.wrong and int(vote.argmax()) in site.right
+            expected[1] += not site.wrong and int(vote.argmax()) not in site.right
+    (row,) = (row for row in report["scales"]["by_tau"]["check"] if row["tau"] == 0.3)
+    assert [row["fixed"], row["broken"]] == expected != [0, 0]
+    settings = CorrectedModel(model, tokenizer, bundle=fit._out, combine="rescale").settings
+    assert settings["tau"] == report["scales"]["tau"]
+
+
+@pytest.mark.parametrize(("fixed", "rule"), [(0, "majority"), (10**6, "rescale")])
+def test_the_bundle_records_the_rule_that_validates_better(
+    model, tokenizer, fit, monkeypatch, fixed, rule
+):
+    calibrate = scale_stage.ScaleStage.calibrate
+
+    def rigged(*arguments):
+        result = calibrate(*arguments)
+        for part, sign in (("validation", 1), ("check", -1)):
+            for row in result["by_tau"][part]:
+                row.update(fixed=sign * fixed, broken=sign * 1000)
+        return result
+
+    monkeypatch.setattr(scale_stage.ScaleStage, "calibrate", rigged)
+    fit.calibrate()
+    assert CorrectedModel(model, tokenizer, bundle=fit._out).settings["combine"] == rule
+
+
+def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monkeypatch):
+    def stage(work):
+        hops = {"clf": [2, 3], "moas": [2]}
+        return scale_stage.ScaleStage(fit._subject, type(fit._work)(fit._out / work), hops, 5, 0)
+
+    whole, stopped, step, seen = stage("work/whole"), stage("work/stopped"), ScaleTraining.step, []
+    about = whole.train()
+
+    def failing_once(training, number, problems):
+        seen.append(number)
+        assert {split_of(problem.question) for problem in problems} == {"train"}
+        if seen == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return step(training, number, problems)
+
+    monkeypatch.setattr(ScaleTraining, "step", failing_once)
+    monkeypatch.setattr(scale_stage, "SAVE_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    assert stopped.train()["curve"] == pytest.approx(about["curve"], rel=1e-4)
+    assert (seen, about["problems"]) == ([0, 1, 2, 2, 3], 10)
+    first, second = (own.work.read_tensors(own.name)["scales"] for own in (whole, stopped))
+    assert first.allclose(second, atol=1e-4)
+
+
+def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model, tokenizer, fit):
+    fit.calibrate()
+    path = fit._out / "work" / "plan.json"
+    plan = path.read_bytes()
+    path.write_text(json.dumps({k: v for k, v in json.loads(plan).items() if k != "scales"}))
+    try:
+        assert "scales" not in Fit(model, tokenizer, fit._out, **SETTINGS).calibrate()
+        assert load_bundle(fit._out).scales_tau is None
+        more = Fit(model, tokenizer, fit._out, **SETTINGS, scales=3, scale_tasks="moas_2,llc_2")
+        assert more.calibrate()["scales"]["tasks"] == ["moas_2", "llc_2"]
+    finally:
+        path.write_bytes(plan)
+
+
+def test_when_scales_are_trained():
+    assert FitSettings().scales is None
+    assert FitSettings(preset="paper").scales == FitSettings(source="sampled").scales == 0
+    for bad, message in (
+        ({"scale_tasks": "objc"}, "hop counts"),
+        ({"scale_tasks": "objc_4", "scales": 0}, "trains no scales"),
+        ({"scales": -1}, "whole number"),
+    ):
+        with pytest.raises(TcrError, match=message):
+            FitSettings(**bad)
