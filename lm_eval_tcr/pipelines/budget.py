@@ -118,6 +118,11 @@ def make_plan(
     )
 
 
+def scale_problems(plan: Plan, settings: FitSettings) -> int:
+    """A number that is given later beats the stored plan's."""
+    return plan.scales if settings.scales is None else settings.scales
+
+
 def describe(plan: Plan, settings: FitSettings) -> str:
     lines = [f"Plan, at {plan.tokens_a_second:.0f} tokens a second:"]
     for name, trials in plan.trials.items():
@@ -128,9 +133,11 @@ def describe(plan: Plan, settings: FitSettings) -> str:
         f"  {plan.problems} training and {plan.validation} validation problems a family",
         f"  {plan.scan_sites} error sites a key type, for a scan of "
         + ("every head" if settings.scan == "exact" else scanned),
-        f"  {plan.scales} problems a family for the heads' scales",
+        f"  {scale_problems(plan, settings)} problems a family for the heads' scales",
         f"  about {max(plan.minutes, 1):.0f} min in all",
     ]
+    if scale_problems(plan, settings) != plan.scales:
+        lines.append(f"That estimate is the first run's, with --scales {plan.scales}.")
     if settings.budget and plan.minutes > 1.1 * settings.budget:
         lines.append("That is over the budget, yet the smallest fit. Fewer --tasks take less.")
     return "\n".join(lines)

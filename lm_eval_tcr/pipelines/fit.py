@@ -204,7 +204,7 @@ class Fit:
     @cached_property
     def _scales(self) -> ScaleStage | None:
         own, plan = self._settings, self._plan
-        problems = plan.scales if own.scales is None else own.scales
+        problems = budget.scale_problems(plan, own)
         if own.scale_hops and not problems:
             raise TcrError("This fit was planned without scales. Give their size with --scales.")
         hops = own.scale_hops or {
