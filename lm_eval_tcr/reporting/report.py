@@ -12,8 +12,17 @@ from lm_eval_tcr.reporting.runs import CHAIN, Run, read_runs
 from lm_eval_tcr.reporting.sections import Cell, Notice, Section, Table
 from lm_eval_tcr.reporting.transcripts import Transcripts, transcripts_of
 
-_OF_CORRECTION = ("heads", "selector", "tau")
-_SHOWN = ("model", "pretrained", "mode", *_OF_CORRECTION, "do_sample", "split")
+_SHOWN = (
+    "model",
+    "pretrained",
+    "mode",
+    "heads",
+    "selector",
+    "combine",
+    "tau",
+    "do_sample",
+    "split",
+)
 
 
 def build_report(
@@ -46,11 +55,7 @@ def build_report(
 
 def _overview(runs: list[Run]) -> Section:
     def setting(run: Run, name: str) -> str | None:
-        values = (
-            own[name]
-            for own in (log.settings for log in run.tasks.values())
-            if name in own and not (name in _OF_CORRECTION and own.get("mode") in ("base", "dola"))
-        )
+        values = (log.settings[name] for log in run.tasks.values() if name in log.settings)
         return ", ".join(dict.fromkeys(map(str, values))) or None
 
     shown = [name for name in _SHOWN if any(setting(run, name) for run in runs)]

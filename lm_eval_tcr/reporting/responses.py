@@ -4,6 +4,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from lm_eval_tcr.problems import Family, get_family, parse_task
 from lm_eval_tcr.problems.discovery import locations
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.reporting.records import BadRow, Place, Record, read_records
-from lm_eval_tcr.reporting.run_files import LOG_NAME
+from lm_eval_tcr.reporting.run_files import LOG_NAME, find_evaluations, load_results
 
 logger = logging.getLogger(__name__)
 
@@ -68,16 +69,28 @@ def _newest_logs(folder: Path) -> list[Path]:
             f"{folder} has no samples_*.jsonl in it or one level down; name a file, "
             "or the --output_path of an lm_eval run with --log_samples"
         )
-    if len(runs := sorted({str(log.parent) for log in found})) > 1:
-        raise TcrError(f"{folder} holds several runs; name one of {', '.join(runs)}")
+    runs = sorted({log.parent for log in found})
+    if len(runs) > 1 and len(set(map(_model_of, runs))) > 1:
+        raise TcrError(f"{folder} holds several runs; name one of {', '.join(map(str, runs))}")
     newest: dict[str, Path] = {}
-    for log in sorted(found):
+    for log in sorted(found, key=lambda log: log.name):
+        # A log that was renamed may be of anything, so no other stands in for it.
         parts = LOG_NAME.fullmatch(log.name)
-        task = parts[1] if parts else log.name
+        task = parts[1] if parts and parts[2] else str(log)
         if task in newest:
             logger.warning("Skipped: %s, since %s has a newer log", newest[task], task)
         newest[task] = log
     return list(newest.values())
+
+
+def _model_of(folder: Path) -> object:
+    """lm-eval names a run's folder for its model, but at random if no argument names one."""
+    with suppress(TcrError):
+        newest = find_evaluations(folder)[-1]
+        load_results(newest, folder)
+        if not {"pretrained", "peft", "delta"} & set(newest.model_args):
+            return newest.get("config", "tcr").get("pretrained") or folder
+    return folder
 
 
 def find_task(name: str) -> Task:

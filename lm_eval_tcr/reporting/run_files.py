@@ -26,6 +26,8 @@ _INCIDENTAL = {
     *("tensor_parallel_size", "data_parallel_size"),
     *("run", "responses", "tokens", "triggers", "changed"),
 }
+# These are recorded for every mode, but `base` and `dola` make no use of them.
+_OF_CORRECTION = ("heads", "selector", "tau", "combine")
 _SECRET = re.compile(r"(^|_)(token|key|password|secret|headers?)$")
 _PROMPT_FORMAT = ("chat_template_sha", "system_instruction_sha", "fewshot_as_multiturn")
 
@@ -70,10 +72,12 @@ class Evaluation:
             "split": self.get("configs", task, "metadata").get("split"),
             "task version": self.get("versions").get(task),
         }
+        plain = settings.get("mode") in ("base", "dola")
+        hidden = _INCIDENTAL.union(_OF_CORRECTION if plain else ())
         return {
             name: value
             for name, value in settings.items()
-            if value is not None and name not in _INCIDENTAL and not _is_secret(name)
+            if value is not None and name not in hidden and not _is_secret(name)
         }
 
 

@@ -14,7 +14,10 @@ from lm_eval_tcr.reporting.run_files import Evaluation, find_evaluations, load_r
 from lm_eval_tcr.reporting.traces import attach_trace
 
 ANSWER, CHAIN = "exact_match", "chain_correct"
-_OF_THE_MODEL = ("model", "pretrained", "mode", "heads", "selector", "tau", "guided", "peft")
+_OF_THE_MODEL = (
+    *("model", "pretrained", "mode", "heads", "selector"),
+    *("combine", "tau", "guided", "peft"),
+)
 Measure = Callable[[Attempt], float | None]
 
 

@@ -204,6 +204,29 @@ def test_a_folder_gives_the_newest_log_of_each_of_our_tasks(align, tmp_path):
     assert "a log of gsm8k" in messages
 
 
+def test_an_undated_log_is_read_beside_a_dated_one(align, tmp_path):
+    write(tmp_path / "run" / log_name("moas_3"), [sample([RIGHT])])
+    write(tmp_path / "run" / "samples_moas_3.jsonl", [sample([WRONG_SUM])])
+    code, lines, messages = align(tmp_path / "run", "--json")
+    assert (code, sorted(line["status"] for line in lines)) == (0, ["correct", "error"])
+    assert "Skipped" not in messages
+
+
+def test_folders_that_lm_eval_named_at_random_are_one_run_if_of_one_model(align, tmp_path):
+    def write_run(name, day, text, model):
+        log = write(tmp_path / "run" / name / log_name("moas_3", day), [sample([text])])
+        results = {"results": {}, "config": {"model_args": {}, "tcr": {"pretrained": model}}}
+        write(log.with_name(log.stem.replace("samples_moas_3", "results") + ".json"), [results])
+
+    write_run("zzzzzzzz", 1, WRONG_SUM, "default")
+    write_run("aaaaaaaa", 2, RIGHT, "default")
+    code, lines, messages = align(tmp_path / "run", "--json")
+    assert (code, [line["status"] for line in lines]) == (0, ["correct"])
+    assert "zzzzzzzz" in messages
+    write_run("bbbbbbbb", 3, RIGHT, "another")
+    assert "several runs" in align(tmp_path / "run")[2]
+
+
 def test_paths_that_hold_nothing_to_score_name_the_cause(align, tmp_path):
     for model in ("a", "b"):
         write(tmp_path / "two" / model / log_name("moas_3"), [sample([RIGHT])])
