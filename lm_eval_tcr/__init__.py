@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.decoding.steps import Corrector, DecodingStep, Detector, Vote
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
+    from lm_eval_tcr.pipelines.baselines import train_baseline
     from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
     from lm_eval_tcr.pipelines.inspect import inspect_model
     from lm_eval_tcr.runtime.gates import Gate, Head
@@ -31,6 +32,7 @@ __all__ = [
     "Vote",
     "inspect_model",
     "register",
+    "train_baseline",
 ]
 
 _HOMES = {
@@ -39,6 +41,7 @@ _HOMES = {
     "decoding.steps": ("Corrector", "DecodingStep", "Detector", "Vote"),
     "errors": ("TcrError",),
     "harness": ("register",),
+    "pipelines.baselines": ("train_baseline",),
     "pipelines.fit": ("Fit", "NothingToFitError"),
     "pipelines.inspect": ("inspect_model",),
     "runtime.gates": ("Gate", "Head"),

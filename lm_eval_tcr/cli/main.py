@@ -11,7 +11,7 @@ from lm_eval_tcr.errors import TcrError
 # Each names a module of this package that has a `command` function, and may have `SETTINGS`.
 COMMANDS = (
     *("demo", "ask", "generate", "align", "compare", "report"),
-    *("new-task", "check", "fit", "inspect", "eval"),
+    *("new-task", "check", "fit", "inspect", "baseline", "reproduce", "eval"),
 )
 
 

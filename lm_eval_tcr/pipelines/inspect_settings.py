@@ -1,13 +1,11 @@
 """What a user asks of `tcr inspect`, checked before any model is loaded."""
 
-import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import get_family, parse_task
-from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.pipelines import setting_checks as checks
 
 DEFAULT_BUDGET = 12.0
 # Results are stored under these, so that one folder's scans serve every choice of them.
@@ -32,30 +30,18 @@ class InspectSettings:
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "InspectSettings":
-        names = [own.name for own in fields(cls)]
-        if unknown := set(arguments) - set(names):
-            raise TcrError(
-                f"`{min(unknown)}` is no setting of an inspection. Choose from: {', '.join(names)}."
-            )
-        return cls(**arguments)
+        return checks.settings_of(cls, arguments, "an inspection")
 
     def __post_init__(self) -> None:
-        self.hops: int | None = None
-        if self.task in locations()[0]:
-            self.family = get_family(self.task)
-        else:
-            self.family, self.hops = parse_task(self.task)
+        self.family, self.hops = checks.family_and_hops(self.task)
         numbers = [kind.number for kind in self.family.error_types]
         if self.type is not None and self.type not in numbers:
             raise TcrError(
                 f"{self.family.name} has no error type {self.type!r}. Choose from: {numbers}."
             )
-        if self.scan not in ("screened", "exact"):
-            raise TcrError(f"scan={self.scan!r} is unknown. Choose from: screened, exact.")
-        if not (isinstance(self.budget, int | float) and 0 < self.budget < math.inf):
-            raise TcrError(f"budget={self.budget!r} must be a number of minutes above 0.")
-        if not (isinstance(self.seed, int) and 0 <= self.seed <= 2**31):
-            raise TcrError(f"seed={self.seed!r} must be a whole number from 0 to {2**31:,}.")
+        checks.check_choice("scan", self.scan, checks.SCANS)
+        checks.check_budget(self.budget)
+        checks.check_whole("seed", self.seed, *checks.SEEDS)
         if self.fit is not None:
             self.fit = Path(self.fit).expanduser()
             if not (self.fit / "work" / "fit.json").is_file():

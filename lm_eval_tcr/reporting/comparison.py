@@ -33,11 +33,13 @@ class Comparison:
     second: Run
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    changes: dict[str, list[float]] = field(default_factory=dict)  # of each task's problems
 
 
 def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = False) -> Comparison:
     """`metric` is each task's usual one if None."""
-    result, refusals, changes = Comparison(first, second), [], {}
+    result, refusals = Comparison(first, second), []
+    changes = result.changes
     for run, other in ((first, second), (second, first)):
         if alone := [task for task in run.tasks if task not in other.tasks]:
             result.notices.append(f"Only {run.name} has {', '.join(alone)}.")

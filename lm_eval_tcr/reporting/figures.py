@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from typing import Any
 
-from lm_eval_tcr.reporting.sections import Chart, cell_text
+from lm_eval_tcr.reporting.sections import Chart, Estimate, cell_text
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Shapes differ too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -41,6 +41,22 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9))
     rows = math.ceil(count / columns)
     figure = Figure((max(5.5, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def shares_against_hops(
+    axes: Any, title: str, ticks: list[int], lines: dict[str, dict[int, Estimate]]
+) -> None:
+    span = max(max(ticks) - min(ticks), 2)
+    for index, (name, shares) in enumerate(lines.items()):
+        if found := [own.numbers for own in shares.values()]:
+            # Side by side, so that one line's interval doesn't hide another's.
+            places = [hops + (index - (len(lines) - 1) / 2) * span / 60 for hops in shares]
+            values = [value for value, _, _ in found]
+            margins = zip(*((v - low, high - v) for v, low, high in found), strict=True)
+            style = series(index) | {"label": label(name), "capsize": 2}
+            axes.errorbar(places, values, list(margins), markersize=4, linewidth=1.2, **style)
+    axes.set(title=title, xlabel="hops", ylabel="%", ylim=(-3, 103))
+    axes.set(xticks=ticks, xlim=(min(ticks) - span / 8, max(ticks) + span / 8))
 
 
 def legend(figure: Any) -> None:

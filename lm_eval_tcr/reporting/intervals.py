@@ -40,6 +40,24 @@ def paired_interval(changes: Sequence[float]) -> Interval:
     return max(-1.0, mean - _Z * error), min(1.0, mean + _Z * error)
 
 
+def average_interval(tasks: Sequence[Sequence[float]], paired: bool) -> Interval:
+    """For the plain average of several tasks' shares, or of their paired changes.
+
+    The problems that Bonett and Price add are spread over the tasks, as in their interval for a
+    contrast: two right and two wrong, or one fixed and one broken.
+    """
+    added, lowest = ([1, -1], -1.0) if paired else ([1, 1, 0, 0], 0.0)
+    centre = variance = 0.0
+    for values in tasks:
+        padded = np.array([*values, *added], dtype=float)
+        weights = np.array([1.0] * len(values) + [1 / len(tasks)] * len(added))
+        mean = float(np.average(padded, weights=weights))
+        spread = float(np.average((padded - mean) ** 2, weights=weights))
+        centre += mean / len(tasks)
+        variance += spread / float(weights.sum()) / len(tasks) ** 2
+    return max(lowest, centre - _Z * variance**0.5), min(1.0, centre + _Z * variance**0.5)
+
+
 def paired_test(changes: Sequence[float], of_shares: bool = True) -> tuple[float, str]:
     """The two-sided p-value, and the test's name."""
     moved = [change for change in changes if change]

@@ -10,7 +10,7 @@ from lm_eval_tcr.reporting.runs import ANSWER, CHAIN, Run, task_order
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Estimate, Section, Table
 from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
-_TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
+TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
 _UNJUDGED = {"off_template": "////", "incomplete": "...."}
 Tasks = dict[int, str]  # of one family, by hops
 
@@ -104,25 +104,16 @@ def hop_section(runs: list[Run]) -> Section:
 
 def _accuracy(runs: list[Run], family: str, tasks: Tasks) -> Any:
     figure, both = figures.panels(2, size=(4.2, 2.9))
-    span = max(max(tasks) - min(tasks), 2)
-    for axes, (metric, title) in zip(both, _TITLES.items(), strict=True):
-        for index, run in enumerate(runs):
-            found = {
-                hops: own.numbers
+    for axes, (metric, title) in zip(both, TITLES.items(), strict=True):
+        lines = {
+            run.name: {
+                hops: own
                 for hops, task in tasks.items()
                 if task in run.tasks and (own := summaries.estimate(run.tasks[task], metric))
             }
-            if found:
-                # Side by side, so that one run's interval doesn't hide another's.
-                places = [hops + (index - (len(runs) - 1) / 2) * span / 60 for hops in found]
-                values = [value for value, _, _ in found.values()]
-                margins = zip(
-                    *((v - low, high - v) for v, low, high in found.values()), strict=True
-                )
-                style = figures.series(index) | {"label": figures.label(run.name), "capsize": 2}
-                axes.errorbar(places, values, list(margins), markersize=4, linewidth=1.2, **style)
-        axes.set(title=f"{family}: {title}", xlabel="hops", ylabel="%", ylim=(-3, 103))
-        axes.set(xticks=list(tasks), xlim=(min(tasks) - span / 8, max(tasks) + span / 8))
+            for run in runs
+        }
+        figures.shares_against_hops(axes, f"{family}: {title}", list(tasks), lines)
     figures.legend(figure)
     return figure
 

@@ -9,10 +9,13 @@ from lm_eval_tcr.reporting.sections import Estimate
 from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
 
-def estimate(log: TaskLog, metric: str) -> Estimate | None:
+def problem_means(log: TaskLog, metric: str) -> list[float]:
     means = (mean_of(attempts, score(metric)) for attempts in log.by_problem().values())
-    values = [value for value in means if value is not None]
-    if not values:
+    return [value for value in means if value is not None]
+
+
+def estimate(log: TaskLog, metric: str) -> Estimate | None:
+    if not (values := problem_means(log, metric)):
         return None
     if is_share(log.attempts, score(metric)):
         return Estimate(fmean(values), intervals.wilson(fmean(values), len(values)))

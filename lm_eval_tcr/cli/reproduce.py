@@ -1,0 +1,121 @@
+"""`tcr reproduce`: the paper's tables for one model."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from lm_eval_tcr.cli import model_options as options
+from lm_eval_tcr.errors import TcrError
+
+_WHAT, _HOW, _TRAINING, _PARTS = "What to run", "How to decode", "Training", "Doing a part"
+
+
+def _in(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    out: Annotated[Path, Option(help="A new folder, or one to resume or add to.")],
+    protocol: Annotated[
+        str | None, _in(_WHAT, "The paper's for a model, as qwen2.5-7b; or none. By MODEL's name.")
+    ] = None,
+    tasks: Annotated[list[str] | None, _in(_WHAT, "Tasks or families, with commas.")] = None,
+    methods: Annotated[list[str] | None, _in(_WHAT, "Such as base,dola,tcr,ours.")] = None,
+    problems: Annotated[int | None, _in(_WHAT, "In each task; 100.")] = None,
+    seeds: Annotated[list[str] | None, _in(_WHAT, "For sampling and random heads.")] = None,
+    data_seed: Annotated[int, _in(_WHAT, "Which draw of problems; 0.")] = 0,
+    split: Annotated[str, _in(_WHAT, "test, or validation for trials.")] = "test",
+    sweep: Annotated[bool, _in(_WHAT, "Figure 8's other hop counts; on.")] = True,
+    trial_problems: Annotated[int, _in(_WHAT, "In each trial of the hop search; 40.")] = 40,
+    baselines: Annotated[bool, _in(_WHAT, "Add LoFiT and Exp1 to 3.", "--baselines")] = False,
+    big_gsm: Annotated[bool, _in(_WHAT, "Add Big-GSM.", "--big-gsm")] = False,
+    big_gsm_file: Annotated[Path | None, _in(_WHAT, "Add a local copy of Big-GSM.")] = None,
+    guided: Annotated[bool, _in(_HOW, "Write the template's fixed text for the model.")] = False,
+    sampled: Annotated[
+        bool | None, _in(_HOW, "The paper's protocols sample.", "--sampled/--greedy")
+    ] = None,
+    tau: Annotated[float | None, _in(_HOW, "For the paper's rule and its ablations.")] = None,
+    batch_size: Annotated[
+        str, _in(_HOW, "A number; auto.", "--batch-size", "--batch_size")
+    ] = "auto",
+    bundle: Annotated[str | None, _in(_TRAINING, "A bundle to use, in place of a fit.")] = None,
+    budget: Annotated[float | None, _in(_TRAINING, "Minutes to size the fit to.")] = None,
+    fit_args: Annotated[str, _in(_TRAINING, "Options of tcr fit: selector=probe,...")] = "",
+    baseline_args: Annotated[str, _in(_TRAINING, "Options of tcr baseline: epochs=1,...")] = "",
+    plan: Annotated[bool, _in(_PARTS, "Only print the plan.", "--plan")] = False,
+    prepare: Annotated[
+        bool, _in(_PARTS, "Only search and train, and list the cells.", "--prepare")
+    ] = False,
+    cell: Annotated[str | None, _in(_PARTS, "Run one: its number, or METHOD/TASK/SEED.")] = None,
+    report: Annotated[
+        bool, _in(_PARTS, "Only write the report, from the finished cells.", "--report")
+    ] = False,
+    model_args: options.ModelArgs = "",
+    gen_kwargs: options.GenKwargs = "",
+    chat: options.Chat = None,
+    system: Annotated[str | None, Option(help="A system prompt, if not the protocol's.")] = None,
+    demonstrations: options.Demonstrations = 2,
+) -> None:
+    """Run the paper's experiments on a model, and write its tables with intervals."""
+    given = dict(locals())
+    out, leads = out.expanduser(), os.environ.get("RANK", "0") == "0"
+    if sum(map(bool, (plan, prepare, cell, report))) > 1 or cell == "":
+        raise TcrError("Give only one of --plan, --prepare, --report and --cell with its cell.")
+    if not report:
+        for name in ("out", "plan", "prepare", "cell", "report"):
+            del given[name]
+        _run(given, out, plan, prepare, cell, leads)
+    if leads and not (plan or prepare or cell):
+        from lm_eval_tcr.reporting.reproduction_view import write_report
+        from lm_eval_tcr.reporting.terminal_view import print_section
+
+        for section in write_report(out):
+            print_section(section)
+            print()
+        print(f"Open {(out / 'report.html').resolve().as_uri()}", file=sys.stderr)
+
+
+def _run(
+    given: dict[str, Any], out: Path, plan: bool, prepare: bool, cell: str | None, leads: bool
+) -> None:
+    from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
+
+    for name in ("model_args", "gen_kwargs", "fit_args", "baseline_args"):
+        option, text = f"--{name.replace('_', '-')}", given[name]
+        given[name] = options._parse_arguments(option, text) if text else {}
+    settings = ReproduceSettings.of({name: own for name, own in given.items() if own is not None})
+
+    from lm_eval_tcr.pipelines.fit import NothingToFitError
+    from lm_eval_tcr.pipelines.reproduce.reproduction import NoTasksError, Reproduction, pick
+
+    def say(text: str, stream: Any) -> None:
+        if leads:
+            print(text, file=stream, flush=True)
+
+    reproduction = Reproduction(settings, out)
+    prepared = reproduction.is_prepared
+    if cell and not prepared:
+        raise TcrError(
+            "The cells share a hop search or training that is not done. Run the command once with "
+            "--prepare in place of --cell."
+        )
+    try:
+        if not cell:
+            say(reproduction.plan(), sys.stdout if plan else sys.stderr)
+        if plan:
+            return
+        cells = reproduction.prepare()
+    except (NoTasksError, NothingToFitError) as finding:
+        say(f"No cell was run. {finding}", sys.stdout)
+        raise typer.Exit(1 if leads else 0) from None
+    if not prepared:
+        say(reproduction.plan(), sys.stderr)
+    if prepare:
+        say("\n".join(map(str, cells)), sys.stdout)
+    else:
+        reproduction.run([pick(cells, cell)] if cell else cells)

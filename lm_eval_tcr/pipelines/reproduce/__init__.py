@@ -1,0 +1,1 @@
+"""`tcr reproduce`: the paper's experiments on one model."""

@@ -1,0 +1,72 @@
+"""Decodes validation problems with the plain model, to find each family's hop count."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lm_eval_tcr.pipelines.reproduce import hop_choice
+from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator, Order
+from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
+from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
+from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.reporting.runs import CHAIN
+
+Trial = dict[str, int]
+
+
+class _NotTriedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class HopTrials:
+    settings: ReproduceSettings
+    evaluator: Evaluator
+    sizes: TaskSizes
+    work: WorkFolder
+
+    def found(self, family: str) -> dict[str, Any] | None:
+        """What `search` came to, or None if it is unfinished."""
+
+        def refuse(task: str) -> Trial:
+            raise _NotTriedError
+
+        try:
+            return self._search(family, refuse)
+        except _NotTriedError:
+            return None
+
+    def search(self, family: str) -> dict[str, Any]:
+        """`hops` is None if no count is in the range. `trials` are by task."""
+        return self._search(family, self._trial)
+
+    def _search(self, name: str, run_trial: Callable[[str], Trial]) -> dict[str, Any]:
+        family, trials = get_family(name), {}
+
+        def percent_right(hops: int) -> float:
+            task = f"{name}_{hops}"
+            stored = f"trials/{task}-{family.version}-{self.settings.trial_problems}"
+            if not self.work.has(stored):
+                self.work.write(stored, run_trial(task))
+            trial = trials[task] = self.work.read(stored)
+            return 100 * trial["right"] / trial["problems"]
+
+        start = hop_choice.first_hops(family, self.settings.demonstrations)
+        hops = hop_choice.search(start, lambda n: self.sizes.is_usable(family, n), percent_right)
+        return {"hops": hops, "trials": trials}
+
+    def _trial(self, task: str) -> Trial:
+        settings, (name, _, hops) = self.settings, task.rpartition("_")
+        # Another draw than the cells', which may be of this split too.
+        seed = settings.data_seed + 1
+        count = len(
+            get_family(name).problems(int(hops), settings.trial_problems, "validation", seed)
+        )
+        metadata = {"split": "validation", "data_seed": seed, "num_problems": count}
+        order = Order(task, {"mode": "base"}, 0, metadata, self.work.path / "trials" / task)
+        scores, _ = self.evaluator.run(order, range(count))
+        right = round(count * scores[f"{CHAIN},none"])
+        print(f"{task}: {right} of {count} validation chains right.", file=sys.stderr)
+        return {"problems": count, "right": right}

@@ -1,0 +1,99 @@
+"""Finds the bundle and the baselines that a reproduction needs, and trains what is missing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
+from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
+from lm_eval_tcr.pipelines.fit import Fit
+from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
+from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
+from lm_eval_tcr.reporting import cells
+from lm_eval_tcr.training.bundle_choice import choose_bundle
+from lm_eval_tcr.training.bundles import Bundle, load_bundle
+
+_OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
+_LOADING = "loading.json"
+
+
+def check_baselines(settings: ReproduceSettings) -> None:
+    """Now, since they are trained only after the fit."""
+    if settings.baselines or set(TRAINED) & set(settings.methods):
+        if {"peft", "delta"} & set(settings.model_args):
+            raise TcrError(ONE_ADAPTER)
+        BaselineSettings.of("lofit", {"tasks": settings.tasks} | settings.baseline_args)
+    elif settings.baseline_args:
+        raise TcrError("--baseline-args is given, but no baseline is asked for. Add --baselines.")
+
+
+@dataclass(frozen=True)
+class Training:
+    settings: ReproduceSettings
+    subject: Subject
+    model: Any
+    out: Path
+
+    @property
+    def fit_folder(self) -> Path:
+        return self.out.resolve() / "fit"
+
+    def bundle(self) -> Bundle | None:
+        """None if none is needed, or if it is still to be fitted."""
+        settings, named = self.settings, self.settings.bundle
+        if not needs_bundle(settings):
+            return None
+        if named is None and (self.fit_folder / "bundle.json").is_file():
+            named = str(self.fit_folder)
+        own_fit = settings.budget or settings.fit_args or needs_labels(settings)
+        if named is None and (own_fit or self.fit_folder.exists()):
+            return self._none_yet()
+        # This mode can do without heads, so a model that has no shipped bundle is not refused.
+        asked = Settings(
+            mode="sham", bundle=named, transfer=settings.model_args.get("transfer", False)
+        )
+        found = choose_bundle(asked, self.subject.backbone)
+        return found if named or (found and found.trained) else self._none_yet()
+
+    def fit(self, tasks: list[str]) -> Bundle:
+        options = self.settings.of_the_fit(tasks) | vars(self.subject.style)
+        Fit(self.model, self.subject.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
+        return load_bundle(self.fit_folder)
+
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """For each one that is trained, the arguments that load it from where it now is."""
+        found = {}
+        for kind in TRAINED:
+            if (path := self._folder(kind) / _LOADING).exists():
+                stored = cells.read_stored(path)["model_args"]
+                places = dict.fromkeys({"peft", "bundle"} & set(stored), str(path.parent))
+                found[kind] = {k: v for k, v in stored.items() if k != "pretrained"} | places
+        return found
+
+    def train_baseline(self, kind: str, tasks: list[str], bundle: Bundle | None) -> None:
+        given = self.settings.baseline_args
+        if kind == "lofit":
+            fitted = self.settings.of_the_fit(tasks)["tasks"]
+            options = {"tasks": fitted} | vars(self.subject.style) | given
+        else:
+            options = {name: given[name] for name in _OF_EVERY_BASELINE if name in given}
+            options["fit"] = bundle and bundle.folder
+        tokenizer, folder = self.subject.vocabulary.tokenizer, self._folder(kind)
+        result = train_baseline(self.model, tokenizer, kind, folder, **options)
+        cells.write_stored(folder / _LOADING, {"model_args": result["model_args"]})
+
+    def _folder(self, kind: str) -> Path:
+        return self.out.resolve() / "baselines" / kind
+
+    def _none_yet(self) -> Any:
+        """A fit takes long, and its cells could not join those of another bundle."""
+        for cell, record in cells.finished_cells(self.out).items():
+            if {"heads", "scales"} & set(record["settings"]):
+                raise TcrError(
+                    f"{cell.folder(self.out)} was run with a bundle, and this command would fit a "
+                    "new one.\nGive the same --bundle as before, or another --out."
+                )
+        return None
