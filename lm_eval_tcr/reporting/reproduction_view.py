@@ -16,7 +16,7 @@ from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
 HERE, PAPER = "measured here", "THE PAPER"
 _TITLES = TITLES | {VALID: "final answer right, of the responses with steps (the paper's measure)"}
-_SETTINGS = ("selector", "combine", "tau", "heads", "seeds")
+_SETTINGS = ("selector", "combine", "tau", "heads", "trained_on", "seeds")
 _PARTS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
 
@@ -65,11 +65,11 @@ def _overview(found: Figures) -> Section:
             + f". Rows marked {PAPER} are copied from it, and were not measured here. "
             + found["paper"].get("note", "")
         )
+    used = [key for key in _SETTINGS if any(key in own for own in found["methods"].values())]
     rows: list[list[Cell]] = [
-        [name, *(_listed(own.get(key)) for key in _SETTINGS)]
-        for name, own in found["methods"].items()
+        [name, *(_listed(own.get(key)) for key in used)] for name, own in found["methods"].items()
     ]
-    blocks.append(Table("methods", "The methods' settings.", ["method", *_SETTINGS], rows))
+    blocks.append(Table("methods", "The methods' settings.", ["method", *used], rows))
     left_out = {k: why for k, why in found["left_out"].items() if k not in found["methods"]}
     blocks += [f"{name} was not run: it {why}." for name, why in left_out.items()]
     for family, search in found["searches"].items():

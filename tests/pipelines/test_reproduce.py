@@ -325,7 +325,7 @@ def test_hop_counts_come_from_validation_problems(reproduce, tmp_path, monkeypat
     assert (tmp_path / "out" / "tables" / "figure-8-chain_correct.png").exists()
 
 
-def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_path):
+def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_path, monkeypatch):
     folder, out, words = (
         saved(tmp_path / "coin", model, tokenizer),
         tmp_path / "out",
@@ -342,6 +342,10 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
     reproduce(f"{options} --methods base --big-gsm-file {words}", folder)
     report = report_in(out)
     assert list(report["methods"]) == ["base", "tcr", "lofit", "exp1", "exp3"]
+    assert report["methods"]["lofit"]["trained_on"] == "parity_nl_2"
+    for other in ("--fit-args problems=17", "--methods lofit --baseline-args epochs=2"):
+        with pytest.raises(TcrError, match="was trained with"):
+            reproduce(f"--tasks parity_nl_2 {SHORT} {other}", folder)
     fit = json.loads((out / "fit" / "fit.json").read_bytes())
     assert report["table_1"] == {"probe": fit["selectors"]["probe"]["hit_at_1"]}
     assert report["big_gsm"]["changes"]["tcr less base"]["big_gsm"]["n"] == 1
@@ -356,6 +360,13 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
         )
         # The hash covers the weights, with the adapter's.
         assert direct["config"]["tcr"]["run"] == config["tcr"]["run"]
+    shutil.copytree(out / "fit", tmp_path / "shipped" / "coin")
+    monkeypatch.setattr("lm_eval_tcr.training.bundles.SHIPPED", tmp_path / "shipped")
+    options = f"--tasks parity_nl_2 --problems 1 {SHORT} --methods tcr"
+    assert "fit a bundle" not in reproduce(f"{options} --plan", folder, tmp_path / "new").stdout
+    reproduce(f"{options} --cell 0", folder, tmp_path / "new")
+    used = stored(tmp_path / "new", "tcr/parity_nl_2/0", "results_*")["config"]["tcr"]
+    assert (used["bundle"], used["selector"]) == ("coin", "probe")
 
 
 def test_pieces_let_two_processes_end_together():

@@ -102,7 +102,9 @@ class CellRuns:
                 unused |= {"tau", "entropy"}
             if "peft" in arguments:
                 adapter = Path(arguments["peft"], "adapter_model.safetensors").read_bytes()
+                trained = json.loads(Path(arguments["peft"], "baseline.json").read_bytes())
                 described["adapter"] = hashlib.sha256(adapter).hexdigest()
+                described["trained_on"] = ", ".join(trained["settings"]["tasks"])
             if described.get("scales"):
                 unused.add("heads")
             kept = {k: v for k, v in described.items() if v is not None and k not in unused}

@@ -100,9 +100,9 @@ class Reproduction:
 
     def run(self, wanted: list[Cell]) -> None:
         pieces = divided(self._pieces(wanted), self._team.processes)
-        for number, piece in self._team.share(enumerate(pieces, 1)):
-            count = len(piece.problems)
-            print(f"Piece {number}: {piece.cell}, {count} problems.", file=sys.stderr)
+        titles = (f"Piece {number + 1} of {len(pieces)}" for number in range(len(pieces)))
+        for title, piece in self._team.share(zip(titles, pieces, strict=True)):
+            print(f"{title}: {piece.cell}, {len(piece.problems)} problems.", file=sys.stderr)
             self._runs.run(piece, self._team)
         # A shared file system may have shown neither of two processes the other's last piece.
         for cell in self._team.share(c for c in wanted if not self._runs.is_written(c)):

@@ -17,7 +17,8 @@ from lm_eval_tcr.training.bundle_choice import choose_bundle
 from lm_eval_tcr.training.bundles import Bundle, load_bundle
 
 _OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
-_LOADING = "loading.json"
+# Written beside a finished fit or baseline: the options that it was asked with.
+_RECORD = "reproduce.json"
 
 
 def check_baselines(settings: ReproduceSettings) -> None:
@@ -48,6 +49,7 @@ class Training:
             return None
         if named is None and (self.fit_folder / "bundle.json").is_file():
             named = str(self.fit_folder)
+            _refuse_other_options(self.fit_folder, self._fit_options)
         own_fit = settings.budget or settings.fit_args or needs_labels(settings)
         if named is None and (own_fit or self.fit_folder.exists()):
             return self._none_yet()
@@ -61,29 +63,37 @@ class Training:
     def fit(self, tasks: list[str]) -> Bundle:
         options = self.settings.of_the_fit(tasks) | vars(self.subject.style)
         Fit(self.model, self.subject.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
+        cells.write_stored(self.fit_folder / _RECORD, {"options": self._fit_options})
         return load_bundle(self.fit_folder)
 
     def baselines(self) -> dict[str, dict[str, Any]]:
         """For each one that is trained, the arguments that load it from where it now is."""
         found = {}
         for kind in TRAINED:
-            if (path := self._folder(kind) / _LOADING).exists():
+            if (path := self._folder(kind) / _RECORD).exists():
+                _refuse_other_options(path.parent, self._baseline_options(kind))
                 stored = cells.read_stored(path)["model_args"]
                 places = dict.fromkeys({"peft", "bundle"} & set(stored), str(path.parent))
                 found[kind] = {k: v for k, v in stored.items() if k != "pretrained"} | places
         return found
 
     def train_baseline(self, kind: str, tasks: list[str], bundle: Bundle | None) -> None:
-        given = self.settings.baseline_args
+        given = self._baseline_options(kind)
+        options: dict[str, Any] = {"fit": bundle and bundle.folder}
         if kind == "lofit":
-            fitted = self.settings.of_the_fit(tasks)["tasks"]
-            options = {"tasks": fitted} | vars(self.subject.style) | given
-        else:
-            options = {name: given[name] for name in _OF_EVERY_BASELINE if name in given}
-            options["fit"] = bundle and bundle.folder
+            options = {"tasks": self.settings.of_the_fit(tasks)["tasks"]} | vars(self.subject.style)
         tokenizer, folder = self.subject.vocabulary.tokenizer, self._folder(kind)
-        result = train_baseline(self.model, tokenizer, kind, folder, **options)
-        cells.write_stored(folder / _LOADING, {"model_args": result["model_args"]})
+        result = train_baseline(self.model, tokenizer, kind, folder, **options | given)
+        cells.write_stored(folder / _RECORD, {"options": given, "model_args": result["model_args"]})
+
+    @property
+    def _fit_options(self) -> dict[str, Any]:
+        budget = self.settings.budget
+        return ({"budget": budget} if budget else {}) | self.settings.fit_args
+
+    def _baseline_options(self, kind: str) -> dict[str, Any]:
+        given = self.settings.baseline_args.items()
+        return {name: own for name, own in given if kind == "lofit" or name in _OF_EVERY_BASELINE}
 
     def _folder(self, kind: str) -> Path:
         return self.out.resolve() / "baselines" / kind
@@ -97,3 +107,14 @@ class Training:
                     "new one.\nGive the same --bundle as before, or another --out."
                 )
         return None
+
+
+def _refuse_other_options(folder: Path, given: dict[str, Any]) -> None:
+    """What is trained is used as it is, so other options would be ignored in silence."""
+    if given and (folder / _RECORD).exists():
+        stored = cells.read_stored(folder / _RECORD)["options"]
+        if given != stored:
+            raise TcrError(
+                f"{folder} was trained with {stored or 'the defaults'}, not {given}. "
+                "Leave those options out, or give another --out."
+            )
