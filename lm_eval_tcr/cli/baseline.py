@@ -61,7 +61,7 @@ def command(
     given["tasks"] = [*(tasks or ()), *context.args]
     BaselineSettings.of(kind, given)
     check_out(out, "baseline")
-    loading = options._parse_arguments("--model-args", model_args)
+    loading = options.parse_arguments("--model-args", model_args)
     if loading.get("peft") or loading.get("delta"):
         raise TcrError(ONE_ADAPTER)
     loaded, template = options.load_model(model, model_args, plain=True)

@@ -32,7 +32,7 @@ System = Annotated[str, typer.Option(help="A system prompt.")]
 Demonstrations = Annotated[int, typer.Option(min=0, help="Worked examples before a problem.")]
 
 
-def _parse_arguments(option: str, text: str) -> dict[str, Any]:
+def parse_arguments(option: str, text: str) -> dict[str, Any]:
     from lm_eval.utils import simple_parse_args_string
 
     if stray := [item for item in text.split(",") if item.strip() and "=" not in item]:
@@ -43,7 +43,7 @@ def _parse_arguments(option: str, text: str) -> dict[str, Any]:
 def generation_settings(text: str) -> dict[str, Any]:
     """lm-eval's names, as `CorrectedModel.generate` takes them."""
     names = {"until": "stop", "max_gen_toks": "max_new_tokens"}
-    given = _parse_arguments("--gen-kwargs", text)
+    given = parse_arguments("--gen-kwargs", text)
     return {names.get(name, name): value for name, value in given.items()}
 
 
@@ -56,7 +56,7 @@ def load_model(
     """
     from lm_eval_tcr.decoding.settings import Settings
 
-    given = _parse_arguments("--model-args", model_args)
+    given = parse_arguments("--model-args", model_args)
     if plain and (unused := set(Settings.names()) & set(given)):
         raise TcrError(f"{min(unused)} is a setting of decoding. Leave it out of --model-args.")
     arguments = {"seed": LM_EVAL_SEED} | ({"mode": "base"} if plain else {}) | given

@@ -87,7 +87,7 @@ def _run(
 
     for name in ("model_args", "gen_kwargs", "fit_args", "baseline_args"):
         option, text = f"--{name.replace('_', '-')}", given[name]
-        given[name] = options._parse_arguments(option, text) if text else {}
+        given[name] = options.parse_arguments(option, text) if text else {}
     settings = ReproduceSettings.of({name: own for name, own in given.items() if own is not None})
 
     from lm_eval_tcr.pipelines.fit import NothingToFitError

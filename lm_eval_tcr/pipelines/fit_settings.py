@@ -1,16 +1,14 @@
 """What a user asks of `tcr fit`, checked before any model is loaded."""
 
 import json
-import math
-import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import Problem, families, get_family, parse_task
-from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.pipelines import setting_checks as checks
+from lm_eval_tcr.problems import Problem, families, get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.reporting.records import BadRow
 from lm_eval_tcr.reporting.responses import read_responses
@@ -21,14 +19,19 @@ DEFAULT_BUDGET = 60.0
 _CHOICES = {
     "preset": ("paper",),
     "source": ("gold", "sampled", "both"),
-    "scan": ("screened", "exact"),
+    "scan": checks.SCANS,
     "selector": ("probe", "lora", "probe+lora", "lora+probe"),
     "loss": ("softmax", "bce", "bpr", "zlpr"),
 }
 # What is trained is stored under these, so that they may change while the labels stay.
 _OF_TRAINING = ("selector", "backbone", "loss", "scales", "scale_tasks")
-_RANGES = {"problems": (1, 10**6), "heads": (1, 64), "seed": (0, 2**31), "demonstrations": (0, 100)}
-_RANGES["scales"] = (0, 10**5)
+_RANGES = {
+    "problems": (1, 10**6),
+    "heads": (1, 64),
+    "scales": (0, 10**5),
+    "seed": checks.SEEDS,
+    "demonstrations": checks.DEMONSTRATIONS,
+}
 
 
 @dataclass
@@ -57,12 +60,7 @@ class FitSettings:
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "FitSettings":
-        names = [own.name for own in fields(cls)]
-        if unknown := set(arguments) - set(names):
-            raise TcrError(
-                f"`{min(unknown)}` is no setting of a fit. Choose from: {', '.join(names)}."
-            )
-        return cls(**arguments)
+        return checks.settings_of(cls, arguments, "a fit")
 
     def __post_init__(self) -> None:
         self._check()
@@ -78,7 +76,7 @@ class FitSettings:
         if self.budget is None:
             self.problems = self.problems or preset.get("problems")
             self.budget = None if self.problems else DEFAULT_BUDGET
-        self.scale_hops = _hops_by_family(_names(self.scale_tasks))
+        self.scale_hops = _hops_by_family(checks.listed(self.scale_tasks))
         if vague := [name for name, hops in self.scale_hops.items() if not hops]:
             raise TcrError(f"scale_tasks needs hop counts, as in {vague[0]}_6.")
         if self.scale_hops and self.scales == 0:
@@ -86,7 +84,7 @@ class FitSettings:
         wanted = self.scale_hops or (self.source in ("gold", "both") and not self.preset)
         if self.scales is None and not wanted:
             self.scales = 0
-        named = self.tasks = _names(self.tasks)
+        named = self.tasks = checks.listed(self.tasks)
         if self.run is not None:
             of_run = list(dict.fromkeys(problem.task for problem, _ in self.run_responses()))
             if not of_run:
@@ -134,34 +132,20 @@ class FitSettings:
 
     def _check(self) -> None:
         for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            if value not in choices and value != getattr(FitSettings, name):
-                raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            unset = name in ("problems", "scales") and value is None
-            if not unset and not (type(value) is int and low <= value <= high):
-                raise TcrError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+            if (value := getattr(self, name)) != getattr(FitSettings, name):
+                checks.check_choice(name, value, choices)
+        for name, limits in _RANGES.items():
+            if (value := getattr(self, name)) is not getattr(FitSettings, name):
+                checks.check_whole(name, value, *limits)
         if self.budget is not None:
-            if not (isinstance(self.budget, int | float) and 0 < self.budget < math.inf):
-                raise TcrError(f"budget={self.budget!r} must be a number of minutes above 0.")
+            checks.check_budget(self.budget)
             if self.problems is not None:
                 raise TcrError("budget and problems both size the work. Give one of them.")
-
-
-def _names(given: Any) -> list[str]:
-    listed = [given] if isinstance(given, str) else given
-    names = (name for item in listed for name in re.split(r"[,\s]+", str(item)) if name)
-    return list(dict.fromkeys(names))
 
 
 def _hops_by_family(tasks: list[str]) -> dict[str, list[int]]:
     """An empty list stands for hop counts that are still to be found."""
     hops: dict[str, list[int]] = {}
-    for task in tasks:
-        if task in locations()[0]:
-            hops.setdefault(get_family(task).name, [])
-        else:
-            family, count = parse_task(task)
-            hops.setdefault(family.name, []).append(count)
+    for family, count in map(checks.family_and_hops, tasks):
+        hops.setdefault(family.name, []).extend([count] if count else [])
     return hops
