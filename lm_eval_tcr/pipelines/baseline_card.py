@@ -24,7 +24,7 @@ def describe_plan(settings: dict[str, Any], plan: dict[str, Any]) -> str:
         [
             _TITLES[settings["kind"]],
             *tasks,
-            f"- {plan['steps']:,} steps in {settings['epochs']} epochs{twice}",
+            f"- epochs: {settings['epochs']}; steps: {plan['steps']:,}{twice}",
             f"- {plan['tokens']:,} tokens to read, forward and back",
         ]
     )
