@@ -6,7 +6,7 @@ classes, which change between releases, are not involved.
 """
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,19 @@ from lm_eval_tcr.runtime.shared_attention import attend_siblings, find_siblings
 
 IMPLEMENTATION = "tcr_packed"
 # Spans up to this length attend in one padded call on an accelerator, where launches cost most.
-SHORT_SPAN = 32
+SHORT_SPAN = 64
+# CUDA's attention copies a mask whose rows are not a multiple of this.
+_ALIGNMENT = 16
 _NOT_GIVEN = object()
+
+
+class _Padding(NamedTuple):
+    """How a pass's short spans become one rectangle, the same in every layer."""
+
+    queries: torch.Tensor  # [spans, steps]: places in the pass
+    results: torch.Tensor  # for each token of the pass, its place among spans times steps
+    fillers: list[torch.Tensor]  # what brings each history to one length
+    mask: torch.Tensor
 
 
 class Packing:
@@ -27,6 +38,8 @@ class Packing:
     def __init__(self, spans: list[Span], padded: bool) -> None:
         self.spans = spans
         self.bounds = list(accumulate(map(len, spans), initial=0))
+        # No gradient passes through a batched write to the caches.
+        padded = padded and not torch.is_grad_enabled()
         self.padded = [i for i, span in enumerate(spans) if padded and len(span) <= SHORT_SPAN]
         # No gradient passes through the sums by which the siblings' softmaxes are merged.
         self.siblings = [] if padded or torch.is_grad_enabled() else find_siblings(spans)
@@ -43,13 +56,17 @@ class Packing:
     ) -> torch.Tensor:
         """`query` is [kv heads, tokens, group, dim]; `fresh` is [tokens, 2, kv heads, dim]."""
         lengths = [len(span) for span in self.spans]
-        histories = [
-            _history(span, layer, own)
-            for span, own in zip(self.spans, fresh.split(lengths), strict=True)
-        ]
-        outputs: dict[int, torch.Tensor] = {}
+        pieces = fresh.split(lengths)
         if self.padded:
-            outputs = self._attend_padded(query, histories, window, scale, softcap)
+            output = self._attend_padded(layer, query, pieces, window, scale, softcap)
+            for i in (i for i, length in enumerate(lengths) if length > SHORT_SPAN):
+                own = slice(*self.bounds[i : i + 2])
+                history = _history(self.spans[i], layer, pieces[i])
+                alone = self._attend_alone(i, query[:, own], history, window, scale, softcap)
+                output[:, own] = alone.unflatten(1, (lengths[i], -1))
+            return output
+        histories = [_history(s, layer, own) for s, own in zip(self.spans, pieces, strict=True)]
+        outputs: dict[int, torch.Tensor] = {}
         queries = query.flatten(1, 2)[None].split([n * query.shape[2] for n in lengths], dim=2)
         for siblings in self.siblings if window is None and softcap is None else ():
             members, length = siblings.members, siblings.length
@@ -61,13 +78,24 @@ class Packing:
                 scale,
             )
             outputs.update(zip(members, results, strict=True))
-        for i, span in enumerate(self.spans):
+        for i, own in enumerate(query.split(lengths, dim=1)):
             if i not in outputs:
-                first = max(0, span.start - window + 1) if window else 0
-                keys, values = _by_head(histories[i][first:]).unbind()
-                mask = self._span_mask(i, first, window, query)
-                outputs[i] = _attention(queries[i], keys, values, mask, scale, softcap)[0]
+                outputs[i] = self._attend_alone(i, own, histories[i], window, scale, softcap)
         return torch.cat([outputs[i] for i in range(len(self.spans))], dim=1).view(query.shape)
+
+    def _attend_alone(
+        self,
+        i: int,
+        query: torch.Tensor,
+        history: torch.Tensor,
+        window: int | None,
+        scale: float,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        first = max(0, self.spans[i].start - window + 1) if window else 0
+        keys, values = _by_head(history[first:]).unbind()
+        mask = self._span_mask(i, first, window, query)
+        return _attention(query.flatten(1, 2)[None], keys, values, mask, scale, softcap)[0]
 
     def _span_mask(
         self, i: int, first: int, window: int | None, query: torch.Tensor
@@ -83,33 +111,61 @@ class Packing:
 
     def _attend_padded(
         self,
+        layer: int,
         query: torch.Tensor,
-        histories: list[torch.Tensor],
+        pieces: tuple[torch.Tensor, ...],
         window: int | None,
         scale: float,
         softcap: float | None,
-    ) -> dict[int, torch.Tensor]:
+    ) -> torch.Tensor:
+        """Launches as many kernels for any number of spans. Long spans' results are left wrong."""
         key = (window, query.device)
         if key not in self._plans:
-            self._plans[key] = self._padded_plan(window, query)
-        query_index, history_index, mask = self._plans[key]
-        history = torch.cat([histories[i] for i in self.padded])[history_index]
+            self._plans[key] = self._padding(window, query, pieces[0])
+        padding: _Padding = self._plans[key]
+        parts: list[torch.Tensor] = []
+        slots, stored = [], []
+        for i, filler in zip(self.padded, padding.fillers, strict=True):
+            span, fresh = self.spans[i], pieces[i]
+            if (cache := span.cache) is None:
+                past = span.context.trunk.keys_values[layer][: span.start]
+            else:
+                sizes = (span.start, span.stop - span.start, cache.capacity - span.stop)
+                whole = cache.reserve(cache.keys_values, layer, fresh)
+                past, slot, _ = whole.split_with_sizes(sizes)
+                slots.append(slot)
+                stored.append(fresh)
+            parts += past, fresh, filler
+        if slots:
+            torch._foreach_copy_(slots, stored)
+        history = torch.cat(parts).unflatten(0, (len(self.padded), -1))
         keys, values = history.permute(2, 0, 3, 1, 4).unbind()
-        queries = query[:, query_index].transpose(0, 1).flatten(2, 3)
-        output = _attention(queries, keys, values, mask, scale, softcap)
-        group = query.shape[2]
-        return {i: output[n, :, : len(self.spans[i]) * group] for n, i in enumerate(self.padded)}
+        queries = query[:, padding.queries].transpose(0, 1).flatten(2, 3)
+        output = _attention(queries, keys, values, padding.mask, scale, softcap)
+        by_token = output.unflatten(2, (-1, query.shape[2])).transpose(0, 1).flatten(1, 2)
+        return by_token[:, padding.results]
 
-    def _padded_plan(self, window: int | None, query: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Padding repeats each span's last query and key, so no row of the mask is empty."""
+    def _padding(self, window: int | None, query: torch.Tensor, fresh: torch.Tensor) -> _Padding:
+        """Padding repeats each span's last query, so no row of the mask is empty."""
         spans = [self.spans[i] for i in self.padded]
+        longest = max(map(len, spans))
+        width = -(-max(span.stop for span in spans) // _ALIGNMENT) * _ALIGNMENT
+        results = [0] * self.bounds[-1]
+        for n, (i, span) in enumerate(zip(self.padded, spans, strict=True)):
+            results[self.bounds[i] : self.bounds[i + 1]] = range(
+                n * longest, n * longest + len(span)
+            )
         rows = [(self.bounds[i], self.spans[i].start, self.spans[i].stop) for i in self.padded]
         begins, starts, stops = torch.tensor(rows, device=query.device).T[:, :, None]
-        steps = torch.arange(max(map(len, spans)), device=query.device).minimum(stops - starts - 1)
-        positions = torch.arange(max(span.stop for span in spans), device=query.device)
-        history_index = stops.cumsum(0) - stops + positions.minimum(stops - 1)
-        mask = _mask(starts + steps, positions, window, query)
-        return begins + steps, history_index, mask[:, None]
+        steps = torch.arange(longest, device=query.device).minimum(stops - starts - 1)
+        # Not the caches' unwritten ends: a masked NaN would still spread.
+        zeros = fresh.new_zeros((width - min(span.stop for span in spans), *fresh.shape[1:]))
+        return _Padding(
+            begins + steps,
+            torch.tensor(results, device=query.device),
+            [zeros[: width - span.stop] for span in spans],
+            _mask(starts + steps, torch.arange(width, device=query.device), window, query)[:, None],
+        )
 
 
 def _history(span: Span, layer: int, fresh: torch.Tensor) -> torch.Tensor:
@@ -131,8 +187,10 @@ def _mask(
     window: int | None,
     query: torch.Tensor,
 ) -> torch.Tensor:
-    distance = query_positions.repeat_interleave(query.shape[2], dim=-1)[..., None] - key_positions
-    hidden = (distance < 0) | (distance >= window) if window else distance < 0
+    latest = query_positions.repeat_interleave(query.shape[2], dim=-1)[..., None]
+    hidden = key_positions > latest
+    if window:
+        hidden |= key_positions <= latest - window
     return query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ class Backbone:
         picks = self._tensor(wanted)
         parts: list[torch.Tensor] = []
         tapped, joined = {}, 0
-        with self._packed_attention():
+        with self._packed_attention(), _without_cudnn_attention():
             for index in range(spans[0].first_layer, self.layer_count):
                 if joining := [span for span in spans[joined:] if span.first_layer == index]:
                     parts.append(self._inputs(joining, index))
@@ -164,7 +164,7 @@ class Backbone:
         self, tokens: list[int], positions: list[int], scales: torch.Tensor
     ) -> torch.Tensor:
         """The model's own pass, with its heads scaled."""
-        with self.scaled(scales):
+        with self.scaled(scales), _without_cudnn_attention():
             inputs, kept = self._tensor([tokens]), torch.tensor(positions)
             output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
         return output.logits[0].float()
@@ -225,14 +225,38 @@ class Backbone:
         heads = inputs[0].unflatten(-1, (-1, self.head_dim)).clone()
         offsets: dict[Gate, torch.Tensor] = {}
         for tokens, gate in edits:
-            for place in gate.by_layer[layer]:
-                scale = gate.scale[place] if isinstance(gate.scale, tuple) else gate.scale
-                output = heads[0, tokens, gate.heads[place].head].mul_(scale)
-                if gate.offset is not None:
-                    if gate not in offsets:
-                        offsets[gate] = heads.new_tensor(gate.offset).view(-1, self.head_dim)
-                    output.add_(offsets[gate][place])
+            own = heads[0, tokens]
+            if isinstance(gate.scale, tuple):
+                own.mul_(_factors(gate, self.head_count, heads.device)[layer])
+            else:
+                for place in gate.by_layer[layer]:
+                    own[:, gate.heads[place].head].mul_(gate.scale)
+            if gate.offset is not None:
+                if gate not in offsets:
+                    offsets[gate] = heads.new_tensor(gate.offset).view(-1, self.head_dim)
+                for place in gate.by_layer[layer]:
+                    own[:, gate.heads[place].head].add_(offsets[gate][place])
         return (heads.flatten(-2), *inputs[1:])
+
+
+@lru_cache(maxsize=16)
+def _factors(gate: Gate, head_count: int, device: torch.device) -> torch.Tensor:
+    """[layers, heads, 1], so that one kernel scales all of a layer's heads."""
+    factors = torch.ones(max(gate.by_layer) + 1, head_count)
+    layers, heads = torch.tensor(gate.heads).T
+    factors[layers, heads] = torch.tensor(gate.scale)
+    return factors[..., None].to(device)
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """It builds a plan for each new shape, and here hardly any shape comes twice."""
+    usual = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(usual)
 
 
 def _save_residuals(packing: Packing, layer: int, hidden: torch.Tensor) -> None:

@@ -97,6 +97,10 @@ class Gate:
     def first_layer(self) -> int:
         return min(self.by_layer)
 
+    def __hash__(self) -> int:
+        """Of a part only: a gate may hold thousands of numbers, and is looked up for each row."""
+        return hash((self.heads[:4], self.scope))
+
     def __str__(self) -> str:
         if isinstance(self.scale, tuple):
             return f"{len(self.heads)} rescaled"
