@@ -55,7 +55,7 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
     probe.standardise(fit.examples())
 
     def head_loss(lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
-        scores = probe._scores(states.float().cpu())
+        scores = probe.of_states(states.float().cpu())
         return losses.LOSSES[fit.loss](scores, lesson.labels(scores))
 
     with adapted(base.model, attention_lora(base), settings.seed) as tuned:

@@ -1,11 +1,11 @@
 """What a user asks of `tcr baseline`, checked before any model is loaded."""
 
-import re
 from dataclasses import dataclass, fields
 from typing import Any
 
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.pipelines import setting_checks as checks
 from lm_eval_tcr.pipelines.baseline_data import FitFolder
 from lm_eval_tcr.problems import families, get_family, parse_task
 
@@ -57,8 +57,7 @@ class BaselineSettings:
                 setattr(self, name, value)
         self.fitted = None if self.fit is None else FitFolder(self.fit)
         self.style = self._style()
-        listed = [self.tasks] if isinstance(self.tasks, str) else self.tasks or ()
-        named = re.findall(r"[^,\s]+", " ".join(map(str, listed)))
+        named = checks.listed(self.tasks or ())
         chosen = [task for name in named for task in self._tasks_of(name)]
         self.tasks = list(dict.fromkeys(chosen or (self.fitted.tasks if self.fitted else ())))
         if not self.tasks:
@@ -81,10 +80,8 @@ class BaselineSettings:
         for name, value in (given | {"seed": self.seed}).items():
             if name in _ONLY_FOR_LOFIT and self.kind != "lofit":
                 raise TcrError(f"{name} is a setting of lofit. Leave it out for {self.kind}.")
-            if name in _LEAST and not (type(value) is int and _LEAST[name] <= value <= _MOST):
-                raise TcrError(
-                    f"{name}={value!r} must be a whole number from {_LEAST[name]} to {_MOST:,}."
-                )
+            if name in _LEAST:
+                checks.check_whole(name, value, _LEAST[name], _MOST)
             if name in ("rate", "scale_rate", "l1"):
                 within = type(value) in (int, float) and 0 <= value <= 1
                 if not within or (value == 0 and name != "l1"):

@@ -22,6 +22,8 @@ _PAIRS = (
 )
 _PAPER_VALUES = Path(__file__).with_name("paper_values.json")
 _TABLES = ("tasks", "error_tasks", "sweep_tasks", "other_tasks")
+_OF_THE_VOTE = {"heads", "selector_weights", "tau", "votes", "scope", "entropy"}
+_ALIKE_BATCHES = 1.25
 Figures = dict[str, Any]
 Records = dict[Cell, dict[str, Any]]
 
@@ -36,6 +38,9 @@ def figures_of(out: Path) -> Figures:
     if not records:
         raise TcrError(f"No cell in {out} is finished. Run the command without --report.")
     notices = _unfinished(layout.pop("cells"), records) + _mixed_settings(records)
+    if layout["split"] == "validation" and {"tcr", "ours"} & {cell.method for cell in records}:
+        notices.append("A fit chooses tau and its rule on validation problems, perhaps on these.")
+    layout["caveats"] = list(dict.fromkeys(notices))
     runs = _runs(out, records, notices)
     tasks, base = layout["tasks"], runs.get("base", Run("base")).tasks
     hits = (record["hit_at_1"] for record in records.values() if record["hit_at_1"])
@@ -50,6 +55,7 @@ def figures_of(out: Path) -> Figures:
         "big_gsm": _accuracy(runs, layout["other_tasks"], ANSWER, notices),
         "tokens": _tokens(runs, tasks),
         "cost": _cost(list(runs), tasks, records),
+        "unlike_batches": _unlike_batches(records),
         "cells": {
             str(c): {"problems": own["problems"]} | own["time"] for c, own in records.items()
         },
@@ -84,7 +90,7 @@ def _mixed_settings(records: Records) -> list[str]:
     seen: dict[tuple[str, str], dict[Any, str]] = defaultdict(dict)
     for cell, record in records.items():
         if cell.method not in ("ours", "exp1", "exp2"):
-            for name in record["settings"].keys() & {"heads", "selector_weights", "tau"}:
+            for name in record["settings"].keys() & _OF_THE_VOTE:
                 seen[cell.task, name].setdefault(record["settings"][name], cell.method)
     return [
         f"warning: {' and '.join(methods.values())} were run with different {name}."
@@ -184,6 +190,20 @@ def _tokens(runs: dict[str, Run], tasks: list[str]) -> dict[str, dict[str, Any]]
                 found = {"value": fmean(means), "ci": intervals.student(means), "n": len(means)}
                 lengths[name][task] = found
     return dict(lengths)
+
+
+def _unlike_batches(records: Records) -> list[str]:
+    """The methods that were timed on another device than `base`, or in batches of another size."""
+    batches = defaultdict(list)
+    for cell, record in records.items():
+        batches[cell.method, cell.task] += record.get("batches", [])
+    unlike = []
+    for (method, task), own in batches.items():
+        if own and (base := batches.get(("base", task))):
+            less, more = sorted(fmean(batch["rows"] for batch in some) for some in (own, base))
+            if more > _ALIKE_BATCHES * less or len({batch["device"] for batch in own + base}) > 1:
+                unlike.append(method)
+    return list(dict.fromkeys(unlike))
 
 
 def _cost(methods: list[str], tasks: list[str], records: Records) -> dict[str, dict[str, Any]]:

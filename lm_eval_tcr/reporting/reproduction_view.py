@@ -16,7 +16,7 @@ from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
 HERE, PAPER = "measured here", "THE PAPER"
 _TITLES = TITLES | {VALID: "final answer right, of the responses with steps (the paper's measure)"}
-_SETTINGS = ("selector", "combine", "tau", "heads", "trained_on", "seeds")
+_SETTINGS = ("selector", "combine", "tau", "votes", "scope", "heads", "trained_on", "seeds")
 _PARTS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
 
@@ -49,14 +49,24 @@ def _paper(found: Figures, part: str) -> dict[str, Any]:
 
 def _conditions(found: Figures) -> list[str]:
     """For a table that is exported, and so stands alone."""
+    notes, methods = [_asked(found)], found["methods"]
+    used = (f"{name}: {own['selector']}" for name, own in methods.items() if "selector" in own)
+    if selectors := "; ".join(used):
+        notes.append(f"The selector of {selectors}.")
+    if found["departures"]:
+        notes.append(f"Not as in the paper: {', '.join(found['departures'])}.")
+    return notes + found["caveats"]
+
+
+def _asked(found: Figures) -> str:
     decoding = "sampled" if found["generation"]["do_sample"] else "greedy"
     decoding += ", guided (not the paper's protocol)" * found["guided"]
     data = f"{found['split']} split, data seed {found['data_seed']}"
-    return [f"{found['model']}; {data}; {decoding}; prompts: {found['prompt']}."]
+    return f"{found['model']}; {data}; {decoding}; prompts: {found['prompt']}."
 
 
 def _overview(found: Figures) -> Section:
-    blocks: list[Block] = [*_conditions(found)]
+    blocks: list[Block] = [_asked(found)]
     if found["paper"]:
         changed = ", ".join(found["departures"])
         blocks.append(
@@ -164,9 +174,11 @@ def _table_2(found: Figures) -> Section:
     blocks = _counts("table-2", tables[ANSWER]["shares"], tasks)
     if found["paper"]:
         blocks += _counts("table-2-valid", tables[VALID]["shares"], tasks, "Problems with steps")
+    # Steps that were taken while thinking are not in the scored text, so none would be valid.
+    papers = ANSWER if found.get("thinks") else VALID
     for metric in (VALID, ANSWER, CHAIN) if found["paper"] else (CHAIN, ANSWER):
         name, title = f"table-2-{metric}", f"{_TITLES[metric]}: {metric}"
-        blocks += _accuracy_tables(found, name, title, tables[metric], tasks, metric == VALID)
+        blocks += _accuracy_tables(found, name, title, tables[metric], tasks, metric == papers)
     if printed := _paper(found, "tokens"):
         table = _by_method(found, found["tokens"], printed, tasks, scale=1)
         blocks.append(Table("lengths", "Tokens of a response, with 95% intervals.", *table))
@@ -242,4 +254,8 @@ def _cost(found: Figures) -> Section:
     rows: list[list[Cell]] = [[name, *map(own.get, keys)] for name, own in found["cost"].items()]
     header = ["method", "responses timed", "wall", "over base", "processor", "over base"]
     caption = "Seconds of decoding for a response in one process. One timing, so no interval."
-    return Section("Cost", [Table("cost", caption, header, rows)] if rows else [])
+    unlike = ", ".join(found["unlike_batches"])
+    notes = [f"Timed in other batch sizes than base, or on another device: {unlike}."] * bool(
+        unlike
+    )
+    return Section("Cost", [Table("cost", caption, header, rows, notes)] if rows else [])

@@ -12,6 +12,14 @@ MAX_GRADIENT_NORM = 1.0
 Tensors = dict[str, torch.Tensor]
 
 
+def clip_gradients(parameters: list[torch.Tensor], step: int) -> None:
+    if not torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM).isfinite():
+        raise TcrError(
+            f"Training broke down at step {step + 1}: a gradient is not a finite number. "
+            "Try dtype=float32, or a lower rate."
+        )
+
+
 class Descent:
     def __init__(self, groups: list[dict[str, Any]], seed: int) -> None:
         """`groups` are AdamW's, each with its `params`, first `lr` and `weight_decay`."""
@@ -29,11 +37,7 @@ class Descent:
         with torch.random.fork_rng(devices, device_type=device.type), torch.enable_grad():
             torch.manual_seed(self._seed * 1_000_003 + number)  # For dropout.
             loss = backward()
-        if not torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM).isfinite():
-            raise TcrError(
-                f"Training broke down at step {number + 1}: a gradient is not a finite number. "
-                "Try dtype=float32, or a lower rate."
-            )
+        clip_gradients(self.parameters, number)
         self._optimiser.step()
         return loss
 

@@ -31,12 +31,12 @@ class Probe:
         self.module.get_buffer("spread").copy_(spread.clamp(min=0.1 * float(spread.mean()) or 1))
 
     def site_scores(self, example: Example) -> torch.Tensor:
-        return self._scores(example.hidden)
+        return self.of_states(example.hidden)
 
     def scores(self, step: DecodingStep) -> list[float]:
         batch = step._batch
         if self not in batch.shared:
-            batch.shared[self] = self._scores(batch.hidden.float().cpu()).tolist()
+            batch.shared[self] = self.of_states(batch.hidden.float().cpu()).tolist()
         return batch.shared[self][step._index]
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -45,6 +45,6 @@ class Probe:
     def load(self, weights: dict[str, torch.Tensor]) -> None:
         self.module.load_state_dict(weights)
 
-    def _scores(self, hidden: torch.Tensor) -> torch.Tensor:
+    def of_states(self, hidden: torch.Tensor) -> torch.Tensor:
         own = self.module.state_dict(keep_vars=True)
         return (hidden - own["mean"]) / own["spread"] @ own["weight"].T + own["bias"]

@@ -14,6 +14,7 @@ from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.runner import Query, Runner
+from lm_eval_tcr.training.descent import clip_gradients
 
 RATE = 0.04
 BATCH_PROBLEMS = 3
@@ -39,7 +40,7 @@ class ScaleTraining:
         self._optimiser.zero_grad()
         losses = self.add_gradients(problems)
         # One problem with many errors must not undo what the others taught.
-        torch.nn.utils.clip_grad_norm_([self.scales], 1.0)
+        clip_gradients([self.scales], number)
         share = min((number + 1) / _WARM_UP_STEPS, 1 - number / self._steps)
         self._optimiser.param_groups[0]["lr"] = RATE * share
         self._optimiser.step()

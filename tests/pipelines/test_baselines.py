@@ -168,7 +168,7 @@ def test_exp1_s_classifier_reads_the_tuned_model(model, tokenizer, root, tmp_pat
         masses = []
         for example in FitFolder(root / "fit").examples():
             states = decoder(torch.tensor([example.passage.context]))[0][0]
-            scores = probe._scores(states[example.passage.positions])
+            scores = probe.of_states(states[example.passage.positions])
             masses += (scores.softmax(1) * example.labels).sum(1).tolist()
         return sum(masses) / len(masses)
 

@@ -86,7 +86,7 @@ def test_decoding_asks_the_heads_that_a_fresh_reading_would(model, tokenizer, fo
             with torch.no_grad():
                 if kind == "probe":
                     text = torch.tensor([prompt + response.tokens[: trigger.position]])
-                    scores = scorer._scores(model.model(text).last_hidden_state[0, -1])
+                    scores = scorer.of_states(model.model(text).last_hidden_state[0, -1])
                 else:
                     tokens, _ = scorer._selector.tokens(
                         problem.question, pieces[: trigger.position]

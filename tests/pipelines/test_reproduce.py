@@ -179,6 +179,17 @@ def test_a_folder_never_mixes_settings(reproduce, bundle, tmp_path):
     assert "Every cell is finished" in done.stdout
 
 
+def test_the_report_tells_of_methods_that_were_run_otherwise(reproduce, bundle, tmp_path):
+    options = f"{SMALL} --bundle {bundle} --protocol qwen3-8b --seeds 0"
+    reproduce(f"{options} --methods dola,tcr --model-args votes=1,dola_layers=1 --batch-size 1")
+    reproduce(f"{options} --methods base,random")
+    report = report_in(tmp_path / "out")
+    assert report["methods"]["dola"]["dola_layers"] == [1]
+    assert "votes=1" in report["departures"]
+    assert report["caveats"] == ["warning: random and tcr were run with different votes."]
+    assert report["unlike_batches"] == ["dola", "tcr"]
+
+
 def test_a_job_array_runs_the_listed_cells(reproduce, bundle, tmp_path):
     options, out = f"{SMALL} --methods base,random --seeds 1,2 --bundle {bundle}", tmp_path / "out"
     assert "random: 6 responses in 2 cells" in reproduce(f"{options} --plan").stdout
@@ -226,6 +237,7 @@ def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch)
     heads, out = load_bundle(name), tmp_path / "out"
     usual = ReproduceSettings(heads.model)
     assert (", ".join(usual.tasks), usual.seeds, usual.departures()) == (tasks, [0, 1, 2], [])
+    assert usual.of_the_fit([])["heads"] == len(heads.heads)
     thinking = "{% if enable_thinking is false %}<no thinking>{% endif %}"
     monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template + thinking)
     if name == "qwen2.5-7b":
@@ -251,6 +263,8 @@ def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch)
     rows = [line.split() for line in done.stdout.splitlines()]
     assert ["tcr", "THE", "PAPER", str(papers_llc)] in rows
     assert "EXCEPT FOR demonstrations=0" in done.stdout
+    exported = (out / "tables" / "table-2-exact_match_valid.md").read_text(encoding="utf-8")
+    assert all(words in exported for words in ("tcr: random", "problems=1", "bundle="))
 
 
 def test_the_papers_plan_shows_the_size_of_its_fit(reproduce, tmp_path):
@@ -280,6 +294,7 @@ def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tm
     assert arguments["think_end_token"] == "</think>"
     rows = [line.split()[3:] for line in done.stdout.splitlines() if "tcr     THE PAPER" in line]
     assert rows == [["66.9", "44.1", "31.7", "47.6"], ["1365.3", "1454.3", "1688.5"]]
+    assert "66.9" in (tmp_path / "out" / "tables" / "table-2-exact_match.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -334,7 +349,7 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
     words.write_text('{"question": "What is 1 + 1?", "answer": "#### 2"}\n', encoding="utf-8")
     options = f"--tasks parity_nl_2 --problems 2 {SHORT} --fit-args problems=16,heads=3,scales=0"
     reproduce(
-        f"{options} --methods tcr --baselines --baseline-args problems=2,epochs=1 "
+        f"{options} --tau 0.7 --methods tcr --baselines --baseline-args problems=2,epochs=1 "
         f"--big-gsm-file {words}",
         folder,
     )
@@ -342,6 +357,7 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
     reproduce(f"{options} --methods base --big-gsm-file {words}", folder)
     report = report_in(out)
     assert list(report["methods"]) == ["base", "tcr", "lofit", "exp1", "exp3"]
+    assert report["methods"]["exp1"]["tau"] == 0.7
     assert report["methods"]["lofit"]["trained_on"] == "parity_nl_2"
     for other in ("--fit-args problems=17", "--methods lofit --baseline-args epochs=2"):
         with pytest.raises(TcrError, match="was trained with"):
@@ -417,6 +433,7 @@ def test_two_processes_write_what_one_does(reproduce, saved_model, tmp_path):
         ("--protocol gpt", "qwen2.5-7b"),
         ("--model-args mode=tcr", "sets mode for each cell"),
         ("--greedy --gen-kwargs temperature=0.5", "disagree"),
+        ("--big-gsm --split validation", "only test problems"),
         ("--big-gsm --guided", "no template"),
         ("--big-gsm-file absent.jsonl", "cannot read"),
         ("--bundle absent", "bundle=absent"),

@@ -73,6 +73,7 @@ class CellRuns:
             "data": self._data(cell),
             "settings": settings,
             "time": asdict(self.timing(cell)),
+            "batches": [piece["batch"] for piece in self._pieces(cell) if "batch" in piece],
             "hit_at_1": hits if "selector_weights" in settings else None,
         }
         cells.write_stored(draft / cells.RECORD, record)
@@ -125,4 +126,7 @@ class CellRuns:
 
     def _add_piece(self, cell: Cell, problems: list[int], timing: Timing) -> None:
         path = self._work(cell) / f"piece-{uuid.uuid4().hex}.json"
-        cells.write_stored(path, {"problems": problems, "time": asdict(timing)})
+        piece: dict[str, Any] = {"problems": problems, "time": asdict(timing)}
+        if rows := min(timing.responses, self._evaluator.batch_size):
+            piece["batch"] = {"device": self._evaluator.device_name, "rows": rows}
+        cells.write_stored(path, piece)

@@ -11,6 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.decoding.settings import Settings
@@ -63,8 +65,21 @@ class Evaluator:
         self._decoding = {name: given[name] for name in Settings.names() if name in given}
         self._decoding["guided"] = settings.guided
         self._wrapping = {name: given[name] for name in _AFTER_LOADING if name in given}
-        self.plain = TcrLM(settings.model, mode="base", journal=False, **given)
+        loading = {name: own for name, own in given.items() if name != "dola_layers"}
+        self.plain = TcrLM(settings.model, mode="base", journal=False, **loading)
         self.model, self.tokenizer = self.plain.model, self.plain.tokenizer
+
+    @property
+    def device_name(self) -> str:
+        device = self.plain.device
+        if device.type == "cuda":
+            return torch.cuda.get_device_name(device)
+        return f"{device.type}, {torch.get_num_threads()} threads"
+
+    @property
+    def batch_size(self) -> int:
+        size = self._settings.batch_size
+        return (self.plain.max_batch_size or 64) if size == "auto" else size
 
     def describe(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The settings that these arguments come to, once the bundle has filled them in."""
@@ -84,7 +99,8 @@ class Evaluator:
         with _hushed("lm_eval_tcr.harness"):
             results, lm = self._evaluate(order, folder / TRACE, limit=count)
         arguments = {"pretrained": settings.model} | settings.model_args | self._decoding
-        arguments |= order.arguments | {"seed": order.seed, "trace": TRACE}
+        arguments = _for_its_mode(arguments | order.arguments)
+        arguments |= {"seed": order.seed, "trace": TRACE}
         results["config"] |= {
             "model": MODEL_NAME,
             "model_args": arguments,
@@ -156,7 +172,7 @@ class Evaluator:
     @contextmanager
     def _tuned(self, arguments: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
         """The model with the method's adapter, if it has one, and the settings of decoding."""
-        decoding = self._decoding | arguments
+        decoding = _for_its_mode(self._decoding | arguments)
         if (adapter := decoding.pop("peft", None)) is None:
             yield self.model, decoding
             return
@@ -169,6 +185,11 @@ class Evaluator:
             yield tuned, decoding
         finally:
             tuned.unload()
+
+
+def _for_its_mode(arguments: dict[str, Any]) -> dict[str, Any]:
+    unused = None if arguments["mode"] == "dola" else "dola_layers"
+    return {name: own for name, own in arguments.items() if name != unused}
 
 
 @contextmanager

@@ -69,7 +69,8 @@ class Methods:
         if method in ("base", "dola"):
             return {"mode": method}
         if method in TRAINED:
-            return self.trained[method]
+            own_tau = method != "exp1" or self.settings.tau is None
+            return self.trained[method] | ({} if own_tau else {"tau": self.settings.tau})
         source: dict[str, Any] = {"bundle": self.bundle.name} if self.bundle else {}
         if method == "ours":
             # A setting of the vote would bring the paper's rule back.

@@ -26,6 +26,8 @@ class Protocol:
     tau: float = TAU
     # G.9 has one head for each family, in place of a selector.
     heads: dict[str, str] = field(default_factory=dict)
+    # How many heads G.1 and G.7 choose among.
+    candidates: int = 8
 
 
 _QWEN_ENDS = [151645, 151643]
@@ -49,6 +51,7 @@ PROTOCOLS = {
         _PHI_AND_LLAMA,
         {"repetition_penalty": 1.0, "eos_token_id": [32000, 32001, 32007]},
         error_hops=_TABLE_4,
+        candidates=9,
     ),
     "llama-3-8b": Protocol(
         "meta-llama/Meta-Llama-3-8B-Instruct",
@@ -57,6 +60,7 @@ PROTOCOLS = {
         _PHI_AND_LLAMA,
         {"repetition_penalty": 1.0, "eos_token_id": [128001, 128009]},
         error_hops=_TABLE_4,
+        candidates=10,
     ),
     "qwen3-8b": Protocol(
         "Qwen/Qwen3-8B",
@@ -65,12 +69,14 @@ PROTOCOLS = {
         generation={"repetition_penalty": 1.0, "eos_token_id": _QWEN_ENDS},
         model_args={"enable_thinking": False},
         error_hops=_TABLE_4,
+        candidates=9,
     ),
     "qwen2.5-14b": replace(
         _QWEN_2_5,
         model="Qwen/Qwen2.5-14B-Instruct",
         hops=_TABLE_2 | {"parity_nl": 70, "mdm": 8, "nums": 20},
         error_hops={},
+        candidates=10,
     ),
     "r1-qwen-7b": Protocol(
         "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B",

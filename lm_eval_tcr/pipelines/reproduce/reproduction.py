@@ -17,7 +17,7 @@ from lm_eval_tcr.pipelines.reproduce.grid import Grid
 from lm_eval_tcr.pipelines.reproduce.hop_trials import HopTrials
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, Methods, needs_bundle
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.pipelines.reproduce.sharing import Piece, Team, divided
+from lm_eval_tcr.pipelines.reproduce.sharing import SMALLEST_PIECE, Piece, Team, divided
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.pipelines.reproduce.training import Training, check_baselines
 from lm_eval_tcr.pipelines.setting_checks import family_and_hops
@@ -99,7 +99,10 @@ class Reproduction:
         return wanted
 
     def run(self, wanted: list[Cell]) -> None:
-        pieces = divided(self._pieces(wanted), self._team.processes)
+        # On an accelerator, a batch that is half full takes about as long as a full one.
+        on_processor = self._subject.backbone.device.type == "cpu"
+        smallest = max(SMALLEST_PIECE, 0 if on_processor else self._evaluator.batch_size)
+        pieces = divided(self._pieces(wanted), self._team.processes, smallest)
         titles = (f"Piece {number + 1} of {len(pieces)}" for number in range(len(pieces)))
         for title, piece in self._team.share(zip(titles, pieces, strict=True)):
             print(f"{title}: {piece.cell}, {len(piece.problems)} problems.", file=sys.stderr)
@@ -186,9 +189,13 @@ class Reproduction:
         settings = self._settings
         names = ("model", "protocol", "split", "data_seed", "guided", "generation")
         layout = {name: getattr(settings, name) for name in names} | asdict(grid)
+        path = self._out / cells.LAYOUT
+        # Cells of earlier commands stay in the report, so their departures must too.
+        earlier = cells.read_stored(path)["departures"] if path.exists() else []
         return layout | {
             "prompt": str(self._subject.style),
-            "departures": settings.departures(),
+            "departures": list(dict.fromkeys(earlier + settings.departures())),
+            "thinks": "think_end_token" in settings.model_args,
             "searches": self._searches,
             "left_out": self._methods.left_out,
             "cells": {str(cell): self._sizes.of(cell.task).problems for cell in wanted},

@@ -99,6 +99,7 @@ class ReproduceSettings:
             fitted = FitSettings(preset="paper")
             hops = {k: v for k, v in self.paper.hops.items() if k not in fitted.held_out}
             own |= {"preset": "paper", "tasks": [f"{name}_{n}" for name, n in hops.items()]}
+            own["heads"] = self.paper.candidates
         # A fit that samples its errors does so even where the cells are greedy.
         sampling = {name: value for name, value in self.sampling.items() if name != "do_sample"}
         own["gen_kwargs"] = (self.paper.sampling if self.paper else {}) | sampling
@@ -110,10 +111,21 @@ class ReproduceSettings:
         if not self.paper:
             return []
         usual = ReproduceSettings(self.model, self.protocol)
-        names = ("guided", "split", "chat", "system", "demonstrations", "tau", "generation")
+        names: tuple[str, ...] = (
+            "guided",
+            "split",
+            "chat",
+            "system",
+            "demonstrations",
+            "tau",
+            "generation",
+        )
+        names += ("seeds", "bundle", "budget", "fit_args", "baseline_args")
         changed = {name: getattr(self, name) for name in names}
         changed = {name: own for name, own in changed.items() if own != getattr(usual, name)}
         changed |= {k: v for k, v in self.model_args.items() if v != usual.model_args.get(k)}
+        if self.problems not in (None, protocols.PROBLEMS):
+            changed["problems"] = self.problems
         return [f"{name}={value!r}" for name, value in changed.items()]
 
     def _check(self) -> None:
@@ -138,6 +150,8 @@ class ReproduceSettings:
             raise TcrError(f"The fit takes {min(taken)} from the run. Leave it out of --fit-args.")
         if self.bundle is not None and (self.budget is not None or self.fit_args):
             raise TcrError("With --bundle nothing is fitted. Leave --budget and --fit-args out.")
+        if self.big_gsm and self.split != "test":
+            raise TcrError("Big-GSM has only test problems. Leave it out of a validation run.")
         if self.big_gsm and self.guided:
             raise TcrError("Big-GSM has no template to guide by. Run it in a folder of its own.")
 

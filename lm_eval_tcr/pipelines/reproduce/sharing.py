@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     seconds: float
 
 
-def divided(pieces: list[Piece], processes: int) -> list[Piece]:
+def divided(pieces: list[Piece], processes: int, smallest: int = SMALLEST_PIECE) -> list[Piece]:
     """Whole cells at first, and smaller and smaller parts towards the end."""
     if processes == 1:
         return pieces
@@ -35,8 +35,8 @@ def divided(pieces: list[Piece], processes: int) -> list[Piece]:
     for cell, problems, seconds in pieces:
         while True:
             fair = math.ceil(_SHARE_OF_THE_REST * left / processes / seconds)
-            size = max(SMALLEST_PIECE, fair)
-            size = len(problems) if len(problems) - size < SMALLEST_PIECE else size
+            size = max(smallest, fair)
+            size = len(problems) if len(problems) - size < smallest else size
             parts.append(Piece(cell, problems[:size], seconds))
             left, problems = left - size * seconds, problems[size:]
             if not problems:
