@@ -18,7 +18,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
-from lm_eval_tcr.training.bundle_choice import choose_bundle, load_rescaling, load_scorer
+from lm_eval_tcr.training.bundle_choice import choose_bundle, load_rescale, load_scorer
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +30,10 @@ class CorrectedModel:
         self.model, self.tokenizer = model, tokenizer
         given, backbone = Settings.of(settings), Backbone(model)
         self._bundle = choose_bundle(given, backbone)
-        if self._bundle:
-            given = self._bundle.fill(given)
-        scorer = load_scorer(given, self._bundle, backbone)
-        rescaling = load_rescaling(given, self._bundle)
-        self._decoder = Decoder(backbone, tokenizer, given, scorer, rescaling)
+        filled = self._bundle.fill(given) if self._bundle else given
+        scorer = load_scorer(filled, self._bundle, backbone)
+        rescale = load_rescale(filled, self._bundle, given.tau)
+        self._decoder = Decoder(backbone, tokenizer, filled, scorer, rescale)
         for part in (self._decoder.detector, self._decoder.corrector):
             if hasattr(part, "prepare"):
                 part.prepare(self)
@@ -95,6 +94,14 @@ class CorrectedModel:
             return self._decoder.backbone.head_outputs(heads[0], tokens)
 
     def _warn_of_other_prompts(self, requests: Sequence[Request]) -> None:
+        rescale, settings = self._decoder.rescale, self._decoder.settings
+        everywhere = settings.combine == "rescale" and settings.needs_heads
+        if rescale and everywhere and not all(map(rescale.was_trained_for, requests)):
+            logger.warning(
+                "The bundle's scales were not trained on this kind of text, and can do harm on it. "
+                "combine=by-family keeps them to %s.",
+                ", ".join(rescale.families) or "the families that its bundle.json names",
+            )
         style = self._bundle.prompt if self._bundle else None
         samples = {request.task: request for request in requests if request.task}.values()
         if style and not all(style.wrote(self.tokenizer, request) for request in samples):

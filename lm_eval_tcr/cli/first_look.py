@@ -17,7 +17,12 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
     out, settings = console(), corrected.settings
     out.rule("Problem" if isinstance(prompt, Problem) else "Prompt")
     out.print(printable(prompt.question if isinstance(prompt, Problem) else prompt))
-    runs = {f"mode={settings['mode']}": corrected}
+    scaled = settings.get("scaled_families", "").split("+")
+    ours = settings["combine"] == "rescale" or (
+        isinstance(prompt, Problem) and prompt.family.name in scaled
+    )
+    rule = ", rescaled (our rule, not the paper's)" * (ours and settings["mode"].startswith("tcr"))
+    runs = {f"mode={settings['mode']}{rule}": corrected}
     if settings["mode"] != "base":
         same = {name: settings[name] for name in ("seed", "guided")}
         plain = CorrectedModel(corrected.model, corrected.tokenizer, mode="base", **same)

@@ -39,8 +39,8 @@ def command(
         int | None, typer.Option(help="Problems a family that train the heads' scales; 0 for none.")
     ] = None,
     scale_tasks: Annotated[
-        str, typer.Option(help="Tasks that train the scales, with commas; the fit's own.")
-    ] = "",
+        list[str] | None, typer.Option(help="With commas; the fit's own tasks if left out.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
     stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",
     model_args: options.ModelArgs = "",
@@ -56,6 +56,11 @@ def command(
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
     if context.args and not tasks:
         raise TcrError(f"{context.args[0]!r} is one argument too many. Put tasks after --tasks.")
+    if context.args and scale_tasks:
+        raise TcrError(
+            f"{context.args[0]!r} may be meant for --tasks or --scale-tasks. Join each list with "
+            "commas."
+        )
     settings: dict[str, Any] = {
         "tasks": [*(tasks or ()), *context.args],
         "budget": budget,
@@ -69,7 +74,7 @@ def command(
         "backbone": backbone or FitSettings.backbone,
         "loss": loss,
         "scales": scales,
-        "scale_tasks": scale_tasks,
+        "scale_tasks": scale_tasks or (),
         "seed": seed,
         "chat": bool(chat),
         "system": system,

@@ -12,8 +12,8 @@ from lm_eval_tcr.decoding import dola, parts
 from lm_eval_tcr.decoding.engine import Engine, Resources
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.plugins import load_part, part_name
-from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request, Response
+from lm_eval_tcr.decoding.rescaling import ByFamily, Rescale
 from lm_eval_tcr.decoding.rounds import Policy
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.sampling import Sampling
@@ -22,7 +22,7 @@ from lm_eval_tcr.decoding.settings import DEFAULT_SCOPE, DEFAULT_TAU, DEFAULT_VO
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
+from lm_eval_tcr.runtime.gates import Head, check_heads
 from lm_eval_tcr.runtime.runner import Work
 from lm_eval_tcr.runtime.verify import verify
 
@@ -38,10 +38,10 @@ class Decoder:
         tokenizer: Any,
         settings: Settings,
         scorer: Scorer | None = None,
-        rescaling: Gate | None = None,
+        rescale: Rescale | None = None,
     ) -> None:
-        self.backbone, self.settings, self._rescaling = backbone, settings, rescaling
-        self._scope = rescaling.scope if rescaling else settings.scope or DEFAULT_SCOPE
+        self.backbone, self.settings, self.rescale = backbone, settings, rescale
+        self._scope = settings.scope or DEFAULT_SCOPE
         self.vocabulary = Vocabulary(tokenizer)
         self.work = Work()
         self.tau = DEFAULT_TAU if settings.tau is None else float(settings.tau)
@@ -52,7 +52,7 @@ class Decoder:
                 "No selector is known for these heads, so they are drawn at random at each "
                 "trigger. Pass selector=ranked to try them in the order given."
             )
-        votes = 1 if rescaling else settings.votes or DEFAULT_VOTES
+        votes = settings.votes or DEFAULT_VOTES
         self.selector = Selector(settings.selector or "random", heads, votes, scorer)
         self.own_parts: dict[str, Any] = {}
         self.detector, self.corrector = self._choose_parts()
@@ -86,8 +86,12 @@ class Decoder:
             "guided": bool(settings.guided),
             "dola_layers": list(self.dola_layers) or None,
         }
-        if self._rescaling:
-            described |= {"selector": None, "scales": digest(self._rescaling.scale)}
+        if self.rescale:
+            described |= self.rescale.description()
+            if settings.combine == "rescale":
+                described |= {"selector": None, "votes": 1, "scope": self.rescale.gate.scope}
+            else:
+                described["scales_tau"] = self.rescale.tau
         return described | {role: part_name(part) for role, part in self.own_parts.items()}
 
     def policy(self, gen_kwargs: Mapping[str, Any]) -> Policy:
@@ -145,7 +149,7 @@ class Decoder:
         stateless = all(part is None or getattr(part, "stateless", False) for part in both)
         resources = Resources(
             batch_size,
-            self._branch_heads,
+            self._branch_heads(requests),
             settings.branch_memory,
             drafts=settings.drafts and stateless and not settings.guided,
             fast_linear=settings.fast_linear and not torch.is_autocast_enabled("cpu"),
@@ -169,12 +173,16 @@ class Decoder:
             stack.enter_context(torch.no_grad())
             yield
 
-    @property
-    def _branch_heads(self) -> tuple[Head, ...]:
+    def _branch_heads(self, requests: Sequence[Request]) -> tuple[Head, ...]:
         """The first head of each gate that will need room for a branch."""
         if self.corrector is None or isinstance(self.corrector, parts.Sham):
             return ()
-        return self._rescaling.heads[:1] if self._rescaling else self.selector.likely_heads
+        if self.rescale is None:
+            return self.selector.likely_heads
+        everywhere = self.settings.combine == "rescale"
+        scaled = {everywhere or self.rescale.was_trained_for(request) for request in requests}
+        first = self.rescale.gate.heads[:1] if True in scaled else ()
+        return first + (self.selector.likely_heads if False in scaled else ())
 
     @property
     def _is_gold(self) -> bool:
@@ -185,7 +193,7 @@ class Decoder:
         return TokenGuide(self.vocabulary, self.backbone.config.vocab_size)
 
     def _choose_parts(self) -> tuple[Any, Any]:
-        settings = self.settings
+        settings, rescale = self.settings, self.rescale
         if settings.mode in ("base", "dola"):
             return None, None
         detector = settings.detector
@@ -195,13 +203,15 @@ class Decoder:
             detector = parts.GoldDetector()
         elif detector == "entropy":
             detector = parts.EntropyDetector(self.tau)
+            if rescale and settings.combine == "by-family":
+                detector = ByFamily(rescale, parts.EntropyDetector(rescale.tau), detector)
         else:
             detector = self._own_part("detector", detector)
         if settings.corrector is not None:
             return detector, self._own_part("corrector", settings.corrector)
-        if self._rescaling:
-            return detector, parts.Rescale(self._rescaling)
-        vote = parts.MajorityVote(self.selector.heads, self._scope)
+        vote: Any = parts.MajorityVote(self.selector.heads, self._scope)
+        if rescale:
+            vote = rescale if settings.combine == "rescale" else ByFamily(rescale, rescale, vote)
         return detector, {"sham": parts.Sham(), "rr": parts.Resample()}.get(settings.mode, vote)
 
     def _own_part(self, role: str, given: Any) -> Any:

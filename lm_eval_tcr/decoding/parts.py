@@ -69,20 +69,6 @@ def majority(tokens: Sequence[int]) -> int:
     return Counter(tokens).most_common(1)[0][0]
 
 
-@dataclass(frozen=True)
-class Rescale:
-    """Our rule: the model decides with each of its heads times a learned factor."""
-
-    gate: Gate
-    stateless = True
-
-    def gates(self, step: DecodingStep) -> Sequence[Gate]:
-        return [self.gate]
-
-    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
-        return votes[0].token
-
-
 class Sham:
     """With no head removed, every vote goes to the intact model's likeliest token."""
 

@@ -11,11 +11,12 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import SCOPES, parse_heads
 
 TRAINED_SELECTORS = ("probe", "lora")
+WITH_SCALES = ("rescale", "by-family")
 CHOICES = {
     "mode": ("base", "tcr", "tcr-gold", "sham", "rr", "dola"),
     "selector": ("ranked", "random", *TRAINED_SELECTORS),
     "entropy": ("raw", "processed"),
-    "combine": ("majority", "rescale"),
+    "combine": ("majority", *WITH_SCALES),
     "scope": SCOPES,
 }
 DEFAULT_TAU, DEFAULT_VOTES, DEFAULT_SCOPE = 0.3, 3, "context"
@@ -80,6 +81,10 @@ class Settings:
             raise TcrError(
                 f"combine=rescale takes no `{given[0]}`: it asks one model, with every head "
                 f"scaled. Leave out `{given[0]}`, or use combine=majority."
+            )
+        if self.combine in WITH_SCALES and self.corrector is not None:
+            raise TcrError(
+                f"combine={self.combine} and `corrector` both choose the token. Keep one."
             )
         if self.heads is not None:
             object.__setattr__(self, "heads", parse_heads(self.heads))

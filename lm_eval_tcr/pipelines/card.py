@@ -24,10 +24,7 @@ def card(report: dict[str, Any]) -> str:
     for kind, own in report["selectors"].items():
         lines += ["", f"## Selector: {kind}", "", *_hits(own["hit_at_1"]), "", _tau(own)]
     if scales := report.get("scales"):
-        tasks = ", ".join(scales["tasks"])
-        lines += ["", "## Scales", "", f"Trained on {scales['problems']} problems of {tasks}."]
-        lines += ["", _tau(scales), ""]
-        lines += [f"The default is `combine={report['combine']}`, by other validation problems."]
+        lines += ["", "## Scales", "", *_scales(scales, report["combine"])]
     return "\n".join(lines) + "\n"
 
 
@@ -69,15 +66,33 @@ def _hits(parts: dict[str, Any]) -> list[str]:
     return _table(["Hit@1 in % (95% interval)", *measured], [*rows, ["sites in problems", *sizes]])
 
 
-def _tau(selector: dict[str, Any]) -> str:
-    tau = selector["tau"]
-    row = next((row for row in selector["by_tau"]["check"] if row["tau"] == tau), None)
+def _scales(scales: dict[str, Any], combine: str) -> list[str]:
+    verdict = "no better than" if combine == "majority" else "better than"
+    lines = [
+        f"Trained on {scales['problems']} problems of {', '.join(scales['tasks'])}, and judged on "
+        f"the fit's tasks of those families. They validated {verdict} the vote there, so the "
+        f"default is `combine={combine}`.",
+        "",
+        _tau(scales),
+    ]
+    if scales["elsewhere"]:
+        effect = _effect(scales["elsewhere"], scales["tau"])
+        lines += ["", f"On the other families, under `combine=rescale`, {effect}"]
+    return lines
+
+
+def _tau(rule: dict[str, Any]) -> str:
+    return f"With a `tau` of {rule['tau']}, {_effect(rule['by_tau']['check'], rule['tau'])}"
+
+
+def _effect(by_tau: list[dict[str, Any]], tau: float) -> str:
+    row = next((row for row in by_tau if row["tau"] == tau), None)
     if row is None:
-        return f"`tau` is {tau}. There were too few validation problems to check it."
+        return "there were too few validation problems to check it."
     net = row["net_per_problem"]
     shown = net["ci"] is not None and net["ci"][0] > 0
     return (
-        f"`tau` is {tau}. In the gold solutions of {row['problems']} unseen problems, with "
+        f"in the gold solutions of {row['problems']} unseen problems, with "
         f"{row['errors']} wrong tokens, it fixes {row['fixed']} "
         f"tokens and breaks {row['broken']}: a net {_estimate(net, 1, 2)} for each problem."
         + ("" if shown else " **That does not show a gain.**")

@@ -145,9 +145,9 @@ class Fit:
         trained = list(map(self._name, selectors))
         if self._scales:
             scales = (self.scale() or {}) | self._scales.calibrate(self._selectors)
-            vote = selectors[self._settings.selectors[0]]
+            vote = self._selectors.calibrate(trained[0], self._scales.hops)
             wins = _best_net(scales) > _best_net(vote)
-            report |= {"scales": scales, "combine": "rescale" if wins else "majority"}
+            report |= {"scales": scales, "combine": "by-family" if wins else "majority"}
             trained.append(self._scales.name)
         if self._work.leads:
             self._write_bundle(report)
@@ -233,7 +233,8 @@ class Fit:
         rule = {}
         if self._scales:
             tensors[bundles.SCALES] = self._work.read_tensors(self._scales.name)
-            rule = {"combine": report["combine"], bundles.SCALES: {"tau": report["scales"]["tau"]}}
+            scales = {"tau": report["scales"]["tau"], "families": list(self._scales.hops)}
+            rule = {"combine": report["combine"], bundles.SCALES: scales}
         files = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
         trained = {kind: {"tau": own["tau"]} for kind, own in report["selectors"].items()}
         if "lora" in trained:

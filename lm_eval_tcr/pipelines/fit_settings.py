@@ -101,6 +101,11 @@ class FitSettings:
                 )
             named = list(dict.fromkeys(of_run + named)) if self.source else of_run
         self.hops = _hops_by_family(named or preset.get("fitted") or list(families()))
+        if unjudged := set(self.scale_hops) - set(self.hops):
+            raise TcrError(
+                f"scale_tasks has {min(unjudged)}, and the fit has no problems of it to judge the "
+                "scales on. Add it to the tasks."
+            )
         self.held_out = [name for name in preset.get("held_out", ()) if name not in self.hops]
         self.hops |= {name: [] for name in self.held_out}
         for name, hops in self.hops.items() if preset else ():

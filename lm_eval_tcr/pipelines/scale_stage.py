@@ -21,6 +21,7 @@ from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
 from lm_eval_tcr.training.bundles import SCALES
 from lm_eval_tcr.training.examples import Example
+from lm_eval_tcr.training.measures import effects_by_tau
 from lm_eval_tcr.training.optimising import CURVE_POINTS, SAVE_SECONDS
 from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTraining
 
@@ -65,7 +66,10 @@ class ScaleStage:
         return {"tasks": tasks, "problems": len(problems), "curve": curve}
 
     def calibrate(self, labels: SelectorStages) -> dict[str, Any]:
-        """Chooses `tau` as for a selector, whose one vote is the rescaled model's."""
+        """Chooses `tau` as for a selector, on the families that the scales were trained on.
+
+        `elsewhere` is their effect on all the validation problems of the fit's other families.
+        """
         gate = rescaling(self.work.read_tensors(self.name)[SCALES])
         passes, units = Passes(self.subject), labels.units_of("check")
 
@@ -77,14 +81,16 @@ class ScaleStage:
         jobs = ((f"{self.name}-votes/{unit}", partial(votes, unit)) for unit in units)
         self.work.share("Judging the scales", jobs, len(units))
 
-        def examples() -> Iterator[Example]:
+        def examples(trained: bool) -> Iterator[Example]:
             for unit in units:
                 rest = iter(self.work.read(f"{self.name}-votes/{unit}"))
                 for own in labels.gold_examples(unit):
                     column = torch.tensor([*itertools.islice(rest, len(own))]).long()[:, None]
-                    yield replace(own, votes=column, scores=column.float())
+                    if (own.passage.family in self.hops) == trained:
+                        yield replace(own, votes=column, scores=column.float())
 
-        return labels.calibrated(examples)
+        elsewhere = {"elsewhere": effects_by_tau(examples(False))}
+        return labels.calibrated(partial(examples, True)) | elsewhere
 
     def _in_order(self) -> list[Problem]:
         """Families take turns. A task with too few problems repeats them."""

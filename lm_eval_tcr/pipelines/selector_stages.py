@@ -3,7 +3,7 @@
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -73,11 +73,15 @@ class SelectorStages:
         }
         return {"hit_at_1": hits, "curve": training.progress.curve}
 
-    def calibrate(self, name: str) -> dict[str, Any]:
+    def calibrate(self, name: str, families: Container[str] | None = None) -> dict[str, Any]:
         units = self.units_of("check")
-        return self.calibrated(
-            lambda: (e for unit in units for e in self.gold_examples(unit, name))
-        )
+
+        def examples() -> Iterator[Example]:
+            for own in (own for unit in units for own in self.gold_examples(unit, name)):
+                if families is None or own.passage.family in families:
+                    yield own
+
+        return self.calibrated(examples)
 
     def calibrated(self, examples: Callable[[], Iterable[Example]]) -> dict[str, Any]:
         """`tau` is chosen on one half of the validation problems, and reported on the other."""

@@ -20,6 +20,8 @@ _SHOWN = (
     "selector",
     "combine",
     "tau",
+    "scales_tau",
+    "scaled_families",
     "do_sample",
     "split",
 )

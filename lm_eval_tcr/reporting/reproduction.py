@@ -70,7 +70,7 @@ def _runs(out: Path, records: Records, notices: list[str]) -> dict[str, Run]:
     for cell in records:
         (run,) = read_runs([cell.folder(out)])
         notices += [
-            notice.partition(": ")[2] for notice in run.notices if "fixed text" not in notice
+            notice.partition(": ")[2] for notice in run.notices if "not the paper's" not in notice
         ]
         log = run.tasks[cell.task]
         if (pooled := runs[cell.method].tasks.setdefault(cell.task, log)) is not log:

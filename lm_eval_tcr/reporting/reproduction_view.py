@@ -16,7 +16,17 @@ from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
 
 HERE, PAPER = "measured here", "THE PAPER"
 _TITLES = TITLES | {VALID: "final answer right, of the responses with steps (the paper's measure)"}
-_SETTINGS = ("selector", "combine", "tau", "votes", "scope", "heads", "trained_on", "seeds")
+_SETTINGS: tuple[str, ...] = (
+    "selector",
+    "combine",
+    "tau",
+    "votes",
+    "scope",
+    "heads",
+    "trained_on",
+    "seeds",
+)
+_SETTINGS += ("scaled_families", "scales_tau")
 _PARTS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
 
@@ -50,7 +60,11 @@ def _paper(found: Figures, part: str) -> dict[str, Any]:
 def _conditions(found: Figures) -> list[str]:
     """For a table that is exported, and so stands alone."""
     notes, methods = [_asked(found)], found["methods"]
-    used = (f"{name}: {own['selector']}" for name, own in methods.items() if "selector" in own)
+    used = (
+        f"{name}: {own['selector']}"
+        for name, own in methods.items()
+        if "selector" in own and name != "ours"
+    )
     if selectors := "; ".join(used):
         notes.append(f"The selector of {selectors}.")
     if found["departures"]:

@@ -60,6 +60,17 @@ class Run:
     def guided(self) -> bool:
         return any(log.settings.get("guided") is True for log in self.tasks.values())
 
+    @property
+    def rescaled(self) -> list[str]:
+        """The tasks whose triggers were decided by a bundle's scales."""
+        return [
+            task
+            for task, own in ((task, log.settings) for task, log in self.tasks.items())
+            if own.get("mode") in ("tcr", "tcr-gold") and "scales" in own
+            if own.get("combine") == "rescale"
+            or task.rpartition("_")[0] in own.get("scaled_families", "").split("+")
+        ]
+
     def notice(self, text: str) -> None:
         if (line := f"{self.name}: {text}") not in self.notices:
             self.notices.append(line)
@@ -102,6 +113,8 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
     if filter_name is not None and runs and filter_name not in known:
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(known)}.")
     for run in runs:
+        if rescaled := run.rescaled:
+            run.notice(f"{', '.join(rescaled)} had learned scales, which is not the paper's rule.")
         if run.guided:
             run.notice("Its fixed text was written for it, which is not the paper's protocol.")
             run.name += " (guided)"

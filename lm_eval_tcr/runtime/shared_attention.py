@@ -26,17 +26,24 @@ class Siblings:
 def find_siblings(spans: list[Span]) -> list[Siblings]:
     groups: dict[object, list[int]] = {}
     for i, span in enumerate(spans):
-        if _flash and span.start >= SHORTEST_PREFIX:
+        if _flash and _shareable(span) >= SHORTEST_PREFIX:
             groups.setdefault((span.gate, *span.context.tokens[:SHORTEST_PREFIX]), []).append(i)
     found = []
     for members in groups.values():
         if len(members) > 1:
             first = spans[members[0]].context.tokens
             lengths = (
-                min(spans[i].start, common_length(first, spans[i].context.tokens)) for i in members
+                min(_shareable(spans[i]), common_length(first, spans[i].context.tokens))
+                for i in members
             )
             found.append(Siblings(members, min(lengths)))
     return found
+
+
+def _shareable(span: Span) -> int:
+    """Under a gate on the response, the same tokens have other keys after another prompt."""
+    on_response = span.gate is not None and span.gate.scope == "response"
+    return min(span.start, span.context.response_from) if on_response else span.start
 
 
 def attend_siblings(

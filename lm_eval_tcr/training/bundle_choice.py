@@ -2,12 +2,13 @@
 
 import logging
 
+from lm_eval_tcr.decoding.rescaling import Rescale
 from lm_eval_tcr.decoding.selectors import Scorer
-from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, Settings
+from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, WITH_SCALES, Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
-from lm_eval_tcr.runtime.gates import Gate, rescaling
+from lm_eval_tcr.runtime.gates import rescaling
 from lm_eval_tcr.training.bundles import FINGERPRINT, SCALES, Bundle, load_bundle, shipped_bundles
 from lm_eval_tcr.training.probe import Probe
 
@@ -89,21 +90,20 @@ def load_scorer(settings: Settings, bundle: Bundle | None, backbone: Backbone) -
     return CachedLoraSelector(selector, digest)
 
 
-def load_rescaling(settings: Settings, bundle: Bundle | None) -> Gate | None:
-    """The gate of `combine=rescale`, if `settings`, once filled from the bundle, ask for it."""
-    if settings.combine != "rescale" or settings.mode in ("base", "dola"):
+def load_rescale(settings: Settings, bundle: Bundle | None, tau: float | None) -> Rescale | None:
+    """If `settings`, once filled from the bundle, use its scales. `tau` is the user's own."""
+    if settings.combine not in WITH_SCALES or settings.mode in ("base", "dola"):
         return None
     if bundle is None or bundle.scales_tau is None:
         raise TcrError(
-            "combine=rescale needs a bundle with scales, and this model's has none. Train them "
-            "with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
+            f"combine={settings.combine} needs a bundle with scales, and this model has none. "
+            "Train them with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
         )
-    if not settings.needs_heads:
-        return None
     scales = bundle.tensors(SCALES).get(SCALES)
     if scales is None or scales.shape != _shape(bundle) or not scales.isfinite().all():
         raise TcrError(f"The scales of the bundle {bundle.name} are not one number for each head.")
-    return rescaling(scales)
+    tau = bundle.scales_tau if tau is None else tau
+    return Rescale(rescaling(scales), float(tau), bundle.scaled_families)
 
 
 def _shape(bundle: Bundle) -> tuple[int, int]:

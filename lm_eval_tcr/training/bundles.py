@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from lm_eval_tcr.decoding.prompting import PromptStyle
-from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, Settings
+from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, WITH_SCALES, Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 
@@ -44,16 +44,17 @@ class Bundle:
     combine: str | None = None
     # The `tau` of `combine=rescale`, if the bundle has scales.
     scales_tau: float | None = None
+    scaled_families: tuple[str, ...] = ()
 
     def fill(self, settings: Settings) -> Settings:
         """`settings`, with this bundle's values for those that are unset.
 
-        A setting of the knockouts' vote asks for that vote, whichever rule the bundle prefers.
+        A setting of the knockouts' vote asks for that vote, whichever rule the bundle prefers. So
+        does a user's own detector, which may ask for the selector's heads.
         """
-        combine = settings.combine or (None if settings.vote_settings else self.combine)
+        votes = settings.vote_settings or settings.detector not in (None, "entropy", "gold")
+        combine = settings.combine or (None if votes else self.combine)
         if combine == "rescale":
-            if settings.needs_heads:
-                logger.info("Scales from the bundle %s. %s", self.name, self.source)
             tau = self.scales_tau if settings.tau is None else settings.tau
             return replace(settings, bundle=self.name, combine=combine, tau=tau)
         if settings.needs_heads and settings.heads is None:
@@ -65,6 +66,7 @@ class Bundle:
         return replace(
             settings,
             bundle=self.name,
+            combine=combine,
             heads=heads,
             selector=selector,
             tau=tau if settings.tau is None else settings.tau,
@@ -143,9 +145,11 @@ def _read(folder: Path, name: str) -> Bundle:
             dict(data.get("sha256", {})),
             rule.combine,
             rule.tau,
+            tuple(map(str, data[SCALES].get("families", ()))) if SCALES in data else (),
         )
         has_scales = SCALES in bundle.sha256 and rule.tau is not None
-        if (SCALES in data or rule.combine == "rescale") and not has_scales:
+        has_scales &= rule.combine != "by-family" or bool(bundle.scaled_families)
+        if (SCALES in data or rule.combine in WITH_SCALES) and not has_scales:
             raise ValueError("its scales are incomplete")
         check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
         for kind, own in bundle.trained.items():

@@ -10,6 +10,7 @@ from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.decoding import drafts
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
 from tests.decoding import record_dola
 
@@ -118,6 +119,24 @@ def test_rescale_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, t
         corrected = CorrectedModel(any_model, tokenizer, bundle=bundle, transfer=True, **settings)
         responses = corrected.generate(PROMPTS[:3], max_new_tokens=COUNT)
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
+
+
+def test_rescaled_rows_share_no_keys_past_the_end_of_a_prompt(llama, tokenizer, tmp_path):
+    scales = 3 * torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
+    bundle = tiny.bundle_with_scales(tmp_path, scales, 0)
+    corrected = CorrectedModel(llama, tokenizer, bundle=bundle, drafts=False)
+    backbone, gate = corrected._decoder.backbone, corrected._decoder.rescale.gate
+    tokens = tokenizer.encode(PROMPTS[1])[:80]
+    lengths = (66, 76)
+    runner = Runner(backbone)
+    contexts = [runner.open(tokens, 80, length) for length in lengths]
+    with runner.computing():
+        runner.read([Query(context, None, [79]) for context in contexts])
+        for position in (78, 79):
+            states = runner.read([Query(context, gate, [position]) for context in contexts])
+        for length, logits in zip(lengths, backbone.logits(states[:, -1]), strict=True):
+            with oracles.rescaled(llama, scales, tokens[:length]):
+                assert logits.allclose(oracles.next_logits(llama, tokens), atol=1e-3)
 
 
 TCR = {"heads": HEADS + "+1:2+1:3", "selector": "random", "tau": TAU}

@@ -123,7 +123,9 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
             (row["prompt_hash"], row["resps"]) for row in direct["samples"]["moas_3"]
         ]
     base, ours = read_runs([out / "runs" / "base", out / "runs" / "ours"])
-    assert not base.notices + ours.notices
+    assert base.notices + ours.notices == [
+        "ours: moas_3 had learned scales, which is not the paper's rule."
+    ]
     assert all(attempt.trace["triggers"] for attempt in ours.tasks["moas_3"].attempts)
     assert (ours.tasks["moas_3"].settings["tau"], base.tasks["moas_3"].settings.get("tau")) == (
         0.2,

@@ -34,7 +34,7 @@ def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, 
     assert settings["tau"] == report["scales"]["tau"]
 
 
-@pytest.mark.parametrize(("fixed", "rule"), [(0, "majority"), (10**6, "rescale")])
+@pytest.mark.parametrize(("fixed", "rule"), [(0, "majority"), (10**6, "by-family")])
 def test_the_bundle_records_the_rule_that_validates_better(
     model, tokenizer, fit, monkeypatch, fixed, rule
 ):
@@ -85,10 +85,19 @@ def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model,
     try:
         assert "scales" not in Fit(model, tokenizer, fit._out, **SETTINGS).calibrate()
         assert load_bundle(fit._out).scales_tau is None
-        more = Fit(model, tokenizer, fit._out, **SETTINGS, scales=3, scale_tasks="moas_2,llc_2")
-        assert more.calibrate()["scales"]["tasks"] == ["moas_2", "llc_2"]
+        more = Fit(model, tokenizer, fit._out, **SETTINGS, scales=3, scale_tasks="parity_nl_3")
+        assert more.calibrate()["scales"]["tasks"] == ["parity_nl_3"]
     finally:
         path.write_bytes(plan)
+
+
+def test_scales_are_judged_on_their_own_families(model, tokenizer, tmp_path):
+    settings = SETTINGS | {"tasks": "parity_nl_2,llc_2", "scales": 3, "scale_tasks": "llc_3"}
+    report = Fit(model, tokenizer, tmp_path, **settings).calibrate()
+    halves, elsewhere = report["scales"]["by_tau"].values(), report["scales"]["elsewhere"]
+    assert sum(half[0]["problems"] for half in halves) == elsewhere[0]["problems"] == 8
+    assert load_bundle(tmp_path).scaled_families == ("llc",)
+    assert "On the other families" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 
 def test_when_scales_are_trained():
@@ -97,6 +106,8 @@ def test_when_scales_are_trained():
     for bad, message in (
         ({"scale_tasks": "objc"}, "hop counts"),
         ({"scale_tasks": "objc_4", "scales": 0}, "trains no scales"),
+        ({"tasks": "moas", "scale_tasks": "objc_4"}, "no problems of it"),
+        ({"preset": "paper", "scale_tasks": "objc_4"}, "no problems of it"),
         ({"scales": -1}, "whole number"),
     ):
         with pytest.raises(TcrError, match=message):

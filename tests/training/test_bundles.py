@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
+from lm_eval_tcr.decoding.parts import EntropyDetector
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.runtime.gates import Head, check_heads
 from lm_eval_tcr.training.bundle_choice import possible_bundles
 from lm_eval_tcr.training.bundles import load_bundle, shipped_bundles
-from tests import tiny
+from tests import oracles, tiny
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OWN = {
@@ -43,6 +44,8 @@ def test_a_fitted_bundle_ships_whole_and_is_for_todays_tasks(name):
     bundle = load_bundle(name)
     assert len(bundle.tensors("probe")["weight"]) == len(bundle.heads)
     assert bundle.tensors("fingerprint")
+    if name == "smollm2-360m":
+        assert (bundle.combine, bundle.tensors("scales")["scales"].shape) == ("by-family", (32, 15))
     assert sum(path.stat().st_size for path in bundle.folder.iterdir()) < 5e6
     versions = json.loads((bundle.folder / "fit.json").read_bytes())["settings"]["task versions"]
     assert versions == {name: family.version for name, family in families().items()}
@@ -123,9 +126,33 @@ def test_a_setting_of_the_vote_asks_for_the_vote(llama, tokenizer, tmp_path):
     vote = {"heads": "1:2+0:3", "selector": "ranked", "votes": 3, "scope": "context"}
     for name, value in (vote | {"combine": "majority"}).items():
         assert rule(**{name: value}) == ("majority", 0.9, "ranked", 3, "context")
+    assert rule(detector=EntropyDetector(1.0))[0] == "majority"
     for name, value in vote.items():
         with pytest.raises(TcrError, match=f"takes no `{name}`"):
             rule(combine="rescale", **{name: value})
+
+
+@pytest.mark.parametrize("mode", ["tcr", "rr"])
+def test_by_family_rescales_its_families_and_votes_elsewhere(
+    llama, tokenizer, tmp_path, caplog, mode
+):
+    scales = 0.5 + torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
+    changes = {"combine": "by-family", "scales": {"tau": 2.0, "families": ["moas"]}}
+    bundle = tiny.bundle_with_scales(tmp_path, scales, 0, **changes)
+    prompts = [*(families()[name].draw(2, 0) for name in ("moas", "llc")), "Some other text"]
+
+    def responses(**given):
+        corrected = CorrectedModel(llama, tokenizer, bundle=bundle, mode=mode, **given)
+        found = corrected.generate(prompts, demonstrations=0, max_new_tokens=12)
+        return [(own.tokens, oracles.triggers_of(own)) for own in found]
+
+    default, voted = responses(), responses(combine="majority")
+    assert "can do harm" not in caplog.text
+    rescaled = responses(combine="rescale")
+    assert ("can do harm" in caplog.text) == (mode == "tcr")
+    assert all(first != second for first, second in zip(voted, rescaled, strict=True))
+    assert default == [rescaled[0], *voted[1:]]
+    assert responses(tau=0.0)[0] == responses(tau=0.0, combine="rescale")[0]
 
 
 def test_results_tell_one_set_of_scales_from_another(llama, tokenizer, tmp_path):

@@ -106,8 +106,6 @@ class CellRuns:
                 trained = json.loads(Path(arguments["peft"], "baseline.json").read_bytes())
                 described["adapter"] = hashlib.sha256(adapter).hexdigest()
                 described["trained_on"] = ", ".join(trained["settings"]["tasks"])
-            if described.get("scales"):
-                unused.add("heads")
             kept = {k: v for k, v in described.items() if v is not None and k not in unused}
             self._described[key] = json.loads(json.dumps(kept))
         return self._described[key]

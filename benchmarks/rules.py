@@ -1,0 +1,100 @@
+"""Compares rules of correction on validation problems. See docs/results.md.
+
+    python -m benchmarks.rules --out DIR
+
+Gold solutions stand in for guided decoding. Each pass is kept in DIR, so a run resumes, and rules
+can be changed and scored again at no cost.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import rules_tried
+from benchmarks.choices import Choices, Tensors
+from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.decoding.randomness import digest
+from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.runtime.gates import Gate, Head, rescaling
+from lm_eval_tcr.training.bundles import SCALES, Bundle, load_bundle
+from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.training.scales import ScaleTraining
+
+TASKS = ("objc_6", "parity_nl_2")
+EXTRA_HEADS, GRADIENT_PROBLEMS, TOGETHER = 4, 6, 3
+
+
+def stored(path: Path, compute: Callable[[], Tensors]) -> Tensors:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(compute(), path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return safetensors.torch.load_file(path)
+
+
+def gradient(subject: Subject, task: str) -> Tensors:
+    """Of the loss on all tokens, so that it counts those a head would break too."""
+    family, hops = parse_task(task)
+    training = ScaleTraining(subject, 1)
+    training.add_gradients(family.problems(hops, GRADIENT_PROBLEMS, "train"))
+    assert training.scales.grad is not None
+    return {"gradient": training.scales.grad}
+
+
+def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
+    ranked = slopes.flatten().argsort(descending=True).tolist()
+    best = [Head(*divmod(index, bundle.heads_per_layer)) for index in ranked]
+    extra = [head for head in best if head not in bundle.heads][:EXTRA_HEADS]
+    gates = {f"head {n}": Gate(head) for n, head in enumerate([*bundle.heads, *extra])}
+    gates |= {"off": Gate(best[:TOGETHER]), "halved": Gate(best[:TOGETHER], 0.5)}
+    if bundle.scales_tau is not None:
+        gates["rescaled"] = rescaling(bundle.tensors(SCALES)[SCALES])
+    return gates
+
+
+def read_task(
+    subject: Callable[[], Subject], bundle: Bundle, task: str, count: int, out: Path
+) -> Tensors:
+    slopes = stored(out / task / "gradient.safetensors", lambda: gradient(subject(), task))
+    gates, (family, hops) = gates_of(bundle, slopes["gradient"]), parse_task(task)
+    problems = family.problems(hops, count, "validation", seed=1)
+    choices = cache(lambda: Choices(subject(), problems, list(gates.values())))
+    folder = out / task / str(count)
+    data = stored(folder / "intact.safetensors", lambda: choices().intact())
+    for name, gate in gates.items():
+        stem = bundle.sha256[SCALES] if name == "rescaled" else f"{gate}x{gate.scale}"
+        path = folder / f"{stem.replace(':', '.')}.safetensors"
+        data[name] = stored(path, partial(lambda own: {"scores": choices().gated(own)}, gate))[
+            "scores"
+        ]
+    probe = Probe(data["hidden"].shape[1], len(bundle.heads))
+    probe.load(bundle.tensors("probe"))
+    return data | {"probe": probe.of_states(data["hidden"]).detach()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bundle", default="smollm2-360m", help="one with a probe")
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--problems", type=int, default=32, help="of each task")
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    bundle = load_bundle(options.bundle)
+
+    @cache
+    def subject() -> Subject:
+        model = AutoModelForCausalLM.from_pretrained(bundle.model, dtype=torch.float32)
+        return Subject(model, AutoTokenizer.from_pretrained(bundle.model), bundle.prompt)
+
+    out = options.out / digest(bundle.model, bundle.prompt)[:12]
+    data = {t: read_task(subject, bundle, t, options.problems, out) for t in options.tasks}
+    print(rules_tried.table(data))
+
+
+if __name__ == "__main__":
+    main()

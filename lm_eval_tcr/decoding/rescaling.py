@@ -1,0 +1,54 @@
+"""Our rule: at a trigger, the model decides with each of its heads times a learned factor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lm_eval_tcr.decoding.randomness import digest
+from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.steps import DecodingStep, Vote
+from lm_eval_tcr.runtime.gates import Gate
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """A corrector, with its own `tau` and the families that its factors were trained on."""
+
+    gate: Gate
+    tau: float
+    families: tuple[str, ...]
+    stateless = True
+
+    def was_trained_for(self, request: Request) -> bool:
+        return (request.task or "").rpartition("_")[0] in self.families
+
+    def description(self) -> dict[str, Any]:
+        return {"scales": digest(self.gate.scale), "scaled_families": "+".join(self.families)}
+
+    def gates(self, step: DecodingStep) -> Sequence[Gate]:
+        return [self.gate]
+
+    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        return votes[0].token
+
+
+@dataclass(frozen=True)
+class ByFamily:
+    """One detector or corrector for the families of `rescale`, and another for all other text."""
+
+    rescale: Rescale
+    inside: Any
+    outside: Any
+    stateless = True
+
+    def fires(self, step: DecodingStep) -> bool:
+        return self._part(step).fires(step)
+
+    def gates(self, step: DecodingStep) -> Sequence[Gate]:
+        return self._part(step).gates(step)
+
+    def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        return self._part(step).choose(step, votes)
+
+    def _part(self, step: DecodingStep) -> Any:
+        return self.inside if self.rescale.was_trained_for(step._row.request) else self.outside
