@@ -80,7 +80,7 @@ def with_adapter(model):
     return adapted.eval()
 
 
-def bundle_with_scales(folder, scales, tau, **changes):
+def bundle_with_scales(folder, scales, tau, /, **changes):
     data = safetensors.torch.save({"scales": scales})
     (folder / "scales.safetensors").write_bytes(data)
     bundle = {
