@@ -1,13 +1,10 @@
 """How each baseline is trained, and the files that it comes to."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from lm_eval_tcr.analysis.subject import Subject
@@ -67,10 +64,8 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
         # The fingerprint covers the adapter, so that the bundle is refused without it.
         tensors = {"probe": probe.weights(), bundles.FINGERPRINT: sample_weights(tuned)}
         files = adapter_files(tuned)
-    stored = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
     heads = "+".join(map(str, fit.bundle.heads))
     bundle = {
-        "format": bundles.FORMAT,
         "model": {"name": fit.bundle.model, "layers": base.layer_count, "heads": base.head_count},
         "heads": heads,
         "selector": "probe",
@@ -78,11 +73,8 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
         "source": "Trained by tcr baseline exp1, for the model with the adapter in this folder.",
         "prompt": asdict(fit.style),
         "trained": {"probe": {"tau": fit.tau}},
-        "sha256": {stem: hashlib.sha256(data).hexdigest() for stem, data in stored.items()},
     }
-    files |= {f"{stem}.safetensors": data for stem, data in stored.items()}
-    files["bundle.json"] = (json.dumps(bundle, indent=1) + "\n").encode()
-    return Trained(files, {"adapter": curve}, heads)
+    return Trained(files | bundles.files_of(bundle, tensors), {"adapter": curve}, heads)
 
 
 def exp3(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:

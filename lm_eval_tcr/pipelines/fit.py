@@ -9,8 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from lm_eval_tcr.analysis.cover import cover
 from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
@@ -235,13 +233,11 @@ class Fit:
             tensors[bundles.SCALES] = self._work.read_tensors(self._scales.name)
             scales = {"tau": report["scales"]["tau"], "families": list(self._scales.hops)}
             rule = {"combine": report["combine"], bundles.SCALES: scales}
-        files = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
         trained = {kind: {"tau": own["tau"]} for kind, own in report["selectors"].items()}
         if "lora" in trained:
             name = self._settings.backbone
             trained["lora"]["backbone"] = str(Path(name).resolve()) if Path(name).exists() else name
         bundle = {
-            "format": bundles.FORMAT,
             "model": self._model,
             "heads": report["heads"],
             "selector": first,
@@ -250,13 +246,11 @@ class Fit:
             "source": "Fitted by tcr fit.",
             "prompt": asdict(self._style),
             "trained": trained,
-            "sha256": {stem: hashlib.sha256(data).hexdigest() for stem, data in files.items()},
         }
-        for stem, data in files.items():
-            write_whole(self._out / f"{stem}.safetensors", data)
         write_whole(self._out / "README.md", card(report).encode())
-        for name, content in (("fit.json", report), ("bundle.json", bundle)):
-            write_whole(self._out / name, (json.dumps(content, indent=1) + "\n").encode())
+        write_whole(self._out / "fit.json", (json.dumps(report, indent=1) + "\n").encode())
+        for name, data in bundles.files_of(bundle, tensors).items():
+            write_whole(self._out / name, data)
 
 
 def _best_net(calibrated: dict[str, Any]) -> int:

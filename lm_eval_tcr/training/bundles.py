@@ -83,6 +83,17 @@ class Bundle:
         return safetensors.torch.load(data)
 
 
+def files_of(
+    fields: dict[str, Any], tensors: dict[str, dict[str, torch.Tensor]]
+) -> dict[str, bytes]:
+    """A bundle's files by name. `bundle.json`, which vouches for the others, comes last."""
+    stored = {stem: safetensors.torch.save(own) for stem, own in tensors.items()}
+    hashes = {stem: hashlib.sha256(data).hexdigest() for stem, data in stored.items()}
+    text = json.dumps({"format": FORMAT} | fields | {"sha256": hashes}, indent=1) + "\n"
+    files = {f"{stem}.safetensors": data for stem, data in stored.items()}
+    return files | {"bundle.json": text.encode()}
+
+
 def shipped_bundles() -> list[Bundle]:
     return [_read(path.parent, path.parent.name) for path in sorted(SHIPPED.glob("*/bundle.json"))]
 
