@@ -1,4 +1,4 @@
-"""The fastest float32 linear kernel on this processor, found by timing real calls."""
+"""The fastest linear kernel on this processor."""
 
 import time
 from collections import defaultdict
@@ -20,6 +20,7 @@ class LinearKernels:
     """Tries each kernel on the first calls of each shape, then keeps the quickest.
 
     Real calls are the fair test: in a timing loop the weights would sit in the processor's cache.
+    bfloat16 always takes the packed kernel: there, a choice by timing could change the text.
     Packed weights are a copy, so an instance must not outlive a change to the model.
     """
 
@@ -31,12 +32,13 @@ class LinearKernels:
             and "forward" not in vars(module)
             and type(module.weight) is torch.nn.Parameter
             and module.weight.device.type == "cpu"
-            and module.weight.dtype == torch.float32
+            and module.weight.dtype in (torch.float32, torch.bfloat16)
         ]
         self.kernels: list[Kernel] = [_plain, _transposed]
         size = sum(module.weight.nbytes for module in self._modules)
         self.packed_bytes = 0
-        if size and _has_packed_kernel() and 3 * size < free_bytes(torch.device("cpu")):
+        packable = all(_has_packed_kernel(module.weight.dtype) for module in self._modules)
+        if size and packable and 3 * size < free_bytes(torch.device("cpu")):
             self.kernels.append(self._prepacked)
             self.packed_bytes = size
         self._packed: dict[torch.nn.Linear, torch.Tensor] = {}
@@ -54,6 +56,8 @@ class LinearKernels:
                 del vars(module)["forward"]
 
     def _forward(self, module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        if module.weight.dtype == torch.bfloat16:
+            return (self._prepacked if self.packed_bytes else _plain)(module, inputs)
         rows = inputs.numel() // module.in_features
         shape = (module.in_features, module.out_features, rows.bit_length())
         if shape in self._chosen:
@@ -92,11 +96,12 @@ def _transposed(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _has_packed_kernel() -> bool:
+def _has_packed_kernel(dtype: torch.dtype) -> bool:
     """oneDNN's operators are private to torch, and absent from some builds."""
+    ones = torch.ones(2, 8, dtype=dtype)
     try:
-        weight = torch.ops.mkldnn._reorder_linear_weight(torch.eye(8), 64)
-        output = torch.ops.mkldnn._linear_pointwise(torch.ones(2, 8), weight, None, "none", [], "")
+        weight = torch.ops.mkldnn._reorder_linear_weight(torch.eye(8, dtype=dtype), 64)
+        output = torch.ops.mkldnn._linear_pointwise(ones, weight, None, "none", [], "")
     except (AttributeError, RuntimeError):
         return False
     return bool((output == 1).all())

@@ -71,12 +71,14 @@ def test_texts_that_share_a_beginning_attend_as_they_would_alone(any_model):
 
 
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
-def test_every_linear_kernel_equals_the_plain_one(bias):
-    linear = torch.nn.Linear(24, 40, bias=bias)
+def test_every_linear_kernel_equals_the_plain_one(bias, dtype):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(24, 40, bias=bias, dtype=dtype)
     kernels = LinearKernels(linear)
     for rows in (0, 1, 5, 70):
-        inputs = torch.randn(1, rows, 24)
+        inputs = torch.randn(1, rows, 24, dtype=dtype)
         expected = linear(inputs)
         with kernels.installed():
             for _ in range(12):
