@@ -57,5 +57,5 @@ def write_random_scales(model: Any, folder: Path) -> torch.Tensor:
     """Makes `folder` a bundle for `combine=rescale`, and returns its [layers, heads] factors."""
     layers, heads = model.config.num_hidden_layers, model.config.num_attention_heads
     scales = 0.5 + torch.rand(layers, heads, generator=torch.Generator().manual_seed(0))
-    tiny.bundle_with_scales(folder, scales, tau=0.3)
+    tiny.bundle_with_scales(folder, scales, 0.3)
     return scales

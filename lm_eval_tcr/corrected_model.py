@@ -33,6 +33,7 @@ class CorrectedModel:
         filled = self._bundle.fill(given) if self._bundle else given
         scorer = load_scorer(filled, self._bundle, backbone)
         rescale = load_rescale(filled, self._bundle, given.tau)
+        self._rule_is_known = given.combine is not None
         self._decoder = Decoder(backbone, tokenizer, filled, scorer, rescale)
         for part in (self._decoder.detector, self._decoder.corrector):
             if hasattr(part, "prepare"):
@@ -80,7 +81,7 @@ class CorrectedModel:
 
         policy = self._decoder.policy(gen_kwargs)
         self._decoder.check(requests)
-        self._warn_of_other_prompts(requests)
+        self._warn_about(requests)
         responses = dict(self._decoder.decode(requests, policy, batch_size, stream))
         return [responses[index] for index in range(len(requests))]
 
@@ -93,20 +94,35 @@ class CorrectedModel:
             tokens = encode_prompt(self.tokenizer, text)
             return self._decoder.backbone.head_outputs(heads[0], tokens)
 
-    def _warn_of_other_prompts(self, requests: Sequence[Request]) -> None:
-        rescale, settings = self._decoder.rescale, self._decoder.settings
-        everywhere = settings.combine == "rescale" and settings.needs_heads
-        if rescale and everywhere and not all(map(rescale.was_trained_for, requests)):
-            logger.warning(
-                "The bundle's scales were not trained on this kind of text, and can do harm on it. "
-                "combine=by-family keeps them to %s.",
-                ", ".join(rescale.families) or "the families that its bundle.json names",
-            )
+    def _warn_about(self, requests: Sequence[Request]) -> None:
+        self._warn_of_scales(requests)
         style = self._bundle.prompt if self._bundle else None
         samples = {request.task: request for request in requests if request.task}.values()
         if style and not all(style.wrote(self.tokenizer, request) for request in samples):
             logger.warning(
-                "The bundle was fitted on another prompt format (%s). Its heads and selector may "
+                "The bundle was fitted on another prompt format (%s). What it learned may "
                 "not carry over to this one.",
                 style,
+            )
+
+    def _warn_of_scales(self, requests: Sequence[Request]) -> None:
+        rescale, settings = self._decoder.rescale, self._decoder.settings
+        if rescale is None or not settings.needs_heads:
+            return
+        trained, everywhere = (
+            [*map(rescale.was_trained_for, requests)],
+            settings.combine == "rescale",
+        )
+        if not self._rule_is_known and (everywhere or any(trained)):
+            self._rule_is_known = True
+            logger.warning(
+                "The bundle's rule, combine=%s, uses learned scales and is not the paper's. "
+                "Pass combine=majority for the paper's TCR.",
+                settings.combine,
+            )
+        if everywhere and not all(trained):
+            logger.warning(
+                "The bundle's scales were not trained on this kind of text, and can do harm on it. "
+                "combine=by-family keeps them to %s.",
+                ", ".join(rescale.families) or "the families that its bundle.json names",
             )

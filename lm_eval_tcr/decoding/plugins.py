@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 import sys
+from dataclasses import fields
 from typing import Any
 
 import numpy
@@ -13,6 +14,7 @@ from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.fingerprint import weights_digest
+from lm_eval_tcr.runtime.gates import Gate
 
 _PLAIN = bool | int | float | str | bytes | os.PathLike | None
 _METHODS = {"detector": ("fires",), "corrector": ("gates", "choose")}
@@ -81,6 +83,10 @@ def _contents(value: Any, seen: set[int]) -> Any:
         return [_contents(item, seen) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(_contents(item, seen)) for item in value)
+    if type(value) is Gate:
+        # Not what it caches once it is used.
+        held = {field.name: getattr(value, field.name) for field in fields(value)}
+        return part_name(value), _contents(held, seen)
     has_slots = any(vars(kind).get("__slots__") for kind in type(value).__mro__)
     if (
         hasattr(value, "__dict__")

@@ -107,7 +107,7 @@ class TcrLM(HFLM):
         jobs = make_jobs(self, self._decoder, requests)
         distinct = list({id(job): job for job in jobs}.values())
         self._decoder.check([job.request for job in distinct], self.max_length)
-        self.corrected._warn_of_other_prompts([job.request for job in distinct])
+        self.corrected._warn_about([job.request for job in distinct])
         self._refuse_cached_repeats(distinct)
         run = self._run = digest(self._identity())
         self._journal = Journal(self._journal_root, run) if self._journal_root else None

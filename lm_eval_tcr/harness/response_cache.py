@@ -21,6 +21,8 @@ def claim(database: Any, settings: dict[str, Any]) -> bool:
     else:
         names = [name for name in stored | settings if stored.get(name) != settings.get(name)]
         cause = f"with other settings ({', '.join(names)})"
+        if "combine" in names and stored.get("combine"):
+            cause += f", under combine={stored['combine']}"
     raise TcrError(
         f"The use_cache file {getattr(database, 'filename', '')} was written {cause}, and its "
         "responses would pass for this run's. Give --use_cache another path."

@@ -24,7 +24,7 @@ class Steps:
         self, name: str, groups: list[dict[str, Any]], backward: Callable[[list[Lesson]], float]
     ) -> list[float]:
         """Trains the parameters of `groups` in place, and returns the loss before each step."""
-        descent, total = Descent(groups, self.seed), len(self.batches)
+        descent, total = Descent(groups, self.seed, "a lower --rate"), len(self.batches)
         losses, saved = self._restore(name, descent), time.monotonic()
         with self.work.progress(f"Training the {name}", total, len(losses)) as bar:
             for number in range(len(losses), total):

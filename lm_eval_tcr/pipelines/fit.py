@@ -118,7 +118,7 @@ class Fit:
     def scale(self) -> dict[str, Any] | None:
         """What the heads' scales were trained on, and their curve; None if there are none."""
         self.collect()
-        return self._scales and self._work.once(self._scales.name, self._scales.train)
+        return self._work.once(self._scales.name, self._scales.train) if self._scales else None
 
     def calibrate(self) -> dict[str, Any]:
         """Chooses `tau` and `combine`, writes the bundle, and returns what its card reports."""

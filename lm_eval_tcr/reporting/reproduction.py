@@ -194,7 +194,7 @@ def _tokens(runs: dict[str, Run], tasks: list[str]) -> dict[str, dict[str, Any]]
 
 def _unlike_batches(records: Records) -> list[str]:
     """The methods that were timed on another device than `base`, or in batches of another size."""
-    batches = defaultdict(list)
+    batches: dict[tuple[str, str], list[Any]] = defaultdict(list)
     for cell, record in records.items():
         batches[cell.method, cell.task] += record.get("batches", [])
     unlike = []

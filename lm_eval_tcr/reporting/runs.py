@@ -68,7 +68,7 @@ class Run:
             for task, own in ((task, log.settings) for task, log in self.tasks.items())
             if own.get("mode") in ("tcr", "tcr-gold") and "scales" in own
             if own.get("combine") == "rescale"
-            or task.rpartition("_")[0] in own.get("scaled_families", "").split("+")
+            or task.rpartition("_")[0] in filter(None, own.get("scaled_families", "").split("+"))
         ]
 
     def notice(self, text: str) -> None:

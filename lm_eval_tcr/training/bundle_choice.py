@@ -6,6 +6,7 @@ from lm_eval_tcr.decoding.rescaling import Rescale
 from lm_eval_tcr.decoding.selectors import Scorer
 from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, WITH_SCALES, Settings
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.runtime.gates import rescaling
@@ -27,7 +28,14 @@ def possible_bundles(
                 f"layers of {found[0].heads_per_layer} heads, but this model has {shape[0]} of "
                 f"{shape[1]}. Give its own bundle, or `heads`."
             )
-    elif settings.heads is not None or settings.mode in ("base", "dola"):
+    elif settings.mode in ("base", "dola"):
+        return []
+    elif settings.heads is not None:
+        if settings.combine in WITH_SCALES:
+            raise TcrError(
+                f"Giving `heads` sets the shipped bundle aside, and combine={settings.combine} "
+                "needs its scales. Add bundle=NAME, or use combine=majority."
+            )
         return []
     else:
         alike = [bundle for bundle in shipped_bundles() if _shape(bundle) == shape]
@@ -102,8 +110,24 @@ def load_rescale(settings: Settings, bundle: Bundle | None, tau: float | None) -
     scales = bundle.tensors(SCALES).get(SCALES)
     if scales is None or scales.shape != _shape(bundle) or not scales.isfinite().all():
         raise TcrError(f"The scales of the bundle {bundle.name} are not one number for each head.")
+    if settings.combine == "by-family":
+        _check_families(bundle)
     tau = bundle.scales_tau if tau is None else tau
     return Rescale(rescaling(scales), float(tau), bundle.scaled_families)
+
+
+def _check_families(bundle: Bundle) -> None:
+    if not bundle.scaled_families:
+        raise TcrError(
+            f"The bundle {bundle.name} names no families for its scales, so combine=by-family "
+            "would never use them. Use combine=rescale or majority."
+        )
+    if unknown := set(bundle.scaled_families) - set(families()):
+        logger.warning(
+            "The bundle %s has scales for %s, which is not a family here.",
+            bundle.name,
+            min(unknown),
+        )
 
 
 def _shape(bundle: Bundle) -> tuple[int, int]:

@@ -140,6 +140,9 @@ def _read(folder: Path, name: str) -> Bundle:
         checked = Settings(selector=data.get("selector"), tau=data.get("tau"))
         scales_tau = data[SCALES]["tau"] if SCALES in data else None
         rule = Settings(combine=data.get("combine"), tau=scales_tau)
+        scaled = data[SCALES].get("families", []) if SCALES in data else []
+        if not isinstance(scaled, list) or not all(isinstance(own, str) for own in scaled):
+            raise ValueError('its scales\' `families` must be a list of names, such as ["objc"]')
         model = data["model"]
         bundle = Bundle(
             name,
@@ -156,7 +159,7 @@ def _read(folder: Path, name: str) -> Bundle:
             dict(data.get("sha256", {})),
             rule.combine,
             rule.tau,
-            tuple(map(str, data[SCALES].get("families", ()))) if SCALES in data else (),
+            tuple(scaled),
         )
         has_scales = SCALES in bundle.sha256 and rule.tau is not None
         has_scales &= rule.combine != "by-family" or bool(bundle.scaled_families)

@@ -12,19 +12,23 @@ MAX_GRADIENT_NORM = 1.0
 Tensors = dict[str, torch.Tensor]
 
 
-def clip_gradients(parameters: list[torch.Tensor], step: int) -> None:
+def clip_gradients(parameters: list[torch.Tensor], step: int, remedy: str) -> None:
     if not torch.nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM).isfinite():
         raise TcrError(
             f"Training broke down at step {step + 1}: a gradient is not a finite number. "
-            "Try dtype=float32, or a lower rate."
+            f"Try dtype=float32, or {remedy}."
         )
 
 
 class Descent:
-    def __init__(self, groups: list[dict[str, Any]], seed: int) -> None:
-        """`groups` are AdamW's, each with its `params`, first `lr` and `weight_decay`."""
+    def __init__(self, groups: list[dict[str, Any]], seed: int, remedy: str) -> None:
+        """`groups` are AdamW's, each with its `params`, first `lr` and `weight_decay`.
+
+        `remedy` is what the user can change if training breaks down.
+        """
         self.parameters: list[torch.Tensor] = [p for group in groups for p in group["params"]]
         self._rates, self._seed = [group["lr"] for group in groups], seed
+        self._remedy = remedy
         self._optimiser = torch.optim.AdamW([dict(group) for group in groups])
 
     def step(self, number: int, share_done: float, backward: Callable[[], float]) -> float:
@@ -37,7 +41,7 @@ class Descent:
         with torch.random.fork_rng(devices, device_type=device.type), torch.enable_grad():
             torch.manual_seed(self._seed * 1_000_003 + number)  # For dropout.
             loss = backward()
-        clip_gradients(self.parameters, number)
+        clip_gradients(self.parameters, number, self._remedy)
         self._optimiser.step()
         return loss
 

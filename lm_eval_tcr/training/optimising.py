@@ -60,7 +60,7 @@ class Training:
         self.progress = Progress()
         parameters = [p for p in learner.module.parameters() if p.requires_grad]
         group = {"params": parameters, "lr": learner.rate, "weight_decay": learner.decay}
-        self._descent = Descent([group], seed)
+        self._descent = Descent([group], seed, "another --selector or --loss")
         self._best: Tensors = {}
 
     def run(self, save: Callable[[], None], on_step: Callable[[int], object]) -> None:

@@ -40,7 +40,7 @@ class ScaleTraining:
         self._optimiser.zero_grad()
         losses = self.add_gradients(problems)
         # One problem with many errors must not undo what the others taught.
-        clip_gradients([self.scales], number)
+        clip_gradients([self.scales], number, "--scales 0")
         share = min((number + 1) / _WARM_UP_STEPS, 1 - number / self._steps)
         self._optimiser.param_groups[0]["lr"] = RATE * share
         self._optimiser.step()

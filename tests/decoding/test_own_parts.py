@@ -147,3 +147,11 @@ def test_a_parts_digest_follows_all_its_data():
     table[0]["means"][2500] = 1
     assert len({before, after, digest(probe=probe, table=table)}) == 3
     assert digest(rule=len) != digest(rule=len)
+
+
+def test_a_parts_digest_is_the_same_after_its_gates_were_used(llama, tokenizer):
+    part = MeanAblation()
+    corrected = CorrectedModel(llama, tokenizer, heads="0:1+2:3", tau=0, corrector=part)
+    before = part_digest(part)
+    assert corrected.generate(PROMPT, max_new_tokens=2)[0].triggers
+    assert part_digest(part) == before

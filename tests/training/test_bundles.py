@@ -146,7 +146,10 @@ def test_by_family_rescales_its_families_and_votes_elsewhere(
         found = corrected.generate(prompts, demonstrations=0, max_new_tokens=12)
         return [(own.tokens, oracles.triggers_of(own)) for own in found]
 
-    default, voted = responses(), responses(combine="majority")
+    default, voted = responses(combine="by-family"), responses(combine="majority")
+    assert "not the paper's" not in caplog.text
+    assert responses() == default
+    assert caplog.text.count("not the paper's") == (mode == "tcr")
     assert "can do harm" not in caplog.text
     rescaled = responses(combine="rescale")
     assert ("can do harm" in caplog.text) == (mode == "tcr")
@@ -170,6 +173,21 @@ def test_rescale_never_falls_back_to_the_vote(llama, tokenizer, tmp_path):
     for mode in ("tcr", "sham"):
         with pytest.raises(TcrError, match="needs a bundle with scales"):
             CorrectedModel(llama, tokenizer, bundle=tmp_path, combine="rescale", mode=mode)
+
+
+def test_by_family_never_votes_everywhere_unnoticed(llama, tokenizer, tmp_path, caplog):
+    def load(**scales):
+        tiny.bundle_with_scales(tmp_path, torch.ones(4, 4), 0, scales={"tau": 0.1, **scales})
+        CorrectedModel(llama, tokenizer, bundle=tmp_path, combine="by-family")
+
+    with pytest.raises(TcrError, match="names no families"):
+        load()
+    with pytest.raises(TcrError, match="must be a list"):
+        load(families="objc")
+    load(families=["moas", "objc_2"])
+    assert "objc_2, which is not a family" in caplog.text
+    with pytest.raises(TcrError, match="sets the shipped bundle aside"):
+        possible_bundles(Settings(combine="by-family", heads="0:1"), DEFAULT, (32, 15))
 
 
 def test_a_bundle_for_another_shape_is_refused(llama, tokenizer):
