@@ -38,6 +38,7 @@ def figures_of(out: Path) -> Figures:
     if not records:
         raise TcrError(f"No cell in {out} is finished. Run the command without --report.")
     notices = _unfinished(layout.pop("cells"), records) + _mixed_settings(records)
+    notices += _unlike_sham(records)
     if layout["split"] == "validation" and {"tcr", "ours"} & {cell.method for cell in records}:
         notices.append("A fit chooses tau and its rule on validation problems, perhaps on these.")
     layout["caveats"] = list(dict.fromkeys(notices))
@@ -82,7 +83,8 @@ def _unfinished(wanted: dict[str, int], records: Records) -> list[str]:
     done = {str(cell): record["problems"] for cell, record in records.items()}
     if not (lacking := [name for name, count in wanted.items() if done.get(name, 0) < count]):
         return []
-    return [f"{len(lacking)} of the {len(wanted)} cells are unfinished, such as {lacking[0]}."]
+    share = f"{len(lacking)} of the last command's {len(wanted)} cells"
+    return [f"Unfinished: {share}, such as {lacking[0]}."]
 
 
 def _mixed_settings(records: Records) -> list[str]:
@@ -97,6 +99,23 @@ def _mixed_settings(records: Records) -> list[str]:
         for (_, name), methods in seen.items()
         if len(methods) > 1
     ]
+
+
+def _unlike_sham(records: Records) -> list[str]:
+    """Under sampling, a lower threshold gains by writing the likeliest token more often."""
+    shams = {c.task: own["settings"].get("tau") for c, own in records.items() if c.method == "sham"}
+    notices = []
+    for cell, record in records.items():
+        if cell.method == "ours" and cell.task in shams:
+            own, sham = record["settings"], shams[cell.task]
+            scaled = cell.task.rpartition("_")[0] in own.get("scaled_families", "").split("+")
+            tau = own.get("scales_tau", own["tau"]) if scaled else own["tau"]
+            if tau != sham:
+                notices.append(
+                    f"warning: sham has a tau of {sham} where ours has {tau}, so ours less sham is "
+                    f"partly the trigger's doing. For a like control, run sham with --tau {tau}."
+                )
+    return notices
 
 
 def _method(name: str, records: Records) -> dict[str, Any]:

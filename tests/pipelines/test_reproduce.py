@@ -201,7 +201,8 @@ def test_a_job_array_runs_the_listed_cells(reproduce, bundle, tmp_path):
     reproduce(f"{options} --cell 2")
     reproduce(f"{options} --cell base/moas_3/0")
     assert list(map(str, finished_cells(out))) == [names[0], names[2]]
-    assert "1 of the 3 cells are unfinished" in reproduce("--report", model="absent").stderr
+    reported = reproduce("--report", model="absent").stderr
+    assert "Unfinished: 1 of the last command's 3 cells" in reported
     with pytest.raises(TcrError, match="from 0 to 2"):
         reproduce(f"{options} --cell 3")
     with pytest.raises(TcrError, match="--prepare"):

@@ -1,6 +1,7 @@
 """A reproduction's figures, from cells whose right and wrong responses are known."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -67,6 +68,26 @@ def test_tasks_weigh_the_same_and_a_problem_counts_once(out):
     assert (errors["key_share"]["value"], errors["key_share"]["n"]) == (1, 6)
     over_base = {name: own["wall_over_base"] for name, own in found["cost"].items()}
     assert over_base == {"base": 1, "rr": 4.5 / 3, "tcr": (3 + 7) / (1 + 3)}
+
+
+@pytest.mark.parametrize(
+    ("ours", "warned"),
+    [
+        ({"tau": 0.5, "scales_tau": 0.1, "scaled_families": "clf+objc"}, True),
+        ({"tau": 0.5, "scales_tau": 0.1, "scaled_families": "clf"}, False),
+        ({"tau": 0.3, "scales_tau": 0.5, "scaled_families": "objc"}, False),
+        ({"tau": 0.1, "scaled_families": "objc"}, True),
+    ],
+)
+def test_a_sham_that_triggers_elsewhere_than_ours_is_pointed_out(out, tmp_path, ours, warned):
+    copy = shutil.copytree(out, tmp_path / "copy")
+    for method, settings in (("sham", {"tau": 0.5}), ("ours", ours)):
+        folder = cells.Cell(method, "objc_4", 0).folder(copy)
+        shutil.copytree(cells.Cell("rr", "objc_4", 0).folder(copy), folder)
+        record = cells.read_stored(folder / cells.RECORD)
+        cells.write_stored(folder / cells.RECORD, record | {"method": method, "settings": settings})
+    found = [text for text in figures_of(copy)["caveats"] if "ours less sham" in text]
+    assert ["a tau of 0.5 where ours has 0.1" in text for text in found] == [True] * warned
 
 
 def test_the_papers_values_stand_apart_and_only_beside_the_same_task(out):
