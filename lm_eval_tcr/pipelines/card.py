@@ -46,9 +46,11 @@ def _data(report: dict[str, Any]) -> list[str]:
         for name, own in report["sites"].items()
     ]
     errors, dropped = (report["labels"]["train"][key] for key in ("errors", "dropped"))
-    note = f"No head repairs {dropped} of the {errors} training errors ({dropped / errors:.0%})."
     header = ["family", "hops", "texts", "error sites", "key types"]
-    note += " Training and Hit@1 leave such errors out."
+    note = (
+        f"The bundle's heads leave {dropped} of the {errors} training errors "
+        f"({dropped / errors:.0%}) unrepaired. Training and Hit@1 leave such errors out."
+    )
     if report["settings"]["run"] and report["settings"]["source"] != "sampled":
         note += " Training used a run's errors, while Hit@1 also counts errors in gold solutions."
     return [*_table(header, rows), "", note]
@@ -90,13 +92,18 @@ def _effect(by_tau: list[dict[str, Any]], tau: float) -> str:
     if row is None:
         return "there were too few validation problems to check it."
     net = row["net_per_problem"]
-    shown = net["ci"] is not None and net["ci"][0] > 0
     return (
         f"in the gold solutions of {row['problems']} unseen problems, with "
         f"{row['errors']} wrong tokens, it fixes {row['fixed']} "
         f"tokens and breaks {row['broken']}: a net {_estimate(net, 1, 2)} for each problem."
-        + ("" if shown else " **That does not show a gain.**")
+        + _verdict(net["ci"])
     )
+
+
+def _verdict(interval: list[float] | None) -> str:
+    if interval and interval[1] < 0:
+        return " **That shows harm.**"
+    return "" if interval and interval[0] > 0 else " **That does not show a gain.**"
 
 
 def _estimate(result: dict[str, Any], scale: int, digits: int) -> str:

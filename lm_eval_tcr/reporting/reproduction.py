@@ -113,7 +113,7 @@ def _unlike_sham(records: Records) -> list[str]:
             if tau != sham:
                 notices.append(
                     f"warning: sham has a tau of {sham} where ours has {tau}, so ours less sham is "
-                    f"partly the trigger's doing. For a like control, run sham with --tau {tau}."
+                    f"partly the trigger's doing. Run the two in another folder with --tau {tau}."
                 )
     return notices
 

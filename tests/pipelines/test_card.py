@@ -1,0 +1,26 @@
+"""The cards that ship say what their fits measured."""
+
+import json
+
+import pytest
+
+from lm_eval_tcr.pipelines.card import card
+from lm_eval_tcr.training.bundles import load_bundle
+
+
+def fit_of(name):
+    return json.loads((load_bundle(name).folder / "fit.json").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m"])
+def test_a_shipped_card_is_that_of_its_fit(name):
+    assert (load_bundle(name).folder / "README.md").read_text("utf-8") == card(fit_of(name))
+
+
+def test_a_gain_a_null_result_and_harm_are_told_apart():
+    effects = [line for line in card(fit_of("smollm2-360m")).splitlines() if "a net" in line]
+    assert [line.partition("a net ")[2] for line in effects] == [
+        "0.23 (-0.23 to 0.68) for each problem. **That does not show a gain.**",
+        "1.40 (0.79 to 2.01) for each problem.",
+        "-0.64 (-1.15 to -0.12) for each problem. **That shows harm.**",
+    ]
