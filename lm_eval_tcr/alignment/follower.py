@@ -17,11 +17,12 @@ class _Following:
     stage: int = -1  # of the last step before `pending`
     slot: str | None = None
     begun: bool = False
+    concluded: bool = False
 
     def feed(self, text: str) -> "_Following":
         text = self.pending + text.translate(lexicon.PLAIN)
         at, stage, slot, begun = 0, self.stage, None, self.begun
-        settled = at, stage
+        settled, concluded = (at, stage), self.concluded
         while not (lead := read_lead(text, at)).cut:
             found, match = self._best(text, lead.body, stage)
             plain = begun or match.anchors > 0 or lead.number is not None or match.end == lead.body
@@ -31,6 +32,8 @@ class _Following:
             if match.state == State.COMPLETE:
                 at, stage = match.end, found
                 begun = begun or found >= self.grammar.has_opening
+                if stage == len(self.grammar.stages) - 1 and match.is_full:
+                    concluded = concluded or "\n" in text[at:]
             else:  # take up the template again at the next sentence
                 ending = lexicon.SENTENCE_BREAK.search(
                     text, lead.body, lead.body + lexicon.LONG_SENTENCE
@@ -38,7 +41,7 @@ class _Following:
                 at = ending.end() if ending else min(len(text), lead.body + lexicon.LONG_SENTENCE)
             if max(at, match.reach) + lexicon.LOOKAHEAD < len(text):
                 settled = at, stage
-        return _Following(self.grammar, text[settled[0] :], settled[1], slot, begun)
+        return _Following(self.grammar, text[settled[0] :], settled[1], slot, begun, concluded)
 
     def _best(self, text: str, at: int, stage: int) -> tuple[int, Match]:
         """The stage that fits best; of equals, one that is due."""
@@ -76,3 +79,8 @@ class Follower:
     def slot(self) -> str | None:
         """The slot that is open or opens next, allowing for a space before it."""
         return self._visible.reading.slot
+
+    @property
+    def concluded(self) -> bool:
+        """Whether the template's conclusion has been written, and its line has ended."""
+        return self._visible.reading.concluded

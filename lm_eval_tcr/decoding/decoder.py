@@ -13,7 +13,7 @@ from lm_eval_tcr.decoding.engine import Engine, Resources
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.plugins import load_part, part_name
 from lm_eval_tcr.decoding.records import Request, Response
-from lm_eval_tcr.decoding.rescaling import ByFamily, Rescale
+from lm_eval_tcr.decoding.rescaling import ByFamily, EntropyUntilConclusion, Rescale
 from lm_eval_tcr.decoding.rounds import Policy
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.sampling import Sampling
@@ -204,7 +204,9 @@ class Decoder:
         elif detector == "entropy":
             detector = parts.EntropyDetector(self.tau)
             if rescale and settings.combine == "by-family":
-                detector = ByFamily(rescale, parts.EntropyDetector(rescale.tau), detector)
+                detector = ByFamily(rescale, EntropyUntilConclusion(rescale.tau), detector)
+            elif rescale:
+                detector = EntropyUntilConclusion(self.tau)
         else:
             detector = self._own_part("detector", detector)
         if settings.corrector is not None:

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lm_eval_tcr.alignment import Follower
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.decoding.steps import DecodingStep, Vote
+from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Gate
 
 
@@ -30,6 +32,38 @@ class Rescale:
 
     def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
         return votes[0].token
+
+
+@dataclass(frozen=True)
+class _ByLines:
+    """Feeds a follower whole lines, since a feed for each token would slow decoding."""
+
+    follower: Follower
+    line: str = ""
+
+    def feed(self, text: str) -> "_ByLines":
+        if "\n" in text:
+            return _ByLines(self.follower.feed(self.line + text))
+        return _ByLines(self.follower, self.line + text)
+
+
+@dataclass(frozen=True)
+class EntropyUntilConclusion:
+    """The factors' trigger. They learn from solutions alone, so they don't know how to stop."""
+
+    tau: float
+    stateless = True
+
+    def fires(self, step: DecodingStep) -> bool:
+        return step.entropy > self.tau and not self._concluded(step)
+
+    @staticmethod
+    def _concluded(step: DecodingStep) -> bool:
+        task = step._row.request.task
+        if task is None:
+            return False
+        start = lambda: _ByLines(Follower(parse_task(task)[0].grammar))  # noqa: E731
+        return step._row.reading(step.position, _ByLines, start).follower.concluded
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,23 @@ def test_the_follower_goes_on_past_errors_and_digressions():
     assert Follower(get_family("moas").grammar).feed(text).slot == "result"
 
 
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+def test_the_follower_concludes_when_the_last_line_ends_and_stays_so(name, size):
+    problem = figure(name)
+    text = problem.solution + "\n\nQuestion:\n" + problem.solution[:200]
+    follower = Follower(problem.family.grammar)
+    for at in range(0, len(text), size):
+        follower = follower.feed(text[at : at + size])
+        assert follower.concluded == (at + size > len(problem.solution)), text[: at + size]
+
+
+def test_a_conclusion_in_the_thinking_block_ends_nothing():
+    problem = figure("moas")
+    follower = Follower(problem.family.grammar).feed(f"<think>{problem.solution}\n")
+    assert not follower.concluded and not follower.feed("</think>\n").concluded
+
+
 def walk(problem, text):
     guide = Guide(problem.family.grammar, problem.hops)
     for char in text:

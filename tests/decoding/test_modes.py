@@ -47,6 +47,19 @@ def test_gold_fires_at_the_first_error_and_the_heads_say_what(llama, tokenizer, 
     assert trigger.offset == align(problem, wrong).error.start
 
 
+@pytest.mark.parametrize("combine", ["rescale", "by-family"])
+@pytest.mark.parametrize("family", families())
+def test_scales_leave_the_ending_to_the_model(llama, tokenizer, script, tmp_path, family, combine):  # noqa: F811
+    (problem,) = get_family(family).problems(2, 1, "validation")
+    scales = {"tau": 0, "families": [family]}
+    bundle = tiny.bundle_with_scales(tmp_path, torch.ones(4, 4), 0, scales=scales)
+    corrected = CorrectedModel(llama, tokenizer, bundle=bundle, combine=combine)
+    script(problem.solution + "\n\nProblem:", gated=problem.solution + "\n\nQuestion:" * 200)
+    (response,) = corrected.generate(problem, max_new_tokens=900)
+    assert (response.text, response.stop_reason) == (problem.solution + "\n\nProblem:", "stop")
+    assert response.triggers[-1].offset >= len(problem.solution) - 10
+
+
 def test_gold_is_silent_after_an_error_that_stands_and_off_the_template(llama, tokenizer, script):  # noqa: F811
     problem = objc_problem()
     twice_wrong = with_wrong_total(problem).replace("3. **Sentence:** ", "3. **Sentence:** Z")
