@@ -17,12 +17,14 @@ class _Following:
     stage: int = -1  # of the last step before `pending`
     slot: str | None = None
     begun: bool = False
+    stated: bool = False  # a conclusion stands before `pending`
     concluded: bool = False
 
     def feed(self, text: str) -> "_Following":
         text = self.pending + text.translate(lexicon.PLAIN)
         at, stage, slot, begun = 0, self.stage, None, self.begun
-        settled, concluded = (at, stage), self.concluded
+        stated, concluded = self.stated, self.concluded or (self.stated and "\n" in text)
+        settled = at, stage, stated
         while not (lead := read_lead(text, at)).cut:
             found, match = self._best(text, lead.body, stage)
             plain = begun or match.anchors > 0 or lead.number is not None or match.end == lead.body
@@ -33,15 +35,16 @@ class _Following:
                 at, stage = match.end, found
                 begun = begun or found >= self.grammar.has_opening
                 if stage == len(self.grammar.stages) - 1 and match.is_full:
-                    concluded = concluded or "\n" in text[at:]
+                    stated, concluded = True, concluded or "\n" in text[at:]
             else:  # take up the template again at the next sentence
                 ending = lexicon.SENTENCE_BREAK.search(
                     text, lead.body, lead.body + lexicon.LONG_SENTENCE
                 )
                 at = ending.end() if ending else min(len(text), lead.body + lexicon.LONG_SENTENCE)
             if max(at, match.reach) + lexicon.LOOKAHEAD < len(text):
-                settled = at, stage
-        return _Following(self.grammar, text[settled[0] :], settled[1], slot, begun, concluded)
+                settled = at, stage, stated
+        at, stage, stated = settled
+        return _Following(self.grammar, text[at:], stage, slot, begun, stated, concluded)
 
     def _best(self, text: str, at: int, stage: int) -> tuple[int, Match]:
         """The stage that fits best; of equals, one that is due."""

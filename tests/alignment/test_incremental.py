@@ -102,13 +102,14 @@ def test_the_follower_goes_on_past_errors_and_digressions():
 
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("size", [1, 7, 10_000])
-def test_the_follower_concludes_when_the_last_line_ends_and_stays_so(name, size):
+@pytest.mark.parametrize("remark", ["", " That was not hard." * 9], ids=["bare", "remark"])
+def test_the_follower_concludes_when_the_last_line_ends_and_stays_so(name, size, remark):
     problem = figure(name)
-    text = problem.solution + "\n\nQuestion:\n" + problem.solution[:200]
+    text = problem.solution + remark + "\n\nQuestion:\n" + problem.solution[:200]
     follower = Follower(problem.family.grammar)
     for at in range(0, len(text), size):
         follower = follower.feed(text[at : at + size])
-        assert follower.concluded == (at + size > len(problem.solution)), text[: at + size]
+        assert follower.concluded == (at + size > len(problem.solution + remark)), at
 
 
 def test_a_conclusion_in_the_thinking_block_ends_nothing():
