@@ -57,8 +57,11 @@ class Attempt:
 
     @property
     def out_of_tokens(self) -> bool | None:
-        """Only a trace knows."""
-        return self.trace.get("stop_reason") == "length" if self.trace else None
+        """Only a trace knows. A chain of ours that runs on after its answer has lost nothing."""
+        if not self.trace:
+            return None
+        answered = self.status is not None and bool(self.answer) and not self.unanswered
+        return self.trace.get("stop_reason") == "length" and not answered
 
     @property
     def unanswered(self) -> bool:

@@ -127,6 +127,30 @@ def test_leaving_the_format_is_warned_of(base, tmp_path):
     assert "warning" not in run(base, base).stderr
 
 
+def traced(folder, answer, too_long):
+    """A run whose trace says that the problems with these numbers reached the token limit."""
+    write_run(folder, answer)
+    rows = [
+        {"format": 1, "task": "objc_3", "doc_hash": own["doc_hash"], "repeat": 0, "triggers": []}
+        | {"text": own["resps"][0][0]}
+        | {"stop_reason": "length" if number_of(own["doc"]) in too_long else "stop"}
+        for own in map(json.loads, only(folder, "samples_*").read_bytes().splitlines())
+    ]
+    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)), "utf-8")
+    config = {"model_args": {"trace": "trace.jsonl"}, "tcr": {"responses": 20, "triggers": 0}}
+    edit_results(folder, lambda results: results["config"].update(config))
+    return folder
+
+
+def test_running_out_of_tokens_counts_only_before_the_answer(tmp_path):
+    def answer(doc):
+        wrong = failing({1, 2})(doc)
+        return wrong[:60] if number_of(doc) == 0 else f"{wrong}\n\nSolution:\nLet's"
+
+    first, second = traced(tmp_path / "a", None, ()), traced(tmp_path / "b", answer, range(20))
+    assert "0.0% and 5.0% of the responses run out of tokens" in run(first, second).stderr
+
+
 def test_another_task_with_two_filters(tmp_path):
     write_word_problems(tmp_path)
     first, second = (
