@@ -64,7 +64,7 @@ class Evaluation:
         """All that is recorded of how the task was asked and answered, but seeds and secrets."""
         settings = {"model": self.get("config").get("model")} | self.model_args
         settings |= self.get("config", "tcr") | self.get("configs", task, "generation_kwargs")
-        settings |= {name: self.results.get(name) for name in _PROMPT_FORMAT}
+        settings |= {name: self.results.get(name) or None for name in _PROMPT_FORMAT}
         settings |= {
             "dtype": self.get("config").get("model_dtype") or settings.get("dtype"),
             "model_sha": self.get("config").get("model_sha") or None,

@@ -258,3 +258,11 @@ def test_neither_command_imports_torch(base, tmp_path):
     )
     command = [sys.executable, "-c", script, str(base), str(tmp_path / "page.html")]
     assert subprocess.check_output(command, text=True).endswith("False\n")
+
+
+@pytest.mark.parametrize("multiturn", [False, True])
+def test_a_prompt_option_that_is_off_is_the_same_as_one_not_set(copy, tmp_path, multiturn):
+    edit_results(copy, lambda results: results.update(fewshot_as_multiturn=None))
+    other = shutil.copytree(copy, tmp_path / "other")
+    edit_results(other, lambda results: results.update(fewshot_as_multiturn=multiturn))
+    assert ("fewshot_as_multiturn" in run(copy, other).output) is multiturn
