@@ -17,8 +17,9 @@ demo: $(READY)
 	$(BIN)/tcr align $(DEMO_RUN)/tcr
 	$(BIN)/tcr report $(DEMO_RUN)/base $(DEMO_RUN)/tcr --out $(DEMO_RUN)/report.html
 
+# Without cached bytecode, each process that a test starts would compile torch again.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
