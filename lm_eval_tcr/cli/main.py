@@ -1,5 +1,6 @@
 """Entry point of `tcr`."""
 
+import errno
 import importlib
 import logging
 import sys
@@ -7,6 +8,7 @@ import sys
 import typer
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.distributed import close_process_group_at_exit
 
 # Each names a module of this package that has a `command` function, and may have `SETTINGS`.
 COMMANDS = (
@@ -30,10 +32,17 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
+    close_process_group_at_exit()
     # Loading only the command that was asked for keeps start-up short.
     asked = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     try:
         build_app(asked or COMMANDS)(prog_name="tcr")
     except TcrError as error:
         print(f"tcr: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = f" at {error.filename}" if error.filename else ""
+        print(f"tcr: The disk is full{place}. Make room, and run it again.", file=sys.stderr)
         sys.exit(2)
