@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from benchmarks.choices import Tensors
 from lm_eval_tcr.decoding.parts import majority
 from lm_eval_tcr.decoding.settings import DEFAULT_VOTES
-from lm_eval_tcr.reporting.intervals import paired_interval
+from lm_eval_tcr.stats import paired_interval
 from lm_eval_tcr.training.measures import TAUS
 
 FOLDS = 4

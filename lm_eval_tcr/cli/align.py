@@ -22,10 +22,10 @@ def command(
 ) -> None:
     """Find the first error in each response, and count the errors by type."""
     from lm_eval_tcr.reporting.error_view import marked_error, task_summary, type_table
-    from lm_eval_tcr.reporting.records import BadRow
-    from lm_eval_tcr.reporting.responses import read_responses
     from lm_eval_tcr.reporting.terminal import console, printable
-    from lm_eval_tcr.reporting.verdicts import Tally, judge
+    from lm_eval_tcr.runs.records import BadRow
+    from lm_eval_tcr.runs.responses import read_responses
+    from lm_eval_tcr.runs.verdicts import Tally, judge
 
     if as_json and summary:
         raise TcrError("--json prints rows and --summary prints counts; choose one")

@@ -27,11 +27,11 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="An object by task name.")] = False,
 ) -> None:
     """Say whether two runs differ: the change, its interval, and problems fixed and broken."""
-    from lm_eval_tcr.reporting.comparison import compare
     from lm_eval_tcr.reporting.comparison_view import comparison_section
-    from lm_eval_tcr.reporting.runs import read_runs
     from lm_eval_tcr.reporting.terminal import printable
     from lm_eval_tcr.reporting.terminal_view import print_section
+    from lm_eval_tcr.runs.comparison import compare
+    from lm_eval_tcr.runs.pooling import read_runs
 
     first, second = read_runs([run_a, run_b], filter_name)
     result = compare(first, second, metric, any_prompt)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.traces import TRACE_FORMAT
+from lm_eval_tcr.runs.traces import TRACE_FORMAT
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from lm_eval_tcr.pipelines.baseline_recipes import RECIPES
 from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
 from lm_eval_tcr.pipelines.baseline_steps import Steps
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
-from lm_eval_tcr.reporting.text_files import write_whole
+from lm_eval_tcr.storage.text_files import write_whole
 from lm_eval_tcr.training.lessons import Lesson, schedule, tokens_read
 from lm_eval_tcr.training.lofit import SHARE_OF_HEADS
 

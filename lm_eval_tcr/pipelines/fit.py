@@ -22,8 +22,8 @@ from lm_eval_tcr.pipelines.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.site_stages import SiteStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.reporting.text_files import write_whole
 from lm_eval_tcr.runtime.fingerprint import sample_weights
+from lm_eval_tcr.storage.text_files import write_whole
 from lm_eval_tcr.training import bundles, measures
 from lm_eval_tcr.training.optimising import Learner
 from lm_eval_tcr.training.probe import Probe

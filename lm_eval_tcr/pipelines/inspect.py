@@ -24,9 +24,9 @@ from lm_eval_tcr.pipelines.inspect_settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.reporting import inspections
-from lm_eval_tcr.reporting.text_files import write_whole
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 from lm_eval_tcr.runtime.residuals import knocked_out, residuals_at
+from lm_eval_tcr.storage.text_files import write_whole
 
 # The lens costs an unembedding for each head and site, so it reads this many of either set.
 LENS_SITES = 10

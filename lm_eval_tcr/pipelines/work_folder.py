@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.text_files import write_whole
+from lm_eval_tcr.storage.text_files import write_whole
 
 logger = logging.getLogger(__name__)
 

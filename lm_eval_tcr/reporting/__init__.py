@@ -1,1 +1,1 @@
-"""Reading files of responses, scoring them and showing the result. Needs no model."""
+"""Views of runs and head maps: in a terminal, as figures and tables, and as a page."""

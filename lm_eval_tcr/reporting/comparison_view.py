@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from lm_eval_tcr.reporting import figures
-from lm_eval_tcr.reporting.comparison import Comparison
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Estimate, Notice, Section, Table
+from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
+from lm_eval_tcr.runs.comparison import Comparison
+from lm_eval_tcr.stats import Estimate
 
 _MOST_SETTINGS = 8
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lm_eval_tcr.reporting.figures import rendered
-from lm_eval_tcr.reporting.sections import Cell, Chart, Estimate, Section, Table, cell_text
-from lm_eval_tcr.reporting.text_files import write_whole
+from lm_eval_tcr.reporting.sections import Cell, Chart, Section, Table, cell_text
+from lm_eval_tcr.stats import Estimate
+from lm_eval_tcr.storage.text_files import write_whole
 
 SUFFIXES = ("md", "csv", "tex", "png", "pdf")
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {

@@ -6,7 +6,8 @@ import textwrap
 import warnings
 from typing import Any
 
-from lm_eval_tcr.reporting.sections import Chart, Estimate, cell_text
+from lm_eval_tcr.reporting.sections import Chart, cell_text
+from lm_eval_tcr.stats import Estimate
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Shapes differ too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

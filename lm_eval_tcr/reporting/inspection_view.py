@@ -6,7 +6,8 @@ from typing import Any
 
 from lm_eval_tcr.reporting import inspection_figures as drawn
 from lm_eval_tcr.reporting.head_figures import MAP_LEGEND
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Estimate, Notice, Section, Table
+from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
+from lm_eval_tcr.stats import Estimate
 
 # The views that only a repair gives.
 OF_A_REPAIR = ("fresh-sites", "head-tokens")

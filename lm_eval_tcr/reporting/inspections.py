@@ -9,8 +9,8 @@ from lm_eval_tcr.reporting.exports import SUFFIXES, export
 from lm_eval_tcr.reporting.head_figures import MAP_LEGEND, draw_maps, role_maps
 from lm_eval_tcr.reporting.inspection_view import OF_A_REPAIR, section_of
 from lm_eval_tcr.reporting.page import write_page
-from lm_eval_tcr.reporting.run_files import json_rows
 from lm_eval_tcr.reporting.sections import Block, Chart, Section
+from lm_eval_tcr.runs.evaluations import json_rows
 
 FILE = "inspection.json"
 FORMAT = 1

@@ -10,8 +10,8 @@ import jinja2
 from lm_eval_tcr.reporting.figures import rendered
 from lm_eval_tcr.reporting.sections import Chart, Section, cell_text
 from lm_eval_tcr.reporting.terminal import printable
-from lm_eval_tcr.reporting.text_files import write_whole
 from lm_eval_tcr.reporting.transcripts import Transcripts
+from lm_eval_tcr.storage.text_files import write_whole
 
 _PARTS = Path(__file__).with_name("page_parts")
 # A longer table starts folded, which also spares the browser from laying it out.

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.reporting import inspections, run_views
-from lm_eval_tcr.reporting.comparison import compare
 from lm_eval_tcr.reporting.comparison_view import comparison_section
-from lm_eval_tcr.reporting.run_files import files_under
-from lm_eval_tcr.reporting.runs import CHAIN, Run, read_runs
 from lm_eval_tcr.reporting.sections import Cell, Notice, Section, Table
 from lm_eval_tcr.reporting.transcripts import Transcripts, transcripts_of
+from lm_eval_tcr.runs.comparison import compare
+from lm_eval_tcr.runs.evaluations import files_under
+from lm_eval_tcr.runs.pooling import CHAIN, Run, read_runs
 
 _SHOWN = (
     "model",

@@ -5,26 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_eval_tcr.reporting.terminal import printable
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    interval: Sequence[float] | None = None
-    scale: float = 100
-    digits: int = 1
-    signed: bool = False
-
-    @property
-    def numbers(self) -> list[float]:
-        return [self.scale * number for number in (self.value, *(self.interval or ()))]
-
-    def __str__(self) -> str:
-        # Adding 0.0 turns a rounded -0.0 into 0.0.
-        rounded = (round(number, self.digits) + 0.0 for number in self.numbers)
-        value, *ends = (f"{number:{'+' * self.signed}.{self.digits}f}" for number in rounded)
-        return f"{value} ({' to '.join(ends)})" if ends else value
-
+from lm_eval_tcr.stats import Estimate
 
 Cell = str | int | float | Estimate | None
 

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from itertools import zip_longest
 from typing import Any
 
-from lm_eval_tcr.reporting.attempts import Attempt
 from lm_eval_tcr.reporting.run_views import all_tasks, type_title
-from lm_eval_tcr.reporting.runs import CHAIN, Run
 from lm_eval_tcr.reporting.terminal import printable
+from lm_eval_tcr.runs.pooling import CHAIN, Run
+from lm_eval_tcr.runs.samples import Sample
 
 CHUNK_ROWS = 50
 
@@ -29,7 +29,7 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     def word(text: Any) -> int:
         return words.setdefault(text, len(words))
 
-    def cell(own: Attempt, name: str, sign: int) -> list[Any]:
+    def cell(own: Sample, name: str, sign: int) -> list[Any]:
         value, kind = own.scores.get(name, math.nan), own.error_metric
         merit = sign * value if math.isfinite(value) else None
         return [word(own.status), word(kind and type_title(kind)), merit, own.scores.get(CHAIN)]
@@ -42,14 +42,12 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
         name = metric if metric and metric in log.metrics else log.usual_metric
         for problem in dict.fromkeys(problem for own in clusters for problem in own):
             groups = [own.get(problem, []) for own in clusters]
-            for turn, attempts in enumerate(zip_longest(*groups)):
-                rows.append(
-                    [number, *(own and cell(own, name, log.sign(name)) for own in attempts)]
-                )
-                first = next(filter(None, attempts))
+            for turn, samples in enumerate(zip_longest(*groups)):
+                rows.append([number, *(own and cell(own, name, log.sign(name)) for own in samples)])
+                first = next(filter(None, samples))
                 label = first.label + f", response {turn + 1}" * (max(map(len, groups)) > 1)
                 about = map(printable, (label, first.question, first.target))
-                texts.append([*about, *(own and _response(own, name) for own in attempts)])
+                texts.append([*about, *(own and _response(own, name) for own in samples)])
     index = {
         "runs": [printable(run.name) for run in runs],
         "tasks": list(map(printable, tasks)),
@@ -62,7 +60,7 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     return Transcripts(index, [base64.b64encode(data).decode() for data in packed])
 
 
-def _response(own: Attempt, metric: str) -> dict[str, Any]:
+def _response(own: Sample, metric: str) -> dict[str, Any]:
     text, start, triggers = own.text or "", 0, own.trace["triggers"] if own.trace else []
     if own.trace:
         # The trace also holds the thinking, which comes before the scored text.

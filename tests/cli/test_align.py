@@ -9,7 +9,7 @@ import pytest
 
 from lm_eval_tcr.cli.main import main
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.reporting import responses
+from lm_eval_tcr.runs import responses
 
 QUESTION = "17 + 48 - 25 = ? Please think step-by-step."
 RIGHT = (

@@ -17,9 +17,9 @@ from lm_eval_tcr.harness.journal import Journal
 from lm_eval_tcr.pipelines.reproduce import evaluation, hop_choice, sharing
 from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.reporting.cells import Cell, Timing, finished_cells
-from lm_eval_tcr.reporting.responses import read_responses
-from lm_eval_tcr.reporting.runs import read_runs
+from lm_eval_tcr.runs.cells import Cell, Timing, finished_cells
+from lm_eval_tcr.runs.pooling import read_runs
+from lm_eval_tcr.runs.responses import read_responses
 from lm_eval_tcr.training.bundles import load_bundle
 from tests import tiny
 from tests.harness.evaluation import evaluate
@@ -126,7 +126,7 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
     assert base.notices + ours.notices == [
         "ours: moas_3 had learned scales, which is not the paper's rule."
     ]
-    assert all(attempt.trace["triggers"] for attempt in ours.tasks["moas_3"].attempts)
+    assert all(sample.trace["triggers"] for sample in ours.tasks["moas_3"].samples)
     assert (ours.tasks["moas_3"].settings["tau"], base.tasks["moas_3"].settings.get("tau")) == (
         0.2,
         None,

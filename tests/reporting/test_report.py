@@ -9,9 +9,11 @@ from typer.testing import CliRunner
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
-from lm_eval_tcr.reporting import exports, summaries
-from lm_eval_tcr.reporting.runs import read_runs
-from lm_eval_tcr.reporting.sections import Estimate, Table
+from lm_eval_tcr.reporting import exports
+from lm_eval_tcr.reporting.sections import Table
+from lm_eval_tcr.runs import summaries
+from lm_eval_tcr.runs.pooling import read_runs
+from lm_eval_tcr.stats import Estimate
 from tests.reporting.written_runs import failing, number_of, with_wrong_sum, write_run
 
 MARKUP = "\U0001f600 </script><img src=x onerror=alert(1)> $\\frac{ &amp; "
@@ -80,12 +82,12 @@ def test_the_error_is_marked_and_text_stays_text(folder, page):
     page.goto((folder / "page.html").as_uri())
     matching(page)
     (first,) = read_runs([folder / "<b>=$a_$"])
-    attempt = first.tasks["objc_3"].attempts[0]
+    sample = first.tasks["objc_3"].samples[0]
     left = page.locator("article .response").first
-    assert left.locator("pre").text_content() == attempt.text
-    assert MARKUP in attempt.text
-    assert left.locator("mark").all_text_contents() == [attempt.error.found]
-    found = [attempt.error.expected, attempt.error.found]
+    assert left.locator("pre").text_content() == sample.text
+    assert MARKUP in sample.text
+    assert left.locator("mark").all_text_contents() == [sample.error.found]
+    found = [sample.error.expected, sample.error.found]
     assert left.locator(".finding code").all_text_contents() == found
     assert page.locator("#rows img, main b").count() == 0
     assert page.inner_text("td >> nth=0") == "<b>=$a_$"

@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from lm_eval_tcr.reporting import cells, intervals
-from lm_eval_tcr.reporting.reproduction import figures_of
+from lm_eval_tcr import stats
 from lm_eval_tcr.reporting.reproduction_view import write_report
 from lm_eval_tcr.reporting.sections import Table, cell_text
+from lm_eval_tcr.runs import cells
+from lm_eval_tcr.runs.reproduction import figures_of
 from tests.reporting.written_runs import failing, write_run
 
 TASKS = ["objc_30", "objc_4"]
@@ -55,12 +56,12 @@ def test_tasks_weigh_the_same_and_a_problem_counts_once(out):
     assert shares["base"]["average"]["value"] == pytest.approx((0.4 + 0.8) / 2)
     pooled = shares["tcr"]["objc_30"]
     assert (pooled["value"], pooled["n"], pooled["responses"]) == (0.7, 10, 20)
-    assert pooled["ci"] == intervals.wilson(0.7, 10)
+    assert pooled["ci"] == stats.wilson(0.7, 10)
     # In objc_4 only the ten problems that both have are compared.
     by_problem = [[0, 0, 0.5, 0.5, 1, 1, 0, 0, 0, 0], [0, 1, 1, 1, 0, 0, 0, 0, 0, -1]]
     average = changes["tcr less base"]["average"]
     assert (average["value"], average["n"]) == (pytest.approx(0.25), 20)
-    assert average["ci"] == pytest.approx(intervals.average_interval(by_problem, paired=True))
+    assert average["ci"] == pytest.approx(stats.average_interval(by_problem, paired=True))
     assert "average" not in shares["rr"] | changes["rr less base"]
     assert "warning: rr and tcr were run with different tau." in found["notices"]
     errors = found["table_4"]["objc_30"]
@@ -118,9 +119,7 @@ def test_the_report_alone_imports_no_model_code(out):
 
 def test_the_average_of_one_task_has_the_usual_paired_interval():
     changes = [1, 1, 0, -1, 0.5, 0, 0]
-    assert intervals.average_interval([changes], True) == pytest.approx(
-        intervals.paired_interval(changes)
-    )
+    assert stats.average_interval([changes], True) == pytest.approx(stats.paired_interval(changes))
 
 
 @pytest.mark.parametrize("seeds", [1, 3])
@@ -136,6 +135,6 @@ def test_the_interval_of_an_average_covers_the_truth(seeds):
             shares.append(before)
             changes.append(rng.binomial(seeds, ease + mended * (1 - ease)) / seeds - before)
         truths = np.mean([(accuracy, mended * (1 - accuracy)) for _, accuracy, mended in tasks], 0)
-        ends = intervals.average_interval(shares, False), intervals.average_interval(changes, True)
+        ends = stats.average_interval(shares, False), stats.average_interval(changes, True)
         covered += [low <= truth <= high for truth, (low, high) in zip(truths, ends, strict=True)]
     assert all(0.935 <= share <= 0.99 for share in covered / draws)

@@ -17,8 +17,8 @@ from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator, Order
 from lm_eval_tcr.pipelines.reproduce.methods import Methods
 from lm_eval_tcr.pipelines.reproduce.sharing import Piece, Team
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
-from lm_eval_tcr.reporting import cells
-from lm_eval_tcr.reporting.cells import Cell, Timing
+from lm_eval_tcr.runs import cells
+from lm_eval_tcr.runs.cells import Cell, Timing
 
 
 class CellRuns:

@@ -22,7 +22,7 @@ from lm_eval_tcr.harness.registration import MODEL_NAME, register
 from lm_eval_tcr.harness.requests import Job
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.problems.loading import BIG_GSM
-from lm_eval_tcr.reporting.cells import Timing
+from lm_eval_tcr.runs.cells import Timing
 
 TRACE = "trace.jsonl"
 # The arguments of `hf` that act after the weights are loaded.

@@ -8,7 +8,7 @@ from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.loading import BIG_GSM
-from lm_eval_tcr.reporting.cells import Cell
+from lm_eval_tcr.runs.cells import Cell
 
 _OF_THE_SWEEP = ("base", "tcr", "ours", "tcr-gold")
 _OF_BIG_GSM = ("base", "tcr", "ours")

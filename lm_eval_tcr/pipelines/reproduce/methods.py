@@ -8,7 +8,7 @@ from lm_eval_tcr.decoding.settings import DEFAULT_TAU, Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.reporting.cells import METHODS
+from lm_eval_tcr.runs.cells import METHODS
 from lm_eval_tcr.training.bundles import Bundle
 
 TRAINED = ("lofit", "exp1", "exp3")

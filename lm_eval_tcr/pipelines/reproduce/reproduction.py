@@ -23,8 +23,8 @@ from lm_eval_tcr.pipelines.reproduce.training import Training, check_baselines
 from lm_eval_tcr.pipelines.setting_checks import family_and_hops
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.reporting import cells
-from lm_eval_tcr.reporting.cells import Cell
+from lm_eval_tcr.runs import cells
+from lm_eval_tcr.runs.cells import Cell
 from lm_eval_tcr.training.bundles import load_bundle
 
 _COMMAND = "reproduce"

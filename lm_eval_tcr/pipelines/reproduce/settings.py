@@ -11,7 +11,7 @@ from lm_eval_tcr.pipelines import setting_checks as checks
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce import protocols
 from lm_eval_tcr.problems import families
-from lm_eval_tcr.reporting.cells import METHODS
+from lm_eval_tcr.runs.cells import METHODS
 
 NO_PROTOCOL = "none"
 TRIAL_PROBLEMS = 40

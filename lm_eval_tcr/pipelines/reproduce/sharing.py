@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from lm_eval_tcr.reporting.cells import Cell
+from lm_eval_tcr.runs.cells import Cell
 
 # Each piece reads the demonstrations anew, and ends on a batch that is not full.
 SMALLEST_PIECE = 16

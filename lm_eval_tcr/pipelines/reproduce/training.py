@@ -12,7 +12,7 @@ from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
 from lm_eval_tcr.pipelines.fit import Fit
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.reporting import cells
+from lm_eval_tcr.runs import cells
 from lm_eval_tcr.training.bundle_choice import choose_bundle
 from lm_eval_tcr.training.bundles import Bundle, load_bundle
 

@@ -9,8 +9,8 @@ from typing import Any
 from lm_eval_tcr.alignment import FirstError, align
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.problems import Family, Problem
-from lm_eval_tcr.reporting.records import BadRow
-from lm_eval_tcr.reporting.responses import Response
+from lm_eval_tcr.runs.records import BadRow
+from lm_eval_tcr.runs.responses import Response
 
 logger = logging.getLogger(__name__)
 

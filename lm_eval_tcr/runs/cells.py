@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.text_files import write_whole
+from lm_eval_tcr.storage.text_files import write_whole
 
 FORMAT = 1
 RECORD = "cell.json"

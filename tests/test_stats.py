@@ -2,10 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy import stats
+import scipy.stats
 
-from lm_eval_tcr.reporting import intervals
-from lm_eval_tcr.reporting.comparison import _needed
+from lm_eval_tcr import stats
+from lm_eval_tcr.runs.comparison import _needed
 
 
 def changes(fixed, broken, n):
@@ -14,57 +14,59 @@ def changes(fixed, broken, n):
 
 def test_mcnemar_and_wilson_equal_scipys():
     for fixed, broken in itertools.product([0, 1, 2, 7, 30], repeat=2):
-        expected = stats.binomtest(fixed, fixed + broken).pvalue if fixed + broken else 1
-        assert intervals.paired_test(changes(fixed, broken, 80)) == (
+        expected = scipy.stats.binomtest(fixed, fixed + broken).pvalue if fixed + broken else 1
+        assert stats.paired_test(changes(fixed, broken, 80)) == (
             pytest.approx(expected),
             "McNemar",
         )
-        wilson = stats.binomtest(fixed, 30 + broken).proportion_ci(method="wilson")
-        assert intervals.wilson(fixed / (30 + broken), 30 + broken) == pytest.approx(tuple(wilson))
+        wilson = scipy.stats.binomtest(fixed, 30 + broken).proportion_ci(method="wilson")
+        assert stats.wilson(fixed / (30 + broken), 30 + broken) == pytest.approx(tuple(wilson))
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_clusters_get_scipys_exact_permutation_test(seed):
     rng = np.random.default_rng(seed)
     own = rng.binomial(3, 0.7, 11) / 3 - rng.binomial(2, 0.4, 11) / 2
-    exact = stats.permutation_test((own,), np.sum, permutation_type="samples", n_resamples=np.inf)
-    assert intervals.sign_flip(list(own)) == pytest.approx(exact.pvalue)
-    assert intervals.paired_test(list(own))[0] >= exact.pvalue - 1e-9
+    exact = scipy.stats.permutation_test(
+        (own,), np.sum, permutation_type="samples", n_resamples=np.inf
+    )
+    assert stats.sign_flip(list(own)) == pytest.approx(exact.pvalue)
+    assert stats.paired_test(list(own))[0] >= exact.pvalue - 1e-9
 
 
 @pytest.mark.parametrize(("n", "accuracy"), [(100, 0.02), (100, 0.05), (30, 0.05), (100, 0.5)])
 def test_one_response_against_many_is_no_gain(n, accuracy):
     rng = np.random.default_rng(0)
     draws = rng.binomial(10, accuracy, (600, n)) / 10 - rng.binomial(1, accuracy, (600, n))
-    assert np.mean([intervals.paired_test(list(own))[0] < 0.05 for own in draws]) <= 0.06
+    assert np.mean([stats.paired_test(list(own))[0] < 0.05 for own in draws]) <= 0.06
 
 
 def test_other_numbers_get_students_test_and_interval():
     own = list(np.random.default_rng(0).normal(0.3, 2, 40))
-    expected = stats.ttest_1samp(own, 0)
-    assert intervals.paired_test(own, of_shares=False) == (
+    expected = scipy.stats.ttest_1samp(own, 0)
+    assert stats.paired_test(own, of_shares=False) == (
         pytest.approx(expected.pvalue),
         "paired t",
     )
-    assert intervals.student(own) == pytest.approx(tuple(expected.confidence_interval()))
+    assert stats.student(own) == pytest.approx(tuple(expected.confidence_interval()))
 
 
 def test_the_interval_is_bonett_and_prices():
     fixed, broken, n = 13 / 102, 5 / 102, 102
     margin = 1.959964 * ((fixed + broken - (fixed - broken) ** 2) / n) ** 0.5
     expected = (fixed - broken - margin, fixed - broken + margin)
-    assert intervals.paired_interval(changes(12, 4, 100)) == pytest.approx(expected)
+    assert stats.paired_interval(changes(12, 4, 100)) == pytest.approx(expected)
 
 
 def test_holm():
-    assert intervals.holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
+    assert stats.holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
 
 
 @pytest.mark.parametrize("n", [20, 100, 500])
 @pytest.mark.parametrize("chances", [(0.02, 0.0), (0.1, 0.04), (0.25, 0.25), (0.5, 0.05)])
 def test_coverage(n, chances):
     draws = np.random.default_rng(n).multinomial(n, [*chances, 1 - sum(chances)], 2000)
-    ends = np.array([intervals.paired_interval(changes(up, down, n)) for up, down, _ in draws])
+    ends = np.array([stats.paired_interval(changes(up, down, n)) for up, down, _ in draws])
     truth = chances[0] - chances[1]
     covered = ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean()
     assert 0.935 <= covered <= (0.97 if n * chances[1] >= 20 else 1)
@@ -77,9 +79,9 @@ def test_repeats_of_a_problem_are_not_independent_draws():
         first, second = (rng.random((60, 5)) < rng.beta(0.3, 0.3, (60, 1)) for _ in range(2))
         own = second.astype(float) - first
         for values, hits in ((own.mean(1), clustered), (own.ravel(), naive)):
-            low, high = intervals.paired_interval(list(values))
+            low, high = stats.paired_interval(list(values))
             hits.append(low <= 0 <= high)
-        rejected.append(intervals.paired_test(list(own.mean(1)))[0] < 0.05)
+        rejected.append(stats.paired_test(list(own.mean(1)))[0] < 0.05)
     assert np.mean(naive) < 0.8 < 0.935 <= np.mean(clustered) <= 0.975
     assert np.mean(rejected) <= 0.06
 
@@ -90,5 +92,5 @@ def test_the_problems_needed_give_the_stated_power(counts):
     n = _needed(row, changes(*counts, 100), 1)["problems"]
     chances = [count / 100 for count in counts]
     up, down, _ = np.random.default_rng(0).multinomial(n, [*chances, 1 - sum(chances)], 4000).T
-    power = (2 * stats.binom.cdf(np.minimum(up, down), up + down, 0.5) < 0.05).mean()
+    power = (2 * scipy.stats.binom.cdf(np.minimum(up, down), up + down, 0.5) < 0.05).mean()
     assert 0.77 <= power <= 0.94

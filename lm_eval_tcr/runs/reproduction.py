@@ -7,11 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting import cells, intervals, summaries
-from lm_eval_tcr.reporting.cells import Cell, Timing
-from lm_eval_tcr.reporting.comparison import compare
-from lm_eval_tcr.reporting.runs import ANSWER, CHAIN, Run, TaskLog, read_runs
+from lm_eval_tcr.runs import cells, summaries
+from lm_eval_tcr.runs.cells import Cell, Timing
+from lm_eval_tcr.runs.comparison import compare
+from lm_eval_tcr.runs.pooling import ANSWER, CHAIN, Run, TaskLog, read_runs
 
 VALID = "exact_match_valid"
 AVERAGE = "average"
@@ -75,7 +76,7 @@ def _runs(out: Path, records: Records, notices: list[str]) -> dict[str, Run]:
         ]
         log = run.tasks[cell.task]
         if (pooled := runs[cell.method].tasks.setdefault(cell.task, log)) is not log:
-            pooled.attempts += log.attempts
+            pooled.samples += log.samples
     return runs
 
 
@@ -131,7 +132,7 @@ def _share(log: TaskLog, metric: str) -> dict[str, Any] | None:
     if (found := summaries.estimate(log, metric)) is None:
         return None
     n = len(summaries.problem_means(log, metric))
-    responses = sum(math.isfinite(own.scores[metric]) for own in log.attempts)
+    responses = sum(math.isfinite(own.scores[metric]) for own in log.samples)
     return {"value": found.value, "ci": found.interval, "n": n, "responses": responses}
 
 
@@ -145,7 +146,7 @@ def _shares(runs: dict[str, Run], tasks: list[str], metric: str) -> dict[str, di
 
 
 def _average(tasks: list[list[float]], paired: bool) -> dict[str, Any]:
-    ends = intervals.average_interval(tasks, paired)
+    ends = stats.average_interval(tasks, paired)
     return {"value": fmean(map(fmean, tasks)), "ci": ends, "n": sum(map(len, tasks))}
 
 
@@ -183,11 +184,11 @@ def _accuracy(
 def _errors(log: TaskLog) -> dict[str, Any]:
     shares = summaries.error_shares(log)
     key, total = summaries.key_types(shares), sum(own.value for own in shares.values())
-    erring = len({own.problem for own in log.attempts if own.error_metric})
+    erring = len({own.problem for own in log.samples if own.error_metric})
     key_share = None
     if erring:
         value = min(1.0, sum(shares[name].value for name in key) / total)
-        key_share = {"value": value, "ci": intervals.wilson(value, erring), "n": erring}
+        key_share = {"value": value, "ci": stats.wilson(value, erring), "n": erring}
     metrics = (VALID, CHAIN, "off_template", "incomplete")
     return {metric: _share(log, metric) for metric in metrics} | {
         "key_types": key,
@@ -201,12 +202,12 @@ def _tokens(runs: dict[str, Run], tasks: list[str]) -> dict[str, dict[str, Any]]
     lengths: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, run in runs.items():
         for task, log in ((task, run.tasks[task]) for task in tasks if task in run.tasks):
-            if all(own.trace for own in log.attempts):
+            if all(own.trace for own in log.samples):
                 means = [
-                    fmean(len(own.trace["tokens"]) for own in attempts if own.trace)
-                    for attempts in log.by_problem().values()
+                    fmean(len(own.trace["tokens"]) for own in samples if own.trace)
+                    for samples in log.by_problem().values()
                 ]
-                found = {"value": fmean(means), "ci": intervals.student(means), "n": len(means)}
+                found = {"value": fmean(means), "ci": stats.student(means), "n": len(means)}
                 lengths[name][task] = found
     return dict(lengths)
 

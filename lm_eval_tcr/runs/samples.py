@@ -14,7 +14,7 @@ from lm_eval_tcr.alignment import FirstError, align
 from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, parse_task
-from lm_eval_tcr.reporting.run_files import Evaluation, json_rows
+from lm_eval_tcr.runs.evaluations import Evaluation, json_rows
 
 UNFILTERED = "none"
 ERROR_PREFIX = "err_"
@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Attempt:
+class Sample:
     """One response. Those with the same `problem` form a cluster."""
 
     problem: str
@@ -95,9 +95,9 @@ def read_log(evaluation: Evaluation, task: str) -> dict[str, list[Row]]:
     return filters
 
 
-def attempts_of(
+def samples_of(
     evaluation: Evaluation, task: str, name: str, rows: list[Row], notice: Callable[[str], None]
-) -> list[Attempt]:
+) -> list[Sample]:
     """Under the filter `name`. Our tasks are scored anew, since lm-eval scores only one repeat."""
     logged = [_logged(row) for row in rows]
     copies: Counter[str] = Counter()
@@ -118,34 +118,34 @@ def attempts_of(
         return logged
     # With several processes, lm-eval pads the work by asking a last problem again.
     repeats = min(len(row["resps"][0]) for row in rows)
-    attempts, changed = [], 0
+    samples, changed = [], 0
     for row, first in zip(rows, logged, strict=True):
         if (problem := _read_question(family, first.question)) is None:
             notice(f"{task}: a question can't be read back, so the scores are as logged.")
             return logged
         for repeat, text in enumerate(map(str, row["resps"][0][:repeats])):
-            attempts.append(_scored(problem, replace(first, repeat=repeat, text=text)))
-        again = attempts[-repeats].scores
+            samples.append(_scored(problem, replace(first, repeat=repeat, text=text)))
+        again = samples[-repeats].scores
         changed += any(abs(again.get(key, 0) - value) > 0 for key, value in first.scores.items())
     if changed:
         notice(f"{task}: this release scores {changed} responses otherwise than the log does.")
     if repeats > 1:
         notice(f"{task}: all {repeats} repeats count here, while lm-eval's table has the first.")
-    return attempts
+    return samples
 
 
-def _scored(problem: Problem, attempt: Attempt) -> Attempt:
-    found = align(problem, attempt.text or "")
-    attempt.answer, attempt.error = found.answer, found.error
-    attempt.scores, attempt.reach = scores_of(problem.family, found), found.hops_right or None
+def _scored(problem: Problem, sample: Sample) -> Sample:
+    found = align(problem, sample.text or "")
+    sample.answer, sample.error = found.answer, found.error
+    sample.scores, sample.reach = scores_of(problem.family, found), found.hops_right or None
     if found.error and found.hops_right < problem.hops:
-        attempt.reach = found.error.hop
+        sample.reach = found.error.hop
     elif found.error or found.status == "correct":
-        attempt.reach = problem.hops + 1
-    return attempt
+        sample.reach = problem.hops + 1
+    return sample
 
 
-def _logged(row: Row) -> Attempt:
+def _logged(row: Row) -> Sample:
     doc, doc_hash = row["doc"], str(row.get("doc_hash") or json.dumps(row["doc"], sort_keys=True))
     fields = doc if isinstance(doc, dict) else {}
     question = fields.get("question")
@@ -158,7 +158,7 @@ def _logged(row: Row) -> Attempt:
     answer = filtered[0] if isinstance(filtered, list) and len(filtered) == 1 else None
     names = row["metrics"] if isinstance(row.get("metrics"), list) else row.keys() - {"doc_id"}
     values = {str(name): row.get(str(name)) for name in names}
-    return Attempt(
+    return Sample(
         # A problem of ours is its question, whichever seed drew it.
         problem=question if ours else doc_hash,
         doc_hash=doc_hash,
@@ -174,7 +174,7 @@ def _logged(row: Row) -> Attempt:
 
 
 def _keep_means(
-    evaluation: Evaluation, task: str, name: str, logged: list[Attempt]
+    evaluation: Evaluation, task: str, name: str, logged: list[Sample]
 ) -> Iterator[str]:
     """Drops the metrics that lm-eval doesn't average, and tells of means that aren't its own."""
     listed = evaluation.get("configs", task).get("metric_list") or ()

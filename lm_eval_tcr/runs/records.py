@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.text_files import MAX_FILE_BYTES, read_text
+from lm_eval_tcr.storage.text_files import MAX_FILE_BYTES, read_text
 
 # Finding the next record after broken syntax can cost a pass over the file.
 MAX_BROKEN_RECORDS = 1000

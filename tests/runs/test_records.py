@@ -7,8 +7,9 @@ import json
 import pytest
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting import records, text_files
-from lm_eval_tcr.reporting.records import BadRow, Record, read_records
+from lm_eval_tcr.runs import records
+from lm_eval_tcr.runs.records import BadRow, Record, read_records
+from lm_eval_tcr.storage import text_files
 
 COLUMNS = ("task", "question", "response")
 ROWS = [

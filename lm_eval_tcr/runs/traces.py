@@ -5,8 +5,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.attempts import Attempt
-from lm_eval_tcr.reporting.run_files import DEPTH, Evaluation, json_rows
+from lm_eval_tcr.runs.evaluations import DEPTH, Evaluation, json_rows
+from lm_eval_tcr.runs.samples import Sample
 
 TRACE_FORMAT = 1
 _TRIGGER_FIELDS = {
@@ -23,7 +23,7 @@ Rows = list[dict[str, Any]]
 
 
 def attach_trace(
-    evaluation: Evaluation, tasks: dict[str, list[Attempt]], notice: Callable[[str], None]
+    evaluation: Evaluation, tasks: dict[str, list[Sample]], notice: Callable[[str], None]
 ) -> None:
     named = evaluation.model_args.get("trace")
     if not isinstance(named, str):
@@ -37,8 +37,8 @@ def attach_trace(
         except TcrError as error:
             fault = f"can't be used ({error})"
             continue
-        for attempt, row in pairs:
-            attempt.trace = row
+        for sample, row in pairs:
+            sample.trace = row
         if lacking := sum(map(len, tasks.values())) - len(pairs):
             notice(f"The trace {name} lacks {lacking} responses, which show no interventions.")
         return
@@ -62,8 +62,8 @@ def _rows(path: Path) -> Rows:
 
 
 def _matched(
-    evaluation: Evaluation, rows: Rows, tasks: dict[str, list[Attempt]]
-) -> list[tuple[Attempt, dict[str, Any]]]:
+    evaluation: Evaluation, rows: Rows, tasks: dict[str, list[Sample]]
+) -> list[tuple[Sample, dict[str, Any]]]:
     counts, pairs = evaluation.get("config", "tcr"), []
     triggers = sum(len(row["triggers"]) for row in rows)
     counted = (counts.get("responses"), counts.get("triggers"))
@@ -72,9 +72,9 @@ def _matched(
     if miscounted or (counts.get("run") and any(row.get("run") != counts["run"] for row in rows)):
         raise TcrError("it is another run's")
     by_request = {(row.get("task"), row.get("doc_hash"), row.get("repeat")): row for row in rows}
-    for task, attempts in tasks.items():
-        for attempt in attempts:
-            row = by_request.get((task, attempt.doc_hash, attempt.repeat))
-            if row and attempt.text is not None and attempt.text in row["text"]:
-                pairs.append((attempt, row))
+    for task, samples in tasks.items():
+        for sample in samples:
+            row = by_request.get((task, sample.doc_hash, sample.repeat))
+            if row and sample.text is not None and sample.text in row["text"]:
+                pairs.append((sample, row))
     return pairs

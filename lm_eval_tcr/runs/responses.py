@@ -13,8 +13,8 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, get_family, parse_task
 from lm_eval_tcr.problems.discovery import locations
 from lm_eval_tcr.problems.loading import BIG_GSM
-from lm_eval_tcr.reporting.records import BadRow, Place, Record, read_records
-from lm_eval_tcr.reporting.run_files import LOG_NAME, find_evaluations, load_results
+from lm_eval_tcr.runs.evaluations import LOG_NAME, find_evaluations, load_results
+from lm_eval_tcr.runs.records import BadRow, Place, Record, read_records
 
 logger = logging.getLogger(__name__)
 

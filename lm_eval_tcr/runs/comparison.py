@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting import intervals
-from lm_eval_tcr.reporting.attempts import ERROR_PREFIX, Attempt
-from lm_eval_tcr.reporting.runs import Measure, Run, TaskLog, differences, is_share, mean_of, score
+from lm_eval_tcr.runs.pooling import Measure, Run, TaskLog, differences, is_share, mean_of, score
+from lm_eval_tcr.runs.samples import ERROR_PREFIX, Sample
 
 # With no change to go by, the number of problems needed is given for this one.
 SMALL_CHANGE = 0.05
@@ -22,7 +22,7 @@ _LOST_RESPONSES: dict[str, Measure] = {
     _RUNS_OUT: lambda own: own.out_of_tokens,
     "have no answer that the filter finds": lambda own: own.unanswered,
 }
-Pair = tuple[list[Attempt], list[Attempt]]
+Pair = tuple[list[Sample], list[Sample]]
 
 
 @dataclass
@@ -61,9 +61,9 @@ def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = Fals
             refusals[0] if refusals else f"The runs share no task. {' '.join(result.notices)}"
         )
     result.notices += refusals
-    adjusted = intervals.holm([row["p_value"] for row in result.tasks.values()])
+    adjusted = stats.holm([row["p_value"] for row in result.tasks.values()])
     for (task, row), p_value in zip(result.tasks.items(), adjusted, strict=True):
-        row |= {"p_adjusted": p_value, "significant": p_value < intervals.ALPHA}
+        row |= {"p_adjusted": p_value, "significant": p_value < stats.ALPHA}
         row["needed"] = None if row["significant"] else _needed(row, changes[task], len(adjusted))
     return result
 
@@ -116,7 +116,7 @@ class _Paired(NamedTuple):
     def summary(self) -> dict[str, Any]:
         if not self.means:
             return {}
-        ends = (intervals.paired_interval if self.share else intervals.student)(self.changes)
+        ends = (stats.paired_interval if self.share else stats.student)(self.changes)
         a, b = map(fmean, zip(*self.means, strict=True))
         change = {"delta": fmean(self.changes), "ci": ends and [*ends]}
         return {"a": a, "b": b} | change | {"share": self.share}
@@ -140,7 +140,7 @@ def _compare_task(
     if lacking := len(pairs) - len(changes):
         notices.append(f"{lacking} problems lack a value of {metric} in a run, and are left out.")
     notices += _format_warnings(pairs)
-    p_value, test = intervals.paired_test(changes, paired.share)
+    p_value, test = stats.paired_test(changes, paired.share)
     lengths = _Paired.of(pairs, lambda own: None if own.text is None else len(own.text))
     kinds = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in _FORMAT_SHARES]
     row = {"metric": metric, "filter": first.filter, "n": len(changes)} | paired.summary()
@@ -178,7 +178,7 @@ def _needed(row: dict[str, Any], changes: list[float], tests: int) -> dict[str, 
     mean_square = fmean(own**2 for own in changes)
     if change != abs(row["delta"]):
         mean_square = max(mean_square, change)
-    problems = intervals.problems_needed(change, mean_square, tests)
+    problems = stats.problems_needed(change, mean_square, tests)
     if row["share"]:
         # The exact test is stricter than its normal approximation, by about one problem's change.
         problems += math.ceil(2 / change)

@@ -9,16 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.attempts import Attempt, attempts_of, hop_task, read_log
-from lm_eval_tcr.reporting.run_files import Evaluation, find_evaluations, load_results
-from lm_eval_tcr.reporting.traces import attach_trace
+from lm_eval_tcr.runs.evaluations import Evaluation, find_evaluations, load_results
+from lm_eval_tcr.runs.samples import Sample, hop_task, read_log, samples_of
+from lm_eval_tcr.runs.traces import attach_trace
 
 ANSWER, CHAIN = "exact_match", "chain_correct"
 _OF_THE_MODEL = (
     *("model", "pretrained", "mode", "heads", "selector"),
     *("combine", "tau", "guided", "peft"),
 )
-Measure = Callable[[Attempt], float | None]
+Measure = Callable[[Sample], float | None]
 
 
 @dataclass
@@ -27,11 +27,11 @@ class TaskLog:
     filters: list[str]
     settings: dict[str, Any]
     higher_is_better: dict[str, Any]
-    attempts: list[Attempt] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
 
     @property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(name for own in self.attempts for name in own.scores))
+        return list(dict.fromkeys(name for own in self.samples for name in own.scores))
 
     @property
     def usual_metric(self) -> str:
@@ -43,10 +43,10 @@ class TaskLog:
         ours = metric not in ("off_template", "incomplete") and not metric.startswith("err_")
         return -1 if self.higher_is_better.get(metric, ours) is False else 1
 
-    def by_problem(self) -> dict[str, list[Attempt]]:
+    def by_problem(self) -> dict[str, list[Sample]]:
         clusters = defaultdict(list)
-        for attempt in self.attempts:
-            clusters[attempt.problem].append(attempt)
+        for sample in self.samples:
+            clusters[sample.problem].append(sample)
         return dict(clusters)
 
 
@@ -77,18 +77,18 @@ class Run:
 
 
 def score(metric: str) -> Measure:
-    return lambda attempt: attempt.scores.get(metric)
+    return lambda sample: sample.scores.get(metric)
 
 
-def mean_of(attempts: Iterable[Attempt], measure: Measure) -> float | None:
-    """None if no attempt has a value."""
-    values = [value for value in map(measure, attempts) if value is not None]
+def mean_of(samples: Iterable[Sample], measure: Measure) -> float | None:
+    """None if no sample has a value."""
+    values = [value for value in map(measure, samples) if value is not None]
     return fmean(counted) if (counted := list(filter(math.isfinite, values))) else None
 
 
-def is_share(attempts: Iterable[Attempt], measure: Measure) -> bool:
+def is_share(samples: Iterable[Sample], measure: Measure) -> bool:
     """Whether each response that has a value is simply right or wrong."""
-    return all(value in (None, 0, 1) or math.isnan(value or 0) for value in map(measure, attempts))
+    return all(value in (None, 0, 1) or math.isnan(value or 0) for value in map(measure, samples))
 
 
 def task_order(task: str) -> tuple[str, int]:
@@ -153,7 +153,7 @@ def _read_run(path: Path, name: str, filter_name: str | None) -> Run:
         own = {}
         for task, filters in logs.items():
             log = _log_for(run, evaluation, task, list(filters), filter_name, path)
-            own[task] = attempts_of(evaluation, task, log.filter, filters[log.filter], run.notice)
+            own[task] = samples_of(evaluation, task, log.filter, filters[log.filter], run.notice)
             seeds = evaluation.seeds(task)
             new = [a for a in own[task] if (task, seeds, a.problem) not in seen]
             if len(new) < len(own[task]) and not evaluation.results:
@@ -163,8 +163,8 @@ def _read_run(path: Path, name: str, filter_name: str | None) -> Run:
                 )
             if len(new) < len(own[task]):
                 run.notice(f"{task} was run again with the same seeds. The newest responses count.")
-            seen |= {(task, seeds, attempt.problem) for attempt in new}
-            log.attempts[:0] = new
+            seen |= {(task, seeds, sample.problem) for sample in new}
+            log.samples[:0] = new
         attach_trace(evaluation, own, run.notice)
     run.tasks = {task: run.tasks[task] for task in sorted(run.tasks, key=task_order)}
     models = [{k: log.settings.get(k) for k in _OF_THE_MODEL} for log in run.tasks.values()]

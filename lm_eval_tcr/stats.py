@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from statistics import fmean, stdev
 
@@ -14,6 +15,25 @@ _Z = float(stats.norm.isf(ALPHA / 2))
 _LARGEST_DENOMINATOR = 1000
 _MOST_ADDITIONS = 2 * 10**8
 Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Sequence[float] | None = None
+    scale: float = 100
+    digits: int = 1
+    signed: bool = False
+
+    @property
+    def numbers(self) -> list[float]:
+        return [self.scale * number for number in (self.value, *(self.interval or ()))]
+
+    def __str__(self) -> str:
+        # Adding 0.0 turns a rounded -0.0 into 0.0.
+        rounded = (round(number, self.digits) + 0.0 for number in self.numbers)
+        value, *ends = (f"{number:{'+' * self.signed}.{self.digits}f}" for number in rounded)
+        return f"{value} ({' to '.join(ends)})" if ends else value
 
 
 def wilson(share: float, problems: int) -> Interval:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.text_files import read_text
+from lm_eval_tcr.storage.text_files import read_text
 
 DEPTH = 4
 _DATE = r"(\d{4}-\d\d-\d\dT[\d.-]+)"

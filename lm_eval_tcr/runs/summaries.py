@@ -2,24 +2,24 @@
 
 from statistics import fmean
 
-from lm_eval_tcr.reporting import intervals
-from lm_eval_tcr.reporting.attempts import ERROR_PREFIX
-from lm_eval_tcr.reporting.runs import TaskLog, is_share, mean_of, score
-from lm_eval_tcr.reporting.sections import Estimate
-from lm_eval_tcr.reporting.verdicts import KEY_TYPE_PERCENT
+from lm_eval_tcr import stats
+from lm_eval_tcr.runs.pooling import TaskLog, is_share, mean_of, score
+from lm_eval_tcr.runs.samples import ERROR_PREFIX
+from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT
+from lm_eval_tcr.stats import Estimate
 
 
 def problem_means(log: TaskLog, metric: str) -> list[float]:
-    means = (mean_of(attempts, score(metric)) for attempts in log.by_problem().values())
+    means = (mean_of(samples, score(metric)) for samples in log.by_problem().values())
     return [value for value in means if value is not None]
 
 
 def estimate(log: TaskLog, metric: str) -> Estimate | None:
     if not (values := problem_means(log, metric)):
         return None
-    if is_share(log.attempts, score(metric)):
-        return Estimate(fmean(values), intervals.wilson(fmean(values), len(values)))
-    return Estimate(fmean(values), intervals.student(values), scale=1, digits=3)
+    if is_share(log.samples, score(metric)):
+        return Estimate(fmean(values), stats.wilson(fmean(values), len(values)))
+    return Estimate(fmean(values), stats.student(values), scale=1, digits=3)
 
 
 def error_shares(log: TaskLog) -> dict[str, Estimate]:
@@ -39,15 +39,15 @@ def error_rates(log: TaskLog) -> dict[int, tuple[Estimate, int]]:
     A chain that leaves the template, or is cut off, counts only at the hops that it finished.
     """
     clusters = list(log.by_problem().values())
-    reaches = [own.reach for own in log.attempts if own.reach is not None]
+    reaches = [own.reach for own in log.samples if own.reach is not None]
     rates = {}
     for hop in range(min([1, *reaches]), max(reaches, default=0) + 1):
         reached = failed = problems = 0.0
-        for attempts in clusters:
-            there = [own for own in attempts if own.reach is not None and own.reach >= hop]
-            reached += len(there) / len(attempts)
-            failed += sum(own.reach == hop and bool(own.error) for own in there) / len(attempts)
+        for samples in clusters:
+            there = [own for own in samples if own.reach is not None and own.reach >= hop]
+            reached += len(there) / len(samples)
+            failed += sum(own.reach == hop and bool(own.error) for own in there) / len(samples)
             problems += bool(there)
         share = failed / reached
-        rates[hop] = Estimate(share, intervals.wilson(share, int(problems))), int(problems)
+        rates[hop] = Estimate(share, stats.wilson(share, int(problems))), int(problems)
     return rates
