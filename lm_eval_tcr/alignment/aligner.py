@@ -56,11 +56,13 @@ def _shows_reasoning(question: str, response: str) -> bool:
     return own > (0 if re.search(r"\b(?:therefore|thus|hence)\b", text, re.I) else 1)
 
 
-def _final_answer(problem: Problem, response: str, start: int | None) -> str | None:
+def _final_answer(
+    problem: Problem, response: str, start: int | None, end: int | None = None
+) -> str | None:
     family = problem.family
     concluded: list[str] = []
     if start is not None:
-        text = response.translate(lexicon.PLAIN)
+        text = response[:end].translate(lexicon.PLAIN)
         # After a recited example, the first conclusion is not this problem's.
         if not lexicon.NEW_PROBLEM.match(text, lexicon.skip(lexicon.LEAD_GAP, text, start)):
             concluded += islice(template_answers(problem, text, start), 1)
@@ -81,10 +83,13 @@ def align(problem: Problem, response: str) -> Alignment:
         answer = target
     else:
         start = None if visible.thinking else visible.start
-        answer = verdict.answer or _final_answer(problem, response, start)
-    if not visible.thinking and (revised := revision(response[visible.start :])):
+        answer = verdict.answer or _final_answer(problem, response, start, visible.end)
+    if not visible.thinking and (revised := revision(response[visible.start : visible.end])):
         rest, retracts = revised
-        answer = _final_answer(problem, rest, 0) or (None if retracts else answer)
+        later = response[visible.end :] if visible.end else ""
+        answer = _final_answer(problem, rest + later, 0, len(rest)) or (
+            None if retracts else answer
+        )
     has_steps = (
         answer is None or visible.reading.begun or _shows_reasoning(problem.question, response)
     )

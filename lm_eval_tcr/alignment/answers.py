@@ -7,13 +7,9 @@ fallback, because that would score a response that was cut off.
 from collections.abc import Sequence
 
 from lm_eval_tcr.alignment.answers_search import Search
-from lm_eval_tcr.alignment.answers_text import (
-    candidate_parts,
-    plain_characters,
-    visible_start,
-    without_markup,
-)
+from lm_eval_tcr.alignment.answers_text import candidate_parts, plain_characters, without_markup
 from lm_eval_tcr.alignment.answers_values import values_of
+from lm_eval_tcr.alignment.thinking import visible_start
 
 __all__ = ["normalise_answer", "read_answer", "visible_start"]
 

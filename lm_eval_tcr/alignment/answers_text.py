@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_THINK_OPEN = re.compile(r"<think(?:ing)?>|\[THINK\]|<\|begin_of_thought\|>", re.I)
-_THINK_CLOSE = re.compile(r"</think(?:ing)?>|\[/THINK\]|<\|end_of_thought\|>", re.I)
 _PROBLEM_HEADING = re.compile(
     r"^[ \t#*]{0,8}(?:(?:new|next|another|example|practice) )?"
     r"(?:problem|question|exercise|example|q|user|human|python code)(?: ?#?\d{1,3})?\*{0,2}:"
     r"|\b(?:try|solve|here is|here's) another (?:problem|example|question|one)\b",
     re.I | re.M,
 )
-_END_OF_TURN = re.compile(r"<\|(?:im_end|endoftext|end|eot_id|end_of_text)\|>|</s>|<end_of_turn>")
+_END_OF_TURN = re.compile(
+    r"<\|(?:im_end|endoftext|end|eot_id|end_of_text|return|END_RESPONSE|end_of_solution)\|>"
+    r"|</s>|<end_of_turn>|<turn\|>|</response>"
+)
 _FRESH_START = re.compile(
     r"(?<!if )\b(?:i (?:have )?made an? (?:mistake|error)|that(?:'s| is) (?:wrong|incorrect)"
     r"|now,? (?:[\w']{1,9},? ){0,4}(?:your|our|the (?:actual|real|given)) (?:problem|question))\b",
@@ -55,19 +56,17 @@ class Sentence(NamedTuple):
     after_gap: bool  # a blank line comes just before
 
 
-def visible_start(response: str) -> int | None:
-    """Where the text after the thinking block starts: 0 if there is none, None if it never ends.
-
-    Chat templates often put the opening tag in the prompt, so a closing tag alone is enough.
-    """
-    first = _THINK_CLOSE.search(response)
-    if first is None:
-        return None if _THINK_OPEN.search(response) else 0
-    # Thinking about an invented next problem must not hide the answer to this one.
-    heading = _PROBLEM_HEADING.search(response, first.end())
-    limit = heading.start() if heading else len(response)
-    start = max(tag.end() for tag in _THINK_CLOSE.finditer(response, first.start(), limit))
-    return None if _THINK_OPEN.search(response, start, limit) else start
+def own_end(text: str, start: int, after_work: bool = False) -> int:
+    """Where the turn ends or another problem begins. `after_work`: only once work is shown."""
+    turn = _END_OF_TURN.search(text, start)
+    end = turn.start() if turn else len(text)
+    if after_work:
+        work = _WORK.search(text, start, end)
+        if work is None:
+            return end
+        start = work.end()
+    heading = _PROBLEM_HEADING.search(text, start, end)
+    return heading.start() if heading else end
 
 
 def plain_characters(text: str) -> str:
