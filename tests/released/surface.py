@@ -61,8 +61,8 @@ def _class(cls):
     names = set(dir(cls)).difference(*map(dir, bases))
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
-    if inspect.isfunction(cls.__init__):
-        code = dis.get_instructions(cls.__init__)
+    for _, method in inspect.getmembers(cls, inspect.isfunction):
+        code = dis.get_instructions(method)
         names |= {step.argval for step in code if step.opname == "STORE_ATTR"}
     members = {}
     for name in sorted(name for name in names if not name.startswith("_")):
