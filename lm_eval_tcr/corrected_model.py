@@ -34,7 +34,8 @@ class CorrectedModel:
         scorer = load_scorer(filled, self._bundle, backbone)
         rescale = load_rescale(filled, self._bundle, given.tau)
         self._rule_is_known = given.combine is not None
-        self._decoder = Decoder(backbone, tokenizer, filled, scorer, rescale)
+        skipped = self._bundle.skipped_heads(given) if self._bundle else None
+        self._decoder = Decoder(backbone, tokenizer, filled, scorer, rescale, skipped)
         for part in (self._decoder.detector, self._decoder.corrector):
             if hasattr(part, "prepare"):
                 part.prepare(self)

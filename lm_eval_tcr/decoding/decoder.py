@@ -12,6 +12,7 @@ from lm_eval_tcr.decoding import dola, parts
 from lm_eval_tcr.decoding.engine import Engine, Resources
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.plugins import load_part, part_name
+from lm_eval_tcr.decoding.randomness import default_seed
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rescaling import ByFamily, EntropyUntilConclusion, Rescale
 from lm_eval_tcr.decoding.rounds import Policy
@@ -39,6 +40,7 @@ class Decoder:
         settings: Settings,
         scorer: Scorer | None = None,
         rescale: Rescale | None = None,
+        skipped_heads: Mapping[str, tuple[Head, ...]] | None = None,
     ) -> None:
         self.backbone, self.settings, self.rescale = backbone, settings, rescale
         self._scope = settings.scope or DEFAULT_SCOPE
@@ -53,7 +55,8 @@ class Decoder:
                 "trigger. Pass selector=ranked to try them in the order given."
             )
         votes = settings.votes or DEFAULT_VOTES
-        self.selector = Selector(settings.selector or "random", heads, votes, scorer)
+        kind = settings.selector or "random"
+        self.selector = Selector(kind, heads, votes, scorer, skipped_heads or {})
         self.own_parts: dict[str, Any] = {}
         self.detector, self.corrector = self._choose_parts()
         self.dola_layers = self._dola_layers(settings.dola_layers)
@@ -63,7 +66,7 @@ class Decoder:
     @property
     def seed(self) -> int:
         """Read late, since one model may serve evaluations with several seeds."""
-        return torch.initial_seed() if self.settings.seed is None else self.settings.seed
+        return default_seed() if self.settings.seed is None else self.settings.seed
 
     def description(self) -> dict[str, Any]:
         """Every setting that bears on the text, with defaults filled in."""
@@ -86,6 +89,8 @@ class Decoder:
             "guided": bool(settings.guided),
             "dola_layers": list(self.dola_layers) or None,
         }
+        if skipped := self.selector.skipped:
+            described["skipped_heads"] = {k: "+".join(map(str, v)) for k, v in skipped.items()}
         if self.rescale:
             described |= self.rescale.description()
             if settings.combine == "rescale":

@@ -4,7 +4,18 @@ import hashlib
 
 import torch
 
+LM_EVAL_SEED = 1234
 _LOW_32 = 0xFFFFFFFF
+_SEED_AT_IMPORT = torch.initial_seed()
+
+
+def default_seed() -> int:
+    """torch's seed if the program has set one, as lm-eval does, and else lm-eval's default.
+
+    Unseeded, torch starts each process from 64 random bits, which no usual seed has.
+    """
+    seed = torch.initial_seed()
+    return LM_EVAL_SEED if seed == _SEED_AT_IMPORT and seed > _LOW_32 else seed
 
 
 def digest(*parts: object) -> str:

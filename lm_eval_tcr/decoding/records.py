@@ -20,6 +20,10 @@ class Request:
     task: str | None = None
     question: str | None = None
 
+    @property
+    def family(self) -> str | None:
+        return self.task and self.task.rpartition("_")[0]
+
 
 @dataclass(frozen=True)
 class Trigger:

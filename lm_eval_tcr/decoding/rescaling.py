@@ -22,7 +22,7 @@ class Rescale:
     stateless = True
 
     def was_trained_for(self, request: Request) -> bool:
-        return (request.task or "").rpartition("_")[0] in self.families
+        return request.family in self.families
 
     def description(self) -> dict[str, Any]:
         return {"scales": digest(self.gate.scale), "scaled_families": "+".join(self.families)}

@@ -1,7 +1,6 @@
 """Generation settings, resolved as transformers resolves them."""
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +8,17 @@ from typing import Any
 import torch
 from transformers import MinPLogitsWarper, TopPLogitsWarper
 
+from lm_eval_tcr.decoding.generation import (
+    BUDGET_NAMES,
+    NUMBERS,
+    as_whole,
+    checked_number,
+    refuse_misspelt,
+)
 from lm_eval_tcr.errors import TcrError
 
 logger = logging.getLogger(__name__)
 
-# Name: (transformers' default, lowest value, highest value).
-_NUMBERS = {
-    "temperature": (1.0, 0, math.inf),
-    "top_k": (50, -1, math.inf),
-    "top_p": (1.0, 0, 1),
-    "min_p": (0.0, 0, 1),
-    "repetition_penalty": (1.0, 1e-6, math.inf),
-}
 # These would change the text and are not implemented, so only the neutral value is accepted.
 _NEUTRAL: dict[str, Any] = {
     "num_beams": 1,
@@ -62,20 +60,18 @@ class Sampling:
     def resolve(cls, given: Mapping[str, Any], config: Any, eos_token_id: int | None) -> "Sampling":
         """`given` beats the model's generation config. Greedy unless `given` asks otherwise."""
         given = {name: value for name, value in given.items() if value is not None}
-        _refuse_unsupported(given, config)
-        do_sample = given.get("do_sample", _number("temperature", given.get("temperature", 0)) > 0)
-        if do_sample not in (True, False):
-            raise TcrError(f"do_sample={do_sample!r} is neither true nor false.")
+        _check_given(given, config)
+        do_sample = given.get("do_sample", given.get("temperature", 0) > 0)
         if do_sample and given.get("temperature") == 0:
             logger.warning("do_sample=true with temperature 0: the model's temperature is used.")
             del given["temperature"]
         if not do_sample and given.get("temperature"):
             logger.warning("do_sample is false, so the temperature is ignored. Add do_sample=true.")
         values = {}
-        for name, (default, _, _) in _NUMBERS.items():
+        for name, (default, _, _) in NUMBERS.items():
             value = given.get(name, getattr(config, name, None))
             if do_sample or name == "repetition_penalty":
-                values[name] = _number(name, default if value is None else value)
+                values[name] = checked_number(name, default if value is None else value)
         if values.get("temperature") == 0:
             raise TcrError("The model's temperature is 0. To sample, give a temperature above 0.")
         eos = given.get("eos_token_id", getattr(config, "eos_token_id", None))
@@ -98,18 +94,24 @@ class Sampling:
         return warped, tokens
 
 
-def _number(name: str, value: Any) -> Any:
-    _, lowest, highest = _NUMBERS[name]
-    kinds = int if name == "top_k" else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:
-        kind = "a whole number" if name == "top_k" else "a number"
-        limit = f"from {lowest:g} " + ("up" if highest == math.inf else f"to {highest}")
-        raise TcrError(f"{name}={value!r} must be {kind} {limit}.")
-    return value if name == "top_k" else float(value)
+def check_generation(gen_kwargs: Mapping[str, Any]) -> None:
+    """Refuses what no model could be decoded with, so that none need be loaded first."""
+    given = {name: value for name, value in gen_kwargs.items() if value is not None}
+    for name in BUDGET_NAMES:
+        budget = as_whole(given.pop(name, 1))
+        if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
+            raise TcrError(f"{name}={budget!r} must be a whole number from 1 up.")
+    elsewhere = ("until", "stop", "max_length", "dola_layers")
+    _check_given({name: value for name, value in given.items() if name not in elsewhere}, None)
 
 
-def _refuse_unsupported(given: Mapping[str, Any], config: Any) -> None:
-    known = ("do_sample", *_NUMBERS, "eos_token_id")
+def _check_given(given: Mapping[str, Any], config: Any) -> None:
+    refuse_misspelt(given)
+    for name in NUMBERS.keys() & given.keys():
+        checked_number(name, given[name])
+    if given.get("do_sample", False) not in (True, False):
+        raise TcrError(f"do_sample={given['do_sample']!r} is neither true nor false.")
+    known = ("do_sample", *NUMBERS, "eos_token_id")
     if unknown := sorted(set(given) - {*known, *_NEUTRAL, "use_cache", "pad_token_id"}):
         raise TcrError(
             f"The generation setting `{unknown[0]}` is unknown. "

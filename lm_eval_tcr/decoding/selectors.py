@@ -1,7 +1,7 @@
 """Which heads to try at a trigger."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from lm_eval_tcr.decoding.randomness import keyed_integer
@@ -28,11 +28,13 @@ class Selector:
     heads: tuple[Head, ...]
     votes: int
     scorer: Scorer | None = None
+    skipped: Mapping[str, tuple[Head, ...]] = field(default_factory=dict)  # by family
 
     @property
     def likely_heads(self) -> tuple[Head, ...]:
         """Those that will be asked, and so need room for a branch."""
-        return self.heads[: self.votes] if self.kind == "ranked" else self.heads
+        first_only = self.kind == "ranked" and not self.skipped
+        return self.heads[: self.votes] if first_only else self.heads
 
     def __call__(self, seed: int, step: DecodingStep) -> tuple[Head, ...]:
         if not self.heads:
@@ -43,4 +45,5 @@ class Selector:
         elif self.kind == "random":
             key = (seed, step._row.request.key, step.position)
             order.sort(key=lambda head: keyed_integer("select", *key, str(head)))
-        return tuple(order[: self.votes])
+        skipped = self.skipped.get(step._row.request.family or "", ())
+        return tuple(head for head in order if head not in skipped)[: self.votes]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from lm_eval_tcr.decoding.generation import as_whole
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import SCOPES, parse_heads
 
@@ -34,6 +35,7 @@ class Settings:
     transfer: bool = False
     heads: Any = None
     selector: str | None = None
+    skip_basic: bool = True
     tau: float | None = None
     entropy: str = "raw"
     votes: int | None = None
@@ -60,11 +62,13 @@ class Settings:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
+        for name in ("votes", "seed"):
+            object.__setattr__(self, name, as_whole(getattr(self, name)))
         for name, choices in CHOICES.items():
             value = getattr(self, name)
             if value not in choices and value != getattr(Settings, name):
                 raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
-        for name in ("transfer", "guided", "drafts", "fast_linear"):
+        for name in ("transfer", "skip_basic", "guided", "drafts", "fast_linear"):
             if getattr(self, name) not in (True, False):
                 raise TcrError(f"{name}={getattr(self, name)!r} is neither true nor false.")
         if self.tau is not None and not (_is(self.tau, int | float) and not math.isnan(self.tau)):

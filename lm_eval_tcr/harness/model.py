@@ -1,7 +1,5 @@
 """`--model tcr-hf`: lm-eval's `hf`, with generation handed to this package's decoder."""
 
-import difflib
-import inspect
 import logging
 import os
 import re
@@ -16,14 +14,15 @@ from lm_eval_tcr.decoding.dola import candidate_layers
 from lm_eval_tcr.decoding.plugins import check_parts, part_digest
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Response
-from lm_eval_tcr.decoding.settings import Settings, unknown_argument
+from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.harness import response_cache
+from lm_eval_tcr.harness import model_arguments, response_cache
 from lm_eval_tcr.harness.journal import Journal, journal_root
 from lm_eval_tcr.harness.ledger import Entry, Ledger
 from lm_eval_tcr.harness.placement import existing_device, usable_dtype
 from lm_eval_tcr.harness.progress import Progress
 from lm_eval_tcr.harness.requests import Job, make_jobs, scored_text
+from lm_eval_tcr.runtime.architecture import check_architecture
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import check_heads
 from lm_eval_tcr.training.bundle_choice import possible_bundles
@@ -31,8 +30,8 @@ from lm_eval_tcr.training.bundle_choice import possible_bundles
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_OWN_ARGUMENTS = [*Settings.names(), "trace", "journal"]
-_HF_ARGUMENTS = list(inspect.signature(HFLM.__init__).parameters)
+# Part of every journal's and cache's key. Raise it only if a request would get other tokens.
+_DECODER_VERSION = "0.1.0"
 
 
 class TcrLM(HFLM):
@@ -50,7 +49,11 @@ class TcrLM(HFLM):
     ) -> None:
         own = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
         self._settings = Settings(**own)
-        _refuse_bad_arguments(arguments)
+        model_arguments.check_names(arguments)
+        model_arguments.check_values(arguments | {"dtype": dtype})
+        self._hf_arguments = arguments
+        # Unset, it is `auto` for generation, and stays 1 for log-likelihoods.
+        self._batch_size_given = "batch_size" in arguments
         check_parts(self._settings)
         self._ledger, self._journal_root = Ledger(trace), journal_root(journal)
         self._unshared: list[Job] = []
@@ -81,7 +84,7 @@ class TcrLM(HFLM):
         except TypeError as error:
             found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
             if found and found[1] in arguments:
-                raise unknown_argument(found[1], [*_OWN_ARGUMENTS, *_HF_ARGUMENTS]) from None
+                raise model_arguments.unknown_name(found[1]) from None
             raise
         if hasattr(self, "accelerator"):
             # `hf` does this only where it sees several GPUs, and with the rank within one machine.
@@ -95,6 +98,8 @@ class TcrLM(HFLM):
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise TcrError(f"The model {pretrained} can't be loaded: {cause}") from error
+        model_arguments.check_names(self._hf_arguments, self._config)
+        check_architecture(self._config, bool(arguments.get("trust_remote_code")))
         config = self._config.get_text_config()
         shape = [getattr(config, name, 0) for name in ("num_hidden_layers", "num_attention_heads")]
         if all(shape):
@@ -127,10 +132,8 @@ class TcrLM(HFLM):
             logger.warning(
                 "Resuming: %d of %d responses are in %s.", done, len(jobs), journal.folder
             )
-        auto = self.batch_size == "auto"
+        auto = self.batch_size == "auto" or not self._batch_size_given
         batch_size = (self.max_batch_size or 64) if auto else self.batch_size
-        if batch_size == 1 and len(todo) > 8 and not quiet:
-            logger.warning("The batch size is 1. --batch_size auto gives the same text sooner.")
         groups: dict[object, list[Job]] = {}
         for job in todo.values():
             groups.setdefault((job.policy.sampling, job.policy.dola_layers), []).append(job)
@@ -229,7 +232,7 @@ class TcrLM(HFLM):
         ours = (self.corrected, self.model, self.tokenizer)
         incidental = ("_name_or_path", "transformers_version")
         return self.corrected.settings | {
-            "version": version("lm_eval_tcr"),
+            "version": _DECODER_VERSION,
             "parts": [part_digest(p, ours) for p in self._decoder.own_parts.values()],
             "weights": weights_digest(self.model),
             "config": digest(
@@ -244,14 +247,3 @@ class TcrLM(HFLM):
     def _precision(self) -> Any:
         dtype = self.mixed_precision_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
-
-
-def _refuse_bad_arguments(arguments: dict[str, Any]) -> None:
-    """Catches misspellings of ours. `hf` hands what it doesn't know to transformers."""
-    for name in arguments:
-        if name not in _HF_ARGUMENTS and difflib.get_close_matches(
-            name, _OWN_ARGUMENTS, cutoff=0.8
-        ):
-            raise unknown_argument(name, _OWN_ARGUMENTS)
-    if arguments.get("tp_plan") is not None:
-        raise TcrError("tp_plan splits the heads that a gate must see. Use parallelize=True.")

@@ -10,6 +10,7 @@ from lm_eval.models.utils import handle_stop_sequences, postprocess_generated_te
 from lm_eval.utils import handle_non_serializable, hash_string, warning_once
 
 from lm_eval_tcr.decoding.decoder import Decoder
+from lm_eval_tcr.decoding.generation import BUDGET_NAMES, as_whole
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Policy
@@ -19,8 +20,6 @@ from lm_eval_tcr.problems import parse_task
 
 logger = logging.getLogger(__name__)
 
-# In order of priority. `max_gen_toks` is last, since it is the one that tasks usually set.
-_BUDGET_NAMES = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_gen_toks")
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def scored_text(lm: Any, job: Job, response: Response) -> str:
 
 def _request(lm: Any, prompt: str, gen_kwargs: dict[str, Any], doc: Any, repeat: int) -> Request:
     """Takes the stop strings and the budget out of `gen_kwargs`."""
-    budgets = {n: v for n in _BUDGET_NAMES if (v := gen_kwargs.pop(n, None)) is not None}
+    budgets = {n: as_whole(v) for n in BUDGET_NAMES if (v := gen_kwargs.pop(n, None)) is not None}
     budget = next(iter(budgets.values()), lm.max_gen_toks)
     if any(value != budget for value in budgets.values()):
         warning_once(logger, f"The token budgets {budgets} differ. The first is used.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from lm_eval_tcr.decoding.generation import BUDGET_NAMES, NUMBERS, checked_number, refuse_misspelt
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import SPLITS
 
@@ -22,8 +23,6 @@ _LOOKALIKES = {"seed": "data_seed"} | dict.fromkeys(
     ("limit", "n", "n_samples", "num_samples", "samples"), "num_problems"
 )
 
-# lm-eval's back ends disagree on which of these they read, but all read the first.
-_BUDGET_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
 def whole_number(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
@@ -77,20 +76,19 @@ def read_generation(asked: Any) -> dict[str, Any]:
     if not isinstance(asked, dict):
         raise TcrError(f"Generation settings must be names with values, not {asked!r}.")
     settings = {k: v for k, v in asked.items() if v is not None}
-    budgets = {k: whole_number(k, settings.pop(k), 1) for k in _BUDGET_NAMES if k in settings}
+    refuse_misspelt(settings)
+    budgets = {k: whole_number(k, settings.pop(k), 1) for k in BUDGET_NAMES if k in settings}
     if len(set(budgets.values())) > 1:
         raise TcrError(f"The token budget is given twice ({' and '.join(budgets)}). Keep one.")
     if budgets:
+        # lm-eval's back ends disagree on which of the names they read, but all read this one.
         settings["max_gen_toks"] = next(iter(budgets.values()))
     if "do_sample" in settings:
         if settings["do_sample"] not in (True, False):
             raise TcrError(f"do_sample is {settings['do_sample']!r}; it must be true or false.")
         settings["do_sample"] = bool(settings["do_sample"])
-    if "temperature" in settings:
-        temperature = settings["temperature"]
-        if not isinstance(temperature, int | float) or not 0 <= temperature < float("inf"):
-            raise TcrError(f"temperature is {temperature!r}; it must be a number, 0 or more.")
-        settings["temperature"] = float(temperature)
+    for name in NUMBERS.keys() & settings.keys():
+        settings[name] = checked_number(name, settings[name])
     return settings
 
 

@@ -18,9 +18,9 @@ from lm_eval_tcr.runtime.memory import free_bytes
 _ROWS_AT_ONCE = 16_384
 
 
-def unsupported(model: Any, reason: str) -> TcrError:
+def unsupported(architecture: str, reason: str) -> TcrError:
     return TcrError(
-        f"The heads of this architecture ({type(model).__name__}) can't be gated: {reason}. "
+        f"The heads of this architecture ({architecture}) can't be gated: {reason}. "
         "Use a Llama-style decoder (Llama, Qwen2, Qwen3, Gemma-2, Phi-3), or --model hf."
     )
 
@@ -31,6 +31,7 @@ class Backbone:
     def __init__(self, model: Any) -> None:
         self.model = model
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.architecture = architecture = type(inner).__name__
         try:
             decoder = inner.get_decoder()
             self.config = decoder.config
@@ -40,22 +41,29 @@ class Backbone:
             self._rotary, self._unembed = decoder.rotary_emb, inner.get_output_embeddings()
             self.head_dim: int = self.layers[0].self_attn.head_dim
         except AttributeError as error:
-            raise unsupported(inner, f"it has no `{error.name}` in the usual place") from None
+            raise unsupported(architecture, f"it has no `{error.name}` in the usual place") from None
         self.layer_count = len(self.layers)
         self.head_count: int = self.config.num_attention_heads
         self.device: torch.device = model.device
         self.padded_attention = self.device.type != "cpu"
         types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
         if strange := set(types) - {"full_attention", "sliding_attention"}:
-            raise unsupported(inner, f"it has layers of type {min(strange)}")
+            raise unsupported(architecture, f"it has layers of type {min(strange)}")
         for name in ("logit_scale", "logits_scaling", "embedding_multiplier"):
             if getattr(self.config, name, None) not in (None, 1):
-                raise unsupported(inner, f"it has a `{name}`")
+                raise unsupported(architecture, f"it has a `{name}`")
         for adapter in getattr(model, "peft_config", {}).values():
             if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-                raise unsupported(inner, "its adapter acts on the prompt, not on the weights")
+                raise unsupported(architecture, "its adapter acts on the prompt, not on the weights")
         by_type = "layer_type" in inspect.signature(self._rotary.forward).parameters
         self._rotary_arguments = [(kind,) if by_type else () for kind in types]
+
+    @property
+    def is_quantised(self) -> bool:
+        """By transformers, or by a library that swapped the linear layers or their weights."""
+        layer = getattr(self._projections[0], "base_layer", self._projections[0])
+        plain = type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter
+        return bool(getattr(self.model, "is_quantized", False)) or not plain
 
     @property
     def stable_length(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import torch
 
+from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone, unsupported
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.memory import is_out_of_memory
@@ -30,10 +31,21 @@ def verify(backbone: Backbone, tokens: list[int]) -> None:
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
-        raise unsupported(model, f"its layers can't be run one by one ({error})") from error
+        raise _refusal(backbone, f"its layers can't be run one by one ({error})") from error
+    if not expected.isfinite().all():
+        raise TcrError("The model's logits are not finite. Try dtype=bfloat16 or dtype=float32.")
     exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type)
     tolerance = (1e-2 if exact else 0.15) * expected.norm()
     if not (intact - expected).norm() <= tolerance:
-        raise unsupported(model, "run layer by layer, it gives other logits than it does whole")
+        raise _refusal(backbone, "run layer by layer, it gives other logits than it does whole")
     if not (gated - intact).norm() > 1e-5 * expected.norm():
-        raise unsupported(model, "closing every gate leaves its logits unchanged")
+        raise _refusal(backbone, "closing every gate leaves its logits unchanged")
+
+
+def _refusal(backbone: Backbone, reason: str) -> TcrError:
+    if not backbone.is_quantised:
+        return unsupported(backbone.architecture, reason)
+    return TcrError(
+        f"This model is quantised, and in that form its heads can't be gated: {reason}. "
+        "Load it unquantised (dtype=bfloat16 takes half of float32's memory), or use --model hf."
+    )

@@ -22,7 +22,7 @@ FORMAT = 1
 SHIPPED = Path(__file__).parent / "shipped"
 FINGERPRINT, SCALES = "fingerprint", "scales"
 _FIELDS = {"format", "model", "heads", "selector", "tau", "source", "trained", "prompt", "sha256"}
-_FIELDS |= {"combine", SCALES}
+_FIELDS |= {"combine", "basic", SCALES}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ class Bundle:
     # The `tau` of `combine=rescale`, if the bundle has scales.
     scales_tau: float | None = None
     scaled_families: tuple[str, ...] = ()
+    # By family, those of `heads` without which the model can't do that task at all.
+    basic: dict[str, tuple[Head, ...]] = field(default_factory=dict)
+
+    def skipped_heads(self, settings: Settings) -> dict[str, tuple[Head, ...]]:
+        """By family, the heads that are never tried. Heads that the user names all are."""
+        return self.basic if settings.skip_basic and settings.heads is None else {}
 
     def fill(self, settings: Settings) -> Settings:
         """`settings`, with this bundle's values for those that are unset.
@@ -160,12 +166,15 @@ def _read(folder: Path, name: str) -> Bundle:
             rule.combine,
             rule.tau,
             tuple(scaled),
+            {family: parse_heads(heads) for family, heads in dict(data.get("basic", {})).items()},
         )
         has_scales = SCALES in bundle.sha256 and rule.tau is not None
         has_scales &= rule.combine != "by-family" or bool(bundle.scaled_families)
         if (SCALES in data or rule.combine in WITH_SCALES) and not has_scales:
             raise ValueError("its scales are incomplete")
         check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
+        if any(set(bundle.heads) <= set(basic) for basic in bundle.basic.values()):
+            raise ValueError("its basic heads leave no other")
         for kind, own in bundle.trained.items():
             Settings(selector=kind, tau=own["tau"])
             if kind not in bundle.sha256 or (kind == "lora" and "backbone" not in own):
