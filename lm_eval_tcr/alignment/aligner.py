@@ -9,6 +9,7 @@ from lm_eval_tcr.alignment.answers import read_answer
 from lm_eval_tcr.alignment.answers_text import revision
 from lm_eval_tcr.alignment.conclusions import normalised, template_answers
 from lm_eval_tcr.alignment.reader import Reader
+from lm_eval_tcr.alignment.restarts import restart
 from lm_eval_tcr.alignment.verdict import FirstError, Status
 from lm_eval_tcr.problems import Problem
 
@@ -75,6 +76,7 @@ def _final_answer(
 
 def align(problem: Problem, response: str) -> Alignment:
     """Read a response against the solver's trace."""
+    response = response[: restart(problem.family.grammar, response)]
     reader = Reader(problem).feed(response)
     visible = reader._visible
     verdict = visible.reading.verdict

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from lm_eval_tcr.alignment.restarts import LABEL, LONGEST_LABEL, restart
+from lm_eval_tcr.alignment.thinking import left_open
 from lm_eval_tcr.decoding.guided import Place, TokenGuide
 from lm_eval_tcr.decoding.records import Request, Response, Trigger
 from lm_eval_tcr.decoding.vocabulary import LONGEST_CHARACTER, Vocabulary
+from lm_eval_tcr.problems import parse_task
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Row:
         self.state: dict[Any, Any] = {}
         place = token_guide.start(request) if token_guide else None
         self.marks = [Mark(thinking=request.think_end is not None, place=place)]
-        self._tail_length = max(map(len, (*request.stop, request.think_end or "")))
+        self._tail_length = max(LONGEST_LABEL, *map(len, (*request.stop, request.think_end or "")))
         self._write_fixed_text()
 
     @property
@@ -78,8 +81,8 @@ class Row:
             known -= 1
         if key not in self.marks[known].readings:
             # Some chat templates open the thinking block in the prompt.
-            opened = self.request.prompt.rstrip().endswith("<think>") and not self.token_guide
-            self.marks[0].readings[key] = start().feed("<think>") if opened else start()
+            opening = "" if self.token_guide else left_open(self.request.prompt)
+            self.marks[0].readings[key] = start().feed(opening) if opening else start()
         reader = self.marks[known].readings[key]
         for last, mark in pairwise(self.marks[known : position + 1]):
             done_thinking = last.thinking and not mark.thinking
@@ -94,8 +97,22 @@ class Row:
         mark = self._next_mark(self.marks[-1], token)
         self.tokens.append(token)
         self.marks.append(mark)
+        if mark.stop_reason is None and self._has_restarted():
+            mark.stop_reason = "stop"
         if mark.stop_reason is None and len(self.tokens) >= self.request.max_new_tokens:
             mark.stop_reason = "length"
+
+    def _has_restarted(self) -> bool:
+        """Whether the newest token completes a label under which an answered problem restarts."""
+        last, mark = self.marks[-2:]
+        if self.request.task is None or mark.thinking or not mark.piece:
+            return False
+        labels = LABEL.finditer(last.tail + mark.piece)
+        if not any(label.end() > len(last.tail) for label in labels):
+            return False
+        text = "".join(new.piece for old, new in pairwise(self.marks) if not old.thinking)
+        opening = "" if self.request.think_end else left_open(self.request.prompt)
+        return restart(parse_task(self.request.task)[0].grammar, opening + text) is not None
 
     def _write_fixed_text(self) -> None:
         place = self.marks[-1].place

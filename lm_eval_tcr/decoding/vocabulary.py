@@ -1,11 +1,11 @@
 """A tokenizer, seen one token at a time."""
 
-import re
 from typing import Any
+
+from lm_eval_tcr.alignment.thinking import is_marker
 
 # A character is at most four bytes, and so at most four tokens.
 LONGEST_CHARACTER = 4
-_THINKING_TAG = re.compile(r"[<\[]/?think(ing)?[>\]]", re.IGNORECASE)
 
 
 class Vocabulary:
@@ -14,7 +14,10 @@ class Vocabulary:
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(t for t, entry in added.items() if entry.special)}
         # Tokens that are left out of a response's text. A thinking block must stay visible.
-        self.special = {t for t in special if not _THINKING_TAG.fullmatch(self._decode([t]))}
+        markers = {text: t for t in special if is_marker(text := self._decode([t]))}
+        if "<|channel|>" not in markers:
+            markers.pop("<|end|>", None)  # Outside gpt-oss's format it ends a turn, as in Phi-3.
+        self.special = special - set(markers.values())
         self._anchor = self.encode("a")
         self._anchor_length = len(self._decode(self._anchor))
         self._texts: dict[tuple[int, ...], str] = {}

@@ -12,9 +12,7 @@ _model: ContextVar[Any] = ContextVar("model", default=None)
 
 
 @contextmanager
-def checking_requests(model: Any) -> Iterator[None]:
-    if type(model).__name__ == "CachingLM":
-        model = model.lm
+def answering(model: Any) -> Iterator[None]:
     token = _model.set(model)
     try:
         yield
@@ -22,10 +20,21 @@ def checking_requests(model: Any) -> Iterator[None]:
         _model.reset(token)
 
 
+def class_names(model: Any) -> set[str]:
+    """Back ends are told apart by name, since importing one's class imports its libraries."""
+    return {kind.__name__ for kind in type(model).__mro__}
+
+
+def think_end() -> str | None:
+    """The text up to which the back end removes a response's thinking, if it was given one."""
+    model = _model.get()
+    end = getattr(model, "think_end_token", None)
+    return model.tok_decode(end, skip_special_tokens=False) if isinstance(end, int) else end
+
+
 def check_requests(task: str, requests: Sequence[Any]) -> None:
     model = _model.get()
-    # By name, since importing a back end's class imports its libraries.
-    kinds = {kind.__name__ for kind in type(model).__mro__}
+    kinds = class_names(model)
     if model is None or "TcrLM" in kinds or not requests:  # tcr-hf makes its own checks
         return
     settings = requests[0].args[1]

@@ -7,9 +7,11 @@ from typing import Any
 import datasets
 from lm_eval.api.task import ConfigurableTask
 
+from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import backends
-from lm_eval_tcr.harness.metrics import Metric, average_scores
+from lm_eval_tcr.harness.completions import with_unfinished_thinking_marked
+from lm_eval_tcr.harness.metrics import OUT_OF_TOKENS, Metric, average_scores
 from lm_eval_tcr.harness.task_settings import (
     greedy_unless_asked,
     overridden,
@@ -63,7 +65,7 @@ class ReasoningTask(ConfigurableTask):
             "doc_to_target": "answer",
             # Any value stops lm-eval from looking our metrics up on the Hugging Face hub.
             "process_results": f"{type(self).__module__}.{type(self).__name__}",
-            "metric_list": [metric.config() for metric in metrics],
+            "metric_list": [metric.config() for metric in (*metrics, OUT_OF_TOKENS)],
             "generation_kwargs": greedy_unless_asked(self._generation),
             # The model's arguments arrive here too, and may hold a whole model.
             "metadata": {k: v for k, v in metadata.items() if isinstance(v, str | int | float)},
@@ -76,6 +78,9 @@ class ReasoningTask(ConfigurableTask):
 
     def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
         raise NotImplementedError
+
+    def scored_part(self, response: str) -> str:
+        return response
 
     def download(self, *_: Any, **__: Any) -> None:
         self.dataset = {"test": datasets.Dataset.from_list(self._rows)}
@@ -125,9 +130,27 @@ class ReasoningTask(ConfigurableTask):
         super().build_all_requests(**arguments | {"cache_requests": False})
         backends.check_requests(self.task_name, self.instances)
 
+    def apply_filters(self) -> Any:
+        """Before any filter, each response is made to read the same on every back end."""
+        think_end, unexplained = backends.think_end(), 0
+        for instance in self.instances:
+            for index, response in enumerate(instance.resps):
+                if isinstance(response, str):
+                    marked = with_unfinished_thinking_marked(instance.args[0], response, think_end)
+                    instance.resps[index] = self.scored_part(marked)
+                    ended = getattr(marked, "reached_limit", None) is False
+                    unexplained += ended and ends_in_thinking(marked)
+        if unexplained:
+            logger.warning(
+                "%s: %d responses end inside their thinking, before the token limit, and have no "
+                "answer. If a server drops the closing marker, tell it to keep special tokens.",
+                *(self.task_name, unexplained),
+            )
+        return super().apply_filters()
+
     def process_results(self, doc: dict[str, Any], results: list[Any]) -> dict[str, float]:
         if "bypass" in self._metric_fn_list:  # --predict_only
             return {"bypass": 0.0}
         # A user's filter may keep several of a problem's repeats.
         responses = results[0] if isinstance(results[0], list | tuple) else results[:1]
-        return average_scores([self.score(doc, response or "") for response in responses])
+        return average_scores([self.score(doc, "" if r is None else r) for r in responses])

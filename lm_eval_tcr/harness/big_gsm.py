@@ -12,7 +12,7 @@ import datasets
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.base_task import ReasoningTask
-from lm_eval_tcr.harness.metrics import EXACT_MATCH
+from lm_eval_tcr.harness.metrics import EXACT_MATCH, out_of_tokens
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.loading import BIG_GSM
@@ -51,7 +51,8 @@ class BigGsmTask(ReasoningTask):
 
     def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
         answer = read_answer(response, "integer", question=doc["question"])
-        return {EXACT_MATCH.name: float(answer == doc["answer"])}
+        right = {EXACT_MATCH.name: float(answer == doc["answer"])}
+        return right | out_of_tokens(response, answered=answer is not None)
 
 
 def refuse_demonstrations(count: int) -> None:

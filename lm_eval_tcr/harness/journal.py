@@ -16,6 +16,7 @@ from typing import Any
 
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.paths import check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +32,10 @@ def journal_root(option: Any) -> Path | None:
     is_default = option is None or option is True
     root = _default_root() if is_default else Path(str(option)).expanduser()
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        if not os.access(root, os.W_OK):
-            raise PermissionError(13, "Permission denied")
-    except OSError as error:
+        check_writable(root, "journal", folder=True)
+    except TcrError:
         if not is_default:
-            raise TcrError(f"journal={option} can't be written: {error.strerror}.") from None
+            raise
         logger.warning(
             "A killed run can't resume, since %s is not writable. Pass journal=DIR.", root
         )
@@ -60,9 +59,15 @@ class Journal:
 
     def add(self, key: str, response: Response) -> None:
         line = json.dumps({"format": FORMAT, "key": key, "response": response.to_json()})
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with self._file.open("a", encoding="ascii") as file:
-            file.write(line + "\n")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._file.open("a", encoding="ascii") as file:
+                file.write(line + "\n")
+        except OSError as error:
+            raise TcrError(
+                f"The journal in {self.folder} can't be written ({error.strerror}).\n"
+                "Make room and run the command again: the responses that it holds are kept."
+            ) from None
 
     def complete(self, keys: set[str]) -> None:
         """Lets go of the files that hold only these responses; another run's stay."""
@@ -95,6 +100,17 @@ def _entries(path: Path) -> list[tuple[str, Response]]:
                     "Upgrade, or pass another journal=DIR."
                 )
     return entries
+
+
+def retain() -> set[Path]:
+    """Keeps the files of the runs completed so far, whose results may never be saved."""
+    files = set(_spent)
+    _spent.clear()
+    return files
+
+
+def release(files: set[Path]) -> None:
+    _spent.update(files)
 
 
 @atexit.register

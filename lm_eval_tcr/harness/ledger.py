@@ -1,7 +1,6 @@
 """The responses of a run: their counts for the results file, and the trace file."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.traces import TRACE_FORMAT
+from lm_eval_tcr.storage.paths import check_writable
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,13 @@ class Ledger:
             rows = [row for row in self._earlier if row.get("key") not in keys]
             rows += [_trace_row(entry) for entry in self._entries]
             text = "".join(json.dumps(row) + "\n" for row in rows)
-            self.trace.write_text(text, encoding="ascii", newline="\n")
+            try:
+                self.trace.write_text(text, encoding="ascii", newline="\n")
+            except OSError as error:
+                raise TcrError(
+                    f"trace {self.trace} can't be written ({error.strerror}). "
+                    "Make room or name another place, and run the command again."
+                ) from None
 
     def counts(self) -> dict[str, int]:
         responses = [entry.response for entry in self._entries[self._counted_from :]]
@@ -77,12 +83,5 @@ def _writable(trace: Any) -> Path:
     if trace is True:
         raise TcrError("trace needs a file's name, as in trace=trace.jsonl.")
     path = Path(str(trace)).expanduser()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():
-            raise IsADirectoryError(21, "It is a folder")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise PermissionError(13, "Permission denied")
-    except OSError as error:
-        raise TcrError(f"trace={trace} can't be written: {error.strerror}.") from None
+    check_writable(path, "trace", folder=False)
     return path

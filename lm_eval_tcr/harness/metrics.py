@@ -21,12 +21,19 @@ class Metric:
         }
 
 
-EXACT_MATCH = Metric("exact_match", higher_is_better=True)
-
-
 def nanmean(scores: Sequence[float]) -> float:
     counted = [score for score in scores if not math.isnan(score)]
     return statistics.fmean(counted) if counted else math.nan
+
+
+EXACT_MATCH = Metric("exact_match", higher_is_better=True)
+OUT_OF_TOKENS = Metric("out_of_tokens", higher_is_better=False, aggregation=nanmean)
+
+
+def out_of_tokens(response: str, answered: bool) -> dict[str, float]:
+    """A response that runs on after its answer has lost nothing. NaN if the back end is silent."""
+    reached = getattr(response, "reached_limit", None)
+    return {OUT_OF_TOKENS.name: math.nan if reached is None else float(reached and not answered)}
 
 
 def nanmean_stderr(scores: Sequence[float]) -> float | str:

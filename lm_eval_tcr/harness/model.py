@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
@@ -17,12 +18,14 @@ from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import model_arguments, response_cache
+from lm_eval_tcr.harness.evaluation import WEIGHTS
 from lm_eval_tcr.harness.journal import Journal, journal_root
 from lm_eval_tcr.harness.ledger import Entry, Ledger
 from lm_eval_tcr.harness.placement import existing_device, usable_dtype
 from lm_eval_tcr.harness.progress import Progress
 from lm_eval_tcr.harness.requests import Job, make_jobs, scored_text
 from lm_eval_tcr.runtime.architecture import check_architecture
+from lm_eval_tcr.runtime.distributed import close_process_group_at_exit
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import check_heads
 from lm_eval_tcr.training.bundle_choice import possible_bundles
@@ -61,6 +64,7 @@ class TcrLM(HFLM):
         self._generation: list[dict[str, Any]] = []
         self._journal: Journal | None = None
         self._run: str | None = None
+        self._weights: str | None = None
         self._noticed_loglikelihood = self._reported = self._uses_cache = False
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
@@ -79,6 +83,7 @@ class TcrLM(HFLM):
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and arguments["device"] == "cpu":
             # Without this, accelerate leaves processes on processors unaware of each other.
             os.environ["ACCELERATE_USE_CPU"] = "true"
+        close_process_group_at_exit()
         try:
             super().__init__(pretrained, **arguments)
         except TypeError as error:
@@ -121,7 +126,9 @@ class TcrLM(HFLM):
         self._entries += [job.entry(run, responses[job.key]) for job in distinct]
         if self.world_size == 1:
             self._record()
-        return [scored_text(self, job, responses[job.key]) for job in jobs]
+        _warn_of_limits(distinct, responses)
+        vocabulary = self._decoder.vocabulary
+        return [scored_text(self, vocabulary, job, responses[job.key]) for job in jobs]
 
     def _respond(self, jobs: list[Job], quiet: bool) -> dict[str, Response]:
         journal = self._journal
@@ -170,7 +177,7 @@ class TcrLM(HFLM):
                 self._generation.append(settings)
         if entries and self.rank == 0:
             self._ledger.add(entries)
-        if entries and self._journal:
+        if entries and self._journal and self.rank == 0:  # Only the first process saves results.
             self._journal.complete({entry.key for entry in entries})
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
@@ -211,7 +218,7 @@ class TcrLM(HFLM):
         """One object may serve several evaluations, and each reports its own counts."""
         if self._reported:
             self._reported = self._uses_cache = False
-            self._generation = []
+            self._generation, self._weights = [], None
             self._ledger.restart_counts()
 
     def get_model_info(self) -> dict[str, Any]:
@@ -222,19 +229,20 @@ class TcrLM(HFLM):
             "run": self._run,
             "generation": sorted(self._generation, key=repr),
         }
-        self._reported = True
+        weights, self._reported = self._weights or weights_digest(self.model), True
         tcr = self.corrected.settings | about | self._ledger.counts()
-        return super().get_model_info() | {"tcr": tcr}
+        return super().get_model_info() | {"tcr": tcr, WEIGHTS: weights}
 
     def _identity(self) -> dict[str, Any]:
         """All that a stored response depends on, apart from its request."""
         configs = (self.model.config.to_dict(), self.model.generation_config.to_dict())
         ours = (self.corrected, self.model, self.tokenizer)
+        self._weights = weights_digest(self.model)
         incidental = ("_name_or_path", "transformers_version")
         return self.corrected.settings | {
             "version": _DECODER_VERSION,
             "parts": [part_digest(p, ours) for p in self._decoder.own_parts.values()],
-            "weights": weights_digest(self.model),
+            "weights": self._weights,
             "config": digest(
                 [{k: v for k, v in c.items() if k not in incidental} for c in configs]
             ),
@@ -247,3 +255,14 @@ class TcrLM(HFLM):
     def _precision(self) -> Any:
         dtype = self.mixed_precision_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+
+
+def _warn_of_limits(jobs: list[Job], responses: dict[str, Response]) -> None:
+    """Our own tasks count this as a metric. Other people's have no place for it."""
+    others = [job for job in jobs if not job.is_ours]
+    cut = Counter(j.instance.task_name for j in others if responses[j.key].stop_reason == "length")
+    for task, count in cut.items():
+        logger.warning(
+            "%s: %d responses reached the token limit. --gen_kwargs max_gen_toks=N raises it.",
+            *(task, count),
+        )

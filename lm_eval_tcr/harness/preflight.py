@@ -1,9 +1,12 @@
 """Checks a run's tasks first, because lm-eval builds them only after it has loaded the model."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.harness.backends import class_names
+from lm_eval_tcr.harness.command import MODEL_NAME
 from lm_eval_tcr.harness.task_settings import (
     BIG_GSM_FILE,
     SETTING_NAMES,
@@ -16,21 +19,48 @@ from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.loading import BIG_GSM
 
 
-def check_run(run: dict[str, Any]) -> None:
-    """`run` holds the arguments of `simple_evaluate`. One without our tasks is left alone."""
-    from lm_eval.utils import simple_parse_args_string
+def check_run(run: dict[str, Any]) -> bool:
+    """`run` holds the arguments of `simple_evaluate`. False if none of it is ours to check."""
+    model = run.get("model")
+    our_model = model == MODEL_NAME or "TcrLM" in class_names(model)
+    if our_model and run.get("gen_kwargs"):
+        from lm_eval_tcr.decoding.sampling import check_generation
 
+        check_generation(_as_dict(run["gen_kwargs"]))
     try:
         from lm_eval_tcr.harness import catalogue
 
         manager = run.get("task_manager")
         index = catalogue.listed_entries() if manager is None else manager.task_index
         uses = list(_our_tasks(run.get("tasks"), index, {}, within=()))
+        named = [name for name in run.get("tasks") or () if isinstance(name, str)]
     except Exception:
         # A malformed list is lm-eval's to report, and a misfit has had its warning.
-        return
-    if not uses:
-        return
+        return our_model
+    _refuse_misspelt_tasks(named, manager)
+    if uses:
+        _check_uses(run, uses, manager)
+    return our_model or bool(uses)
+
+
+def _as_dict(arguments: Any) -> dict[str, Any]:
+    from lm_eval.utils import simple_parse_args_string
+
+    return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments
+
+
+def _refuse_misspelt_tasks(names: list[str], manager: Any) -> None:
+    from lm_eval.tasks import TaskManager
+
+    from lm_eval_tcr.harness.catalogue import likely_meant, refuse_misspelt
+
+    # Indexing lm-eval's own tasks takes seconds, so it is left for a name that is in doubt.
+    if doubtful := [name for name in names if likely_meant(name) not in (None, name)]:
+        index = (manager or TaskManager()).task_index
+        refuse_misspelt(name for name in doubtful if name not in index and not Path(name).exists())
+
+
+def _check_uses(run: dict[str, Any], uses: list[tuple[str, dict[str, Any]]], manager: Any) -> None:
     _refuse_rival_settings(uses)
     names = sorted({name for name, _ in uses})
 
@@ -39,13 +69,8 @@ def check_run(run: dict[str, Any]) -> None:
         _refuse_ignored_metadata(metadata, manager.metadata or {})
         metadata = manager.metadata or {}
     _check_tasks(names, metadata)
-    model_arguments = run.get("model_args") or {}
-    if isinstance(model_arguments, str):
-        model_arguments = simple_parse_args_string(model_arguments)
-    warn_of_unread_settings(metadata, model_arguments)
-    if generation := run.get("gen_kwargs"):
-        is_text = isinstance(generation, str)
-        read_generation(simple_parse_args_string(generation) if is_text else generation)
+    warn_of_unread_settings(metadata, _as_dict(run.get("model_args") or {}))
+    read_generation(_as_dict(run.get("gen_kwargs") or {}))
     if run.get("num_fewshot") is not None:
         _check_demonstrations(names, whole_number("num_fewshot", run["num_fewshot"], 0))
 

@@ -15,10 +15,11 @@ from importlib.metadata import version
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.harness import command
+from lm_eval_tcr.harness.command import MODEL_NAME
 
 logger = logging.getLogger(__name__)
 
-MODEL_NAME = "tcr-hf"
 MODEL_CLASS = "lm_eval_tcr.harness.model:TcrLM"
 
 _warned = False
@@ -80,8 +81,14 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any], needs: tuple[str, .
     setattr(owner, name, wrapper)
 
 
-def _arguments(function: Callable[..., Any], args: tuple, kwargs: dict) -> dict[str, Any]:
-    return dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+def _by_name(around: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> Callable[..., Any]:
+    """Gives `around` a call's arguments by name, and the call itself."""
+
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
+        return around(named, lambda: original(*args, **kwargs))
+
+    return wrapper
 
 
 def _add_model() -> None:
@@ -110,34 +117,24 @@ def _add_tasks() -> None:
 def _add_checks() -> None:
     from lm_eval import evaluator_utils
 
-    from lm_eval_tcr.harness import backends, metrics, preflight
+    from lm_eval_tcr.harness import evaluation, metrics
 
     # The module is still being imported, so it is not yet an attribute of its package.
     evaluator = sys.modules["lm_eval.evaluator"]
-
-    def simple_evaluate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        preflight.check_run(_arguments(original, args, kwargs))
-        return original(*args, **kwargs)
-
-    def evaluate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = _arguments(original, args, kwargs)
-        with backends.checking_requests(given.get("lm")):
-            return original(*args, **kwargs)
-
-    _wrap(evaluator, "simple_evaluate", simple_evaluate, needs=("tasks", "task_manager"))
-    _wrap(evaluator, "evaluate", evaluate, needs=("lm",))
+    simple = _by_name(evaluation.simple_evaluate)
+    _wrap(evaluator, "simple_evaluate", simple, needs=("tasks", "task_manager"))
+    _wrap(evaluator, "evaluate", _by_name(evaluation.evaluate), needs=("lm", "task_dict"))
     _wrap(evaluator_utils, "stderr_for_metric", metrics.stderr_for_metric, needs=("metric",))
 
 
-def _add_short_errors() -> None:
+def _extend_command() -> None:
     from lm_eval._cli.harness import HarnessCLI
 
     def execute(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except TcrError as error:
-            print(f"tcr: {error}", file=sys.stderr)
-            raise SystemExit(2) from None
+        from lm_eval.config.evaluate_config import EvaluatorConfig
+
+        _wrap(EvaluatorConfig, "from_cli", command.from_cli, needs=("namespace",))
+        return command.execute(original, *args, **kwargs)
 
     _wrap(HarnessCLI, "execute", execute)
 
@@ -147,5 +144,5 @@ EXTENSIONS: dict[str, Callable[[], None]] = {
     "lm_eval.models": _add_model,
     "lm_eval.tasks": _add_tasks,
     "lm_eval.evaluator": _add_checks,
-    "lm_eval._cli": _add_short_errors,
+    "lm_eval._cli": _extend_command,
 }

@@ -14,12 +14,14 @@ from lm_eval_tcr.decoding.generation import BUDGET_NAMES, as_whole
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rounds import Policy
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.harness.completions import from_tokens
 from lm_eval_tcr.harness.ledger import Entry
 from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.problems.loading import BIG_GSM
 
 logger = logging.getLogger(__name__)
-
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Job:
     request: Request
     policy: Policy
     key: str
+
+    @property
+    def is_ours(self) -> bool:
+        doc = self.instance.doc
+        return bool(self.request.task) or (isinstance(doc, dict) and doc.get("task") == BIG_GSM)
 
     def generation_settings(self) -> dict[str, Any]:
         budget, layers = self.request.max_new_tokens, list(self.policy.dola_layers)
@@ -63,9 +70,13 @@ def make_jobs(lm: Any, decoder: Decoder, instances: list[Any]) -> list[Job]:
     return ordered
 
 
-def scored_text(lm: Any, job: Job, response: Response) -> str:
+def scored_text(lm: Any, vocabulary: Vocabulary, job: Job, response: Response) -> str:
     """Without the thinking and the stop string, exactly as `hf` returns it."""
-    text, end = lm.tok_decode(response.tokens), lm.think_end_token
+    end = lm.think_end_token
+    if job.is_ours:
+        reached = response.stop_reason == "length"
+        return from_tokens(vocabulary, response.tokens, job.request.stop, end, reached)
+    text = lm.tok_decode(response.tokens)
     if isinstance(end, int):
         ends = [i + 1 for i, token in enumerate(response.tokens) if token == end]
         text, end = lm.tok_decode(response.tokens[max(ends, default=0) :]).lstrip(), None

@@ -24,7 +24,6 @@ _LOOKALIKES = {"seed": "data_seed"} | dict.fromkeys(
 )
 
 
-
 def whole_number(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
     is_digits = isinstance(value, str) and re.fullmatch("[0-9]{1,100}", value)
     is_whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0

@@ -41,7 +41,9 @@ class Backbone:
             self._rotary, self._unembed = decoder.rotary_emb, inner.get_output_embeddings()
             self.head_dim: int = self.layers[0].self_attn.head_dim
         except AttributeError as error:
-            raise unsupported(architecture, f"it has no `{error.name}` in the usual place") from None
+            raise unsupported(
+                architecture, f"it has no `{error.name}` in the usual place"
+            ) from None
         self.layer_count = len(self.layers)
         self.head_count: int = self.config.num_attention_heads
         self.device: torch.device = model.device
@@ -54,7 +56,9 @@ class Backbone:
                 raise unsupported(architecture, f"it has a `{name}`")
         for adapter in getattr(model, "peft_config", {}).values():
             if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-                raise unsupported(architecture, "its adapter acts on the prompt, not on the weights")
+                raise unsupported(
+                    architecture, "its adapter acts on the prompt, not on the weights"
+                )
         by_type = "layer_type" in inspect.signature(self._rotary.forward).parameters
         self._rotary_arguments = [(kind,) if by_type else () for kind in types]
 

@@ -1,6 +1,7 @@
 """Runs lm-eval in this process, without the seconds it takes to index its own tasks."""
 
 from collections.abc import Callable
+from functools import partial
 
 from lm_eval.api.model import LM
 
@@ -62,3 +63,21 @@ def write_own_task(folder, name):
         "metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]\n",
         encoding="utf-8",
     )
+
+
+def command(monkeypatch, *arguments):
+    """Runs the `lm_eval` command, and returns its exit status."""
+    register()
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setattr("lm_eval.__main__.setup_logging", lambda: None)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
+    monkeypatch.setattr("sys.argv", ["lm_eval", *map(str, arguments)])
+    try:
+        cli_evaluate()
+    except SystemExit as stop:
+        return stop.code
+    finally:
+        monkeypatch.setattr("lm_eval.tasks.TaskManager", TaskManager)
+    return 0

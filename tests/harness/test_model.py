@@ -150,6 +150,14 @@ def test_use_cache_serves_the_same_settings_and_refuses_others(saved_model, tmp_
         ({"device": "cuda:99"}, "doesn't exist"),
         ({"trace": "."}, "folder"),
         ({"branch_memory": "lots"}, "2GiB"),
+        ({"taw": 0.5}, "Did you mean `tau`"),
+        ({"dtyp": "float32"}, "Did you mean `dtype`"),
+        ({"dtype": "float17"}, "dtype=float17 is unknown"),
+        ({"dtype": "int8"}, "dtype=int8 is unknown"),
+        ({"softmax_dtype": "fp32"}, "softmax_dtype=fp32 is unknown"),
+        ({"batch_size": "0"}, "from 1 up"),
+        ({"load_in_8bit": True}, "saved quantised"),
+        ({"enable_thinking": True}, "think_end_token"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_weights_are_read(

@@ -1,0 +1,45 @@
+"""What changes in the `lm_eval` command: short errors, and the batch size of `tcr-hf`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lm_eval_tcr.errors import TcrError
+
+MODEL_NAME = "tcr-hf"
+_NOT_FOUND = "Tasks not found: "
+
+
+def execute(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _execute(original, *args, **kwargs)
+    except BaseException as error:
+        if journal := sys.modules.get("lm_eval_tcr.harness.journal"):
+            journal.retain()
+        if not isinstance(error, TcrError):
+            raise
+        print(f"tcr: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _execute(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        result = original(*args, **kwargs)
+    except ValueError as error:
+        if str(error).startswith(_NOT_FOUND):
+            from lm_eval_tcr.harness.catalogue import refuse_misspelt
+
+            refuse_misspelt(str(error).removeprefix(_NOT_FOUND).split(", "))
+        raise
+    sys.stdout.flush()  # With no --output_path, the printed table is the only result.
+    return result
+
+
+def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
+    """Leaves an unset batch size unset for `tcr-hf`, which can't tell lm-eval's 1 from a user's."""
+    config = original(namespace)
+    if config.model == MODEL_NAME and not getattr(namespace, "batch_size", None):
+        file = getattr(namespace, "config", None)
+        if not (file and "batch_size" in config.load_yaml_config(file)):
+            config.batch_size = None
+    return config
