@@ -79,7 +79,7 @@ def test_data_settings_choose_the_problems_and_are_recorded():
         ({"gen_kwargs": "max_new_tokens=0"}, "max_new_tokens is 0"),
         ({"gen_kwargs": "max_new_tokens=5,max_gen_toks=6"}, "given twice"),
         ({"gen_kwargs": "do_sample=no"}, "do_sample is 'no'"),
-        ({"gen_kwargs": "temperature=-1"}, "temperature is -1"),
+        ({"gen_kwargs": "temperature=-1"}, "temperature=-1 must be"),
     ],
 )
 def test_bad_settings_are_refused_before_the_model_loads(arguments, cause):
@@ -157,7 +157,8 @@ def test_scores_and_standard_errors_of_mixed_responses():
     assert scores["chain_correct"] == pytest.approx(2 / 6)
     assert scores["incomplete"] == scores[wrong_conclusion] == pytest.approx(1 / 6)
     for sample in results["samples"]["moas_4"]:
-        assert sum(sample[m] for m in sample["metrics"] if not m.startswith("exact_match")) == 1
+        verdicts = set(sample["metrics"]) - {"exact_match", "exact_match_valid", "out_of_tokens"}
+        assert sum(sample[metric] for metric in verdicts) == 1
 
 
 @pytest.mark.parametrize(("with_steps", "mean"), [(0, math.nan), (1, 1.0)])
