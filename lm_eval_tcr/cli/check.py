@@ -1,5 +1,6 @@
 """`tcr check`: the contract's properties, run on a family."""
 
+from string import digits
 from typing import Annotated
 
 import typer
@@ -29,6 +30,9 @@ def command(
         raise TcrError(f"--examples must be from 5 to {MAX_EXAMPLES:,}, not {examples}")
     packs, broken = discovery.locations()
     if family is not None:
+        close = discovery.suggest_task(family.rstrip(digits))  # It takes no hop count.
+        if family not in packs and close in packs:
+            raise TcrError(f"there is no task family {family!r:.80}. Did you mean {close}?")
         names, broken = [family], []
     elif discovery.user_packs():
         names = [name for name, pack in packs.items() if pack != discovery.built_in_pack()]

@@ -1,15 +1,17 @@
 """Finding families: the built-in pack, then each folder in TCR_TASK_PATH."""
 
+import difflib
 import functools
 import logging
 import os
 import re
+import string
 from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.family import Family
 from lm_eval_tcr.problems.faults import PackError
-from lm_eval_tcr.problems.loading import files_of, load_family
+from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG, files_of, load_family
 
 logger = logging.getLogger(__name__)
 
@@ -89,13 +91,32 @@ def families() -> dict[str, Family]:
     return loaded
 
 
+def suggest_task(name: str) -> str | None:
+    """The family, task or tag that a misspelt name most likely stands for."""
+    name = name[:80].strip().lower()
+    stem = name.rstrip(string.digits)
+    hops = name.removeprefix(stem)
+    families = list(locations()[0])
+    known = [*families, BIG_GSM, PAPER_TAG]
+    close = difflib.get_close_matches(stem.rstrip("-_ "), known, n=1)
+    if not close:
+        return None
+    return f"{close[0]}_{hops}" if hops and close[0] in families else close[0]
+
+
+def _no_such_family(name: str, asked: str) -> TcrError:
+    close = suggest_task(asked)
+    hint = f". Did you mean {close}?" if close and close != asked else ""
+    return TcrError(
+        f"there is no task family {name!r:.80}; choose from {', '.join(_packs())}, "
+        f"or add its folder to {PATH_VARIABLE}{hint}"
+    )
+
+
 def get_family(name: str) -> Family:
     packs = _packs()
     if name not in packs:
-        raise TcrError(
-            f"there is no task family {name!r:.80}; choose from {', '.join(packs)}, "
-            f"or add its folder to {PATH_VARIABLE}"
-        )
+        raise _no_such_family(name, name)
     family = _current(packs[name], name)
     if isinstance(family, PackError):
         raise PackError(str(family)) from family.__cause__
@@ -105,7 +126,9 @@ def get_family(name: str) -> Family:
 def parse_task(name: str) -> tuple[Family, int]:
     """The family and hop count of a name such as `card_swaps_20`."""
     match = re.fullmatch(r"(.+)_(-?[0-9]{1,30})", name)
-    family = get_family(match[1] if match else name)
+    if (stem := match[1] if match else name) not in _packs():
+        raise _no_such_family(stem, name)
+    family = get_family(stem)
     if not match:
         raise TcrError(f"{name} needs a hop count, as in {name}_{family.hop_counts[0]}")
     family.check_hops(int(match[2]))
