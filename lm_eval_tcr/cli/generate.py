@@ -39,6 +39,7 @@ def command(
         for problem in family.stream(hops, limit, split, seed):
             print(json.dumps(problem.row()))
             written += 1
+        sys.stdout.flush()  # A full disk must show before the count does.
         print(
             f"Wrote {written} of {family.name}_{hops} from the {split} split{advice}.",
             file=sys.stderr,

@@ -1,6 +1,7 @@
 """`tcr new-task`: a working family in the user's own folder."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -36,11 +37,12 @@ def command(
     try:
         for part, path in files._asdict().items():
             path.parent.mkdir(parents=True, exist_ok=True)
+            written.append(path)  # First, since a full disk leaves a part of the file.
             path.write_bytes((scaffold / f"{part}.txt").read_bytes())
-            written.append(path)
     except OSError as error:
         for path in written:
-            path.unlink()
+            with suppress(OSError):
+                path.unlink()
         raise TcrError(f"can't write in {pack} ({error.strerror}); choose another --dir") from None
     print(*files, sep="\n")
     if pack not in (*packs, discovery.built_in_pack()):

@@ -33,17 +33,24 @@ def command(
     from lm_eval_tcr.reporting.report import build_report
     from lm_eval_tcr.reporting.sections import Notice
     from lm_eval_tcr.reporting.terminal import printable
+    from lm_eval_tcr.storage.paths import check_writable
 
     out = out.expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise TcrError(f"--out {out} must name an HTML file, as in --out report.html.")
-    if export and export.expanduser().is_file():
-        raise TcrError(f"--export {export} is a file. Name a folder.")
+    check_writable(out, "--out", folder=False)
+    if export := export and export.expanduser():
+        check_writable(export, "--export", folder=True)
     sections, transcripts = build_report(runs, metric, filter_name, any_prompt)
     for block in (block for section in sections for block in section.blocks):
         if isinstance(block, Notice):
             print(printable(block.text), file=sys.stderr)
     write_page(out, sections, transcripts)
     if export:
-        exports.export(sections, export.expanduser())
+        written = exports.export(sections, export)
+        # Such as those of a release that kept no list of its files.
+        kept = [path.name for suffix in exports.SUFFIXES for path in export.glob(f"*.{suffix}")]
+        if others := sorted(set(kept) - set(written)):
+            note = f"{export} also has files that are not this report's, such as {others[0]}."
+            print(printable(note), file=sys.stderr)
     print(f"Open {out.resolve().as_uri()}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from lm_eval_tcr.reporting.figures import rendered
 from lm_eval_tcr.reporting.sections import Cell, Chart, Section, Table, cell_text
 from lm_eval_tcr.stats import Estimate
-from lm_eval_tcr.storage.text_files import write_whole
+from lm_eval_tcr.storage.file_sets import replace_files
 
 SUFFIXES = ("md", "csv", "tex", "png", "pdf")
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
@@ -28,8 +28,13 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def export(sections: Iterable[Section], folder: Path) -> None:
+def export(sections: Iterable[Section], folder: Path, unlisted: Iterable[str] = ()) -> list[str]:
+    """Replaces the folder's earlier export, and returns the names of the files.
+
+    `unlisted` are patterns for the stems of an earlier export that kept no list of its files.
+    """
     used: Counter[str] = Counter()
+    named: dict[str, bytes] = {}
     for block in (block for section in sections for block in section.blocks):
         if isinstance(block, Table):
             writers = {"md": as_markdown, "csv": as_csv, "tex": as_latex}
@@ -41,8 +46,9 @@ def export(sections: Iterable[Section], folder: Path) -> None:
         stem = re.sub(r"[^a-z0-9_]+", "-", block.name.lower()).strip("-")[:100]
         used[stem + min(files)] += 1
         stem += f"-{count}" if (count := used[stem + min(files)]) > 1 else ""
-        for suffix, data in files.items():
-            write_whole(folder / f"{stem}.{suffix}", data)
+        named |= {f"{stem}.{suffix}": data for suffix, data in files.items()}
+    replace_files(folder, named, [f"{stem}.{suffix}" for stem in unlisted for suffix in SUFFIXES])
+    return list(named)
 
 
 def as_markdown(table: Table) -> str:

@@ -125,6 +125,25 @@ def test_exports(folder):
     assert "70.0 (48.1 to 85.5)" in (files / "accuracy.md").read_text("utf-8")
 
 
+def test_a_second_export_replaces_the_first_and_spares_the_users_files(folder, tmp_path):
+    files = shutil.copytree(folder / "files", tmp_path / "files")
+    (files / "mine.csv").write_text("mine", "utf-8")
+    of_two_runs = {path.name for path in files.glob("*-against-*")}
+    result = report(folder / "second", "--out", tmp_path / "page.html", "--export", files)
+    assert of_two_runs
+    assert not of_two_runs & {path.name for path in files.iterdir()}
+    assert (files / "mine.csv").read_text("utf-8") == "mine"
+    assert "not this report's, such as mine.csv" in result.stderr
+
+
+@pytest.mark.parametrize("option", ["--out", "--export"])
+def test_where_output_goes_is_checked_before_a_run_is_read(tmp_path, monkeypatch, option):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(TcrError, match=f"{option} .* can't be written"):
+        report("no-such-run", option, "file/page.html")
+
+
 def test_cells_stay_text_in_each_format():
     table = Table("t", "c", ["a_b", "x"], [["=1+1 | <i> & 5% \\x\n#", Estimate(-0.25, (-0.5, 0))]])
     assert exports.as_csv(table).splitlines()[1] == "'=1+1 | <i> & 5% \\x #,-25,-50,0"
