@@ -11,7 +11,7 @@ from lm_eval_tcr.errors import TcrError
 
 _PATH_HELP = (
     "An lm-eval sample log or --output_path folder; or JSONL, a JSON array or CSV with task, "
-    "question, response and optionally target. - reads standard input."
+    "question, response and optionally target and prompt. - reads standard input."
 )
 
 
@@ -24,16 +24,16 @@ def command(
     from lm_eval_tcr.reporting.error_view import marked_error, task_summary, type_table
     from lm_eval_tcr.reporting.terminal import console, printable
     from lm_eval_tcr.runs.records import BadRow
-    from lm_eval_tcr.runs.responses import read_responses
-    from lm_eval_tcr.runs.verdicts import Tally, judge
+    from lm_eval_tcr.runs.responses import read_verdicts
+    from lm_eval_tcr.runs.verdicts import Tally
 
     if as_json and summary:
         raise TcrError("--json prints rows and --summary prints counts; choose one")
     out = console()
     tallies: dict[str, Tally] = {}
     bad_rows = 0
-    for response in read_responses(path):
-        verdict = response if isinstance(response, BadRow) else judge(response)
+    notices: list[str] = []
+    for verdict in read_verdicts(path, notices.append):
         if isinstance(verdict, BadRow):
             bad_rows += 1
             print(printable(str(verdict)), file=sys.stderr)
@@ -50,6 +50,8 @@ def command(
         out.print()
     # A closed pipe must show here, where typer ends quietly, and not at interpreter exit.
     sys.stdout.flush()
+    for notice in notices:
+        print(printable(notice), file=sys.stderr)
     for task, tally in tallies.items() if as_json else ():
         if tally.family and tally.answer_only:
             note = f"{task}: {tally.answer_only} scored on the answer alone (question not readable)"

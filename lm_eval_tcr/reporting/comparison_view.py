@@ -7,6 +7,7 @@ from typing import Any
 from lm_eval_tcr.reporting import figures
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
 from lm_eval_tcr.runs.comparison import Comparison
+from lm_eval_tcr.runs.samples import OUT_OF_TOKENS
 from lm_eval_tcr.stats import Estimate
 
 _MOST_SETTINGS = 8
@@ -30,8 +31,8 @@ def comparison_section(comparisons: list[Comparison]) -> Section:
     if shares := [(task, row) for task, row in rows if row["share"]]:
         caption = "The change from A to B, with its 95% interval."
         blocks.append(Chart(name, caption, partial(_forest, shares, title)))
-    if details := _details(name, tasks):
-        blocks.append(replace(details, notes=[title, *notices]))
+    for table in filter(None, (_details(name, tasks), _out_of_tokens(name, tasks))):
+        blocks.append(replace(table, notes=[title, *notices]))
     return Section(title, blocks)
 
 
@@ -88,6 +89,16 @@ def _details(name: str, tasks: dict[str, dict[str, Any]]) -> Table | None:
     caption = "First errors in % of responses, and length. The 95% intervals are not corrected."
     header = ["task", "measure", "A", "B", "change"]
     return Table(f"{name}-errors", caption, header, rows) if rows else None
+
+
+def _out_of_tokens(name: str, tasks: dict[str, dict[str, Any]]) -> Table | None:
+    shares = ((task, row[OUT_OF_TOKENS]) for task, row in tasks.items())
+    rows: list[list[Cell]] = [
+        [task, *_cells(own)] for task, own in shares if own and (own["a"] or own["b"])
+    ]
+    caption = "Responses that ran out of tokens before an answer, in %."
+    header = ["task", "A", "B", "change"]
+    return Table(f"{name}-out-of-tokens", caption, header, rows) if rows else None
 
 
 def _forest(rows: list[tuple[str, dict[str, Any]]], title: str) -> Any:

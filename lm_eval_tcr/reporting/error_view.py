@@ -74,6 +74,8 @@ def task_summary(task: str, tally: Tally) -> Text:
     text.append(f": {right} of {total} answers right ({_share(right, total)})")
     if tally.statuses:
         text.append("\nchains: " + ", ".join(f"{tally.statuses[s]} {s}" for s in _STATUSES))
+    if tally.out_of_tokens:
+        text.append(f"\nout of tokens before an answer: {tally.out_of_tokens}")
     if tally.answer_only:
         text.append(f"\nanswer only, with no problem to check steps against: {tally.answer_only}")
     return text

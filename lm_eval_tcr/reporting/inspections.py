@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.exports import SUFFIXES, export
+from lm_eval_tcr.reporting.exports import export
 from lm_eval_tcr.reporting.head_figures import MAP_LEGEND, draw_maps, role_maps
 from lm_eval_tcr.reporting.inspection_view import OF_A_REPAIR, section_of
 from lm_eval_tcr.reporting.page import write_page
@@ -18,16 +18,18 @@ _OF_AN_INSPECTION, _OF_A_FIT = (FILE, "work/inspect.json"), ("bundle.json", "wor
 
 
 def write_views(data: dict[str, Any], folder: Path) -> None:
-    # Those of another head must not stay beside this one's data.
-    for name in (f"{stem}.{suffix}" for stem in OF_A_REPAIR for suffix in SUFFIXES):
-        (folder / name).unlink(missing_ok=True)
     sections = [section_of(data)]
-    export(sections, folder)
+    export(sections, folder, unlisted=OF_A_REPAIR)
     write_page(folder / "report.html", sections)
 
 
 def has_heads(folder: Path) -> bool:
     return _has_any(folder, *_OF_AN_INSPECTION, *_OF_A_FIT)
+
+
+def fitted_heads(folder: Path) -> str | None:
+    bundle = _read(folder, "bundle.json", "fit") if _has_any(folder, "bundle.json") else None
+    return bundle.get("heads") if isinstance(bundle, dict) else None
 
 
 def head_section(folder: Path) -> Section:

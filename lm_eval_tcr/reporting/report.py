@@ -1,6 +1,6 @@
 """Puts a report together from runs, inspections and fits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
@@ -10,7 +10,8 @@ from lm_eval_tcr.reporting.sections import Cell, Notice, Section, Table
 from lm_eval_tcr.reporting.transcripts import Transcripts, transcripts_of
 from lm_eval_tcr.runs.comparison import compare
 from lm_eval_tcr.runs.evaluations import files_under
-from lm_eval_tcr.runs.pooling import CHAIN, Run, read_runs
+from lm_eval_tcr.runs.pooling import Run, read_runs
+from lm_eval_tcr.runs.samples import CHAIN
 
 _SHOWN = (
     "model",
@@ -38,10 +39,7 @@ def build_report(
     if runs and metric is not None and metric not in known:
         raise TcrError(f"No task has the metric {metric}. Choose from: {', '.join(known)}.")
     studies += [file.parent for path in of_runs for file in files_under(path, inspections.FILE)]
-    # A fitted bundle's maps come along, where its work folder is still there.
-    bundles = (log.settings.get("bundle") for run in runs for log in run.tasks.values())
-    folders = (Path(bundle) for bundle in bundles if isinstance(bundle, str))
-    studies += [folder for folder in folders if (folder / "work" / "locate.json").is_file()]
+    studies += [folder for run in runs for folder in _fits_of(run)]
     heads = list(map(inspections.head_section, {p.resolve(): p for p in studies}.values()))
     if not runs:
         return heads, None
@@ -53,6 +51,21 @@ def build_report(
         run_views.hop_section(runs),
     ]
     return sections + heads, transcripts_of(runs, metric)
+
+
+def _fits_of(run: Run) -> Iterator[Path]:
+    """A fitted bundle's maps come along, where its work folder is still there."""
+    for log in run.tasks.values():
+        bundle = log.settings.get("bundle")
+        if not isinstance(bundle, str) or not Path(bundle, "work", "locate.json").is_file():
+            continue
+        # Heads that the user gave say nothing of the bundle's.
+        given = any("heads" in own.model_args for own in log.evaluations)
+        ran, fitted = log.settings.get("heads"), inspections.fitted_heads(Path(bundle))
+        if given or ran is None or fitted is None or ran == fitted:
+            yield Path(bundle)
+        else:
+            run.notice(f"{bundle} has been fitted again since, so its head maps are left out.")
 
 
 def _overview(runs: list[Run]) -> Section:

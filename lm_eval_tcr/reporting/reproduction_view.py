@@ -9,8 +9,8 @@ from lm_eval_tcr.reporting import exports, figures
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.run_views import TITLES, type_title
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
-from lm_eval_tcr.runs.pooling import ANSWER, CHAIN
 from lm_eval_tcr.runs.reproduction import AVERAGE, VALID, Figures, figures_of
+from lm_eval_tcr.runs.samples import ANSWER, CHAIN
 from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.text_files import write_whole
@@ -30,6 +30,7 @@ _SETTINGS: tuple[str, ...] = (
 _SETTINGS += ("scaled_families", "scales_tau")
 _PARTS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
+_EXPORTED = ("methods", "lengths", "cost", "table-[14]", "table-2-*", "figure-8-*", "big-gsm*")
 
 
 def write_report(out: Path) -> list[Section]:
@@ -38,11 +39,7 @@ def write_report(out: Path) -> list[Section]:
     sections = [section for section in (part(found) for part in parts) if section.blocks]
     write_whole(out / "report.json", (json.dumps(found, indent=1) + "\n").encode())
     write_page(out / "report.html", sections)
-    # A table of an earlier report must not pass for one of this.
-    for suffix in exports.SUFFIXES:
-        for path in (out / "tables").glob(f"*.{suffix}"):
-            path.unlink()
-    exports.export(sections, out / "tables")
+    exports.export(sections, out / "tables", unlisted=_EXPORTED)
     return sections
 
 

@@ -7,13 +7,14 @@ from typing import Any
 from lm_eval_tcr.reporting import figures
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Section, Table
 from lm_eval_tcr.runs import summaries
-from lm_eval_tcr.runs.pooling import ANSWER, CHAIN, Run, task_order
-from lm_eval_tcr.runs.samples import ERROR_PREFIX, hop_task
+from lm_eval_tcr.runs.pooling import Run, task_order
+from lm_eval_tcr.runs.samples import ANSWER, CHAIN, ERROR_PREFIX, OUT_OF_TOKENS, hop_task
 from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT
 from lm_eval_tcr.stats import Estimate
 
 TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
 _UNJUDGED = {"off_template": "////", "incomplete": "...."}
+_BESIDE = (CHAIN, *_UNJUDGED, OUT_OF_TOKENS)
 Tasks = dict[int, str]  # of one family, by hops
 
 
@@ -48,9 +49,9 @@ def accuracy_section(runs: list[Run], metric: str | None) -> Section:
             log = run.tasks[task]
             own = metric if metric and metric in log.metrics else log.usual_metric
             title = own + f" ({log.filter})" * (log.filter != "none")
-            shares = [summaries.estimate(log, name) for name in (own, CHAIN, *_UNJUDGED)]
+            shares = [summaries.estimate(log, name) for name in (own, *_BESIDE)]
             rows.append([task, run.name, len(log.by_problem()), len(log.samples), title, *shares])
-    header = ["task", "run", "problems", "responses", "metric", "value", CHAIN, *_UNJUDGED]
+    header = ["task", "run", "problems", "responses", "metric", "value", *_BESIDE]
     caption = "Shares in %, with Wilson's 95% intervals over problems."
     return Section("Accuracy", [*blocks, Table("accuracy", caption, header, rows)])
 

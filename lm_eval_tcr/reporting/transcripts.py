@@ -10,8 +10,8 @@ from typing import Any
 
 from lm_eval_tcr.reporting.run_views import all_tasks, type_title
 from lm_eval_tcr.reporting.terminal import printable
-from lm_eval_tcr.runs.pooling import CHAIN, Run
-from lm_eval_tcr.runs.samples import Sample
+from lm_eval_tcr.runs.pooling import Run
+from lm_eval_tcr.runs.samples import CHAIN, Sample
 
 CHUNK_ROWS = 50
 
@@ -65,6 +65,8 @@ def _response(own: Sample, metric: str) -> dict[str, Any]:
     if own.trace:
         # The trace also holds the thinking, which comes before the scored text.
         whole = own.trace["text"]
+        if text not in whole:  # Thinking that was cut off, behind the prompt's opening marker.
+            text = whole
         start = 0 if whole.startswith(text) else whole.rindex(text)
         text = whole[: start + len(text)]
     span = (start + own.error.start, start + own.error.end) if own.error else None

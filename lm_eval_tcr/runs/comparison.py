@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.pooling import Measure, Run, TaskLog, differences, is_share, mean_of, score
-from lm_eval_tcr.runs.samples import ERROR_PREFIX, Sample
+from lm_eval_tcr.runs.samples import ERROR_PREFIX, OUT_OF_TOKENS, Sample
 
 # With no change to go by, the number of problems needed is given for this one.
 SMALL_CHANGE = 0.05
@@ -19,7 +19,7 @@ _STOPS, _RUNS_OUT = "stop before the conclusion", "run out of tokens"
 _LOST_RESPONSES: dict[str, Measure] = {
     "leave the template": score("off_template"),
     _STOPS: score("incomplete"),
-    _RUNS_OUT: lambda own: own.out_of_tokens,
+    _RUNS_OUT: score(OUT_OF_TOKENS),
     "have no answer that the filter finds": lambda own: own.unanswered,
 }
 Pair = tuple[list[Sample], list[Sample]]
@@ -128,6 +128,7 @@ def _compare_task(
     theirs = second.metrics
     metrics = [name for name in first.metrics if name in theirs]
     if metric not in metrics:
+        metrics = [name for name in metrics if name != OUT_OF_TOKENS]
         fix = f"Choose from: {', '.join(metrics)}." if metrics else None
         raise TcrError(
             f"{metric} is not logged as a score for each problem, which lm-eval averages. "
@@ -152,6 +153,7 @@ def _compare_task(
         "p_value": p_value,
         "test": test,
         "errors": {k: own for k in kinds if (own := _Paired.of(pairs, score(k)).summary())},
+        OUT_OF_TOKENS: _Paired.of(pairs, score(OUT_OF_TOKENS)).summary() or None,
         "length": lengths._replace(share=False).summary() or None,
         "guided": [log.settings.get("guided") is True for log in (first, second)],
         "settings": differences(first.settings, second.settings),

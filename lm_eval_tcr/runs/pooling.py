@@ -2,18 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runs.evaluations import Evaluation, find_evaluations, load_results
-from lm_eval_tcr.runs.samples import Sample, hop_task, read_log, samples_of
-from lm_eval_tcr.runs.traces import attach_trace
+from lm_eval_tcr.runs.evaluations import HASHES, Evaluation, find_evaluations, load_results
+from lm_eval_tcr.runs.sample_logs import SampleLog, read_logs
+from lm_eval_tcr.runs.samples import ANSWER, ERROR_PREFIX, OUT_OF_TOKENS, Sample, hop_task
+from lm_eval_tcr.runs.scoring import scored_samples, why_foreign
+from lm_eval_tcr.runs.traces import read_trace
+from lm_eval_tcr.runs.weights import UNKNOWN_WEIGHTS, weights_conflict, weights_known
 
-ANSWER, CHAIN = "exact_match", "chain_correct"
 _OF_THE_MODEL = (
     *("model", "pretrained", "mode", "heads", "selector"),
     *("combine", "tau", "guided", "peft"),
@@ -28,6 +31,7 @@ class TaskLog:
     settings: dict[str, Any]
     higher_is_better: dict[str, Any]
     samples: list[Sample] = field(default_factory=list)
+    evaluations: list[Evaluation] = field(default_factory=list)  # whose samples count, newest first
 
     @property
     def metrics(self) -> list[str]:
@@ -35,12 +39,13 @@ class TaskLog:
 
     @property
     def usual_metric(self) -> str:
-        metrics = self.metrics
+        metrics = [name for name in self.metrics if name != OUT_OF_TOKENS]
         return ANSWER if ANSWER in metrics else next(iter(metrics), ANSWER)
 
     def sign(self, metric: str) -> int:
         """1 if more is better. A run with no results file doesn't say, but our shares do."""
-        ours = metric not in ("off_template", "incomplete") and not metric.startswith("err_")
+        faults = ("off_template", "incomplete", OUT_OF_TOKENS)
+        ours = metric not in faults and not metric.startswith(ERROR_PREFIX)
         return -1 if self.higher_is_better.get(metric, ours) is False else 1
 
     def by_problem(self) -> dict[str, list[Sample]]:
@@ -55,6 +60,7 @@ class Run:
     name: str
     tasks: dict[str, TaskLog] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # why a log has no verdicts
 
     @property
     def guided(self) -> bool:
@@ -101,13 +107,14 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         f"{name}: {first.get(name)!s:.60} and {second.get(name)!s:.60}"
         for name in {**first, **second}
         if first.get(name) != second.get(name)
+        if name not in HASHES or (name in first and name in second)
     ]
 
 
 def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run]:
     runs = [
-        _read_run(path.expanduser(), name, filter_name)
-        for path, name in zip(paths, _names(paths), strict=True)
+        read_run(path.expanduser(), name, filter_name)
+        for path, name in zip(paths, run_names(paths), strict=True)
     ]
     known = dict.fromkeys(f for run in runs for log in run.tasks.values() for f in log.filters)
     if filter_name is not None and runs and filter_name not in known:
@@ -121,7 +128,7 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
     return runs
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def run_names(paths: Sequence[Path]) -> list[str]:
     """The shortest endings that tell the paths apart."""
     parts = [path.expanduser().resolve().parts[1:] or ("run",) for path in paths]
     for length in range(1, max(map(len, parts), default=0) + 1):
@@ -136,56 +143,148 @@ def _names(paths: Sequence[Path]) -> list[str]:
     ]
 
 
-def _read_run(path: Path, name: str, filter_name: str | None) -> Run:
-    run, seen = Run(name), set()
+def read_run(
+    path: Path,
+    name: str,
+    filter_name: str | None = None,
+    *,
+    raw: bool = False,
+    text: str | None = None,
+) -> Run:
+    """With `raw`, every response gets a verdict, and tasks that can have none are skipped.
+
+    `text` is the file's content, if the caller has read it.
+    """
+    run, seen = Run(name), set[tuple[str, str, str]]()
     # Newest first, since a repeated evaluation replaces the one before it.
-    for evaluation in reversed(find_evaluations(path)):
+    evaluations = find_evaluations(path, text)[::-1]
+    for evaluation in evaluations:
         try:
-            load_results(evaluation, path)
-            logs = {task: read_log(evaluation, task) for task in evaluation.logs}
+            load_results(evaluation)
+            logs = read_logs(evaluation)
         except TcrError as error:
-            if not run.tasks:
+            if evaluation is evaluations[0] or not evaluations[0].date:
                 raise
             run.notice(f"An older evaluation is left out. {error}")
             continue
         if not evaluation.results:
-            run.notice("There is no results file, so settings and task versions are unchecked.")
-        own = {}
-        for task, filters in logs.items():
-            log = _log_for(run, evaluation, task, list(filters), filter_name, path)
-            own[task] = samples_of(evaluation, task, log.filter, filters[log.filter], run.notice)
-            seeds = evaluation.seeds(task)
-            new = [a for a in own[task] if (task, seeds, a.problem) not in seen]
-            if len(new) < len(own[task]) and not evaluation.results:
-                raise TcrError(
-                    f"{path} holds several logs of {task}, and no results file says whether they "
-                    f"are one model's. Name one, such as {evaluation.logs[task]}."
-                )
-            if len(new) < len(own[task]):
-                run.notice(f"{task} was run again with the same seeds. The newest responses count.")
-            seen |= {(task, seeds, sample.problem) for sample in new}
-            log.samples[:0] = new
-        attach_trace(evaluation, own, run.notice)
+            run.notice(
+                "There is no results file, so settings, task versions and the number of problems "
+                "are unchecked."
+            )
+        for copy in evaluation.copies:
+            run.notice(f"{copy} is named as a copy of another log, and is left out.")
+        trace = read_trace(evaluation, run.notice)
+        for log in logs:
+            if raw and (reason := why_foreign(log)):
+                run.skipped.append(reason)
+                continue
+            pooled = _task_log(run, log, filter_name, path, raw)
+            samples = scored_samples(log, pooled.filter, trace, run.notice, raw=raw)
+            if trace is not None and (lacking := sum(not own.trace for own in samples)):
+                run.notice(f"The trace lacks {lacking} responses of {log.task}.")
+            if new := _not_yet_counted(run, log, samples, seen, path):
+                pooled.samples[:0] = new
+                pooled.evaluations.append(evaluation)
     run.tasks = {task: run.tasks[task] for task in sorted(run.tasks, key=task_order)}
-    models = [{k: log.settings.get(k) for k in _OF_THE_MODEL} for log in run.tasks.values()]
-    if mixed := [line for model in models for line in differences(models[0], model)]:
-        run.notice(f"Its tasks were run with different settings ({mixed[0]}).")
+    _check_one_model(run)
+    for task, pooled in run.tasks.items():
+        for line in pool_notices(task, pooled):
+            run.notice(line)
     return run
 
 
-def _log_for(
-    run: Run, evaluation: Evaluation, task: str, filters: list[str], wanted: str | None, path: Path
-) -> TaskLog:
+def _task_log(run: Run, log: SampleLog, wanted: str | None, path: Path, raw: bool) -> TaskLog:
+    """Where the log's samples go, if it had the settings and the weights of those there."""
+    task, evaluation, filters = log.task, log.evaluation, list(log.filters)
     chosen = wanted if wanted in filters else filters[0]
-    if len(filters) > 1 and chosen != wanted:
+    if len(filters) > 1 and chosen != wanted and not raw:
         run.notice(f"{task} has the filters {', '.join(filters)}. {chosen} is used; see --filter.")
     own = TaskLog(
         chosen, filters, evaluation.settings(task), evaluation.get("higher_is_better", task)
     )
-    log = run.tasks.setdefault(task, own)
-    if other := differences(*(o.settings | {"filter": o.filter} for o in (own, log))):
+    pooled = run.tasks.setdefault(task, own)
+    comparable = bool(evaluation.results) and any(other.results for other in pooled.evaluations)
+    sides = [(o.settings if comparable else {}) | {"filter": o.filter} for o in (own, pooled)]
+    weights = weights_conflict([evaluation, *pooled.evaluations])
+    other = [line for line in differences(*sides) if not line.startswith(HASHES)]
+    if other or weights:
+        what = f"settings ({other[0]})" if other else f"weights ({weights})"
         raise TcrError(
-            f"{path} holds runs of {task} with different settings ({other[0]}).\n"
+            f"{path} holds several runs of {task}, with different {what}.\n"
             f"Name one run's results file, such as {evaluation.path}, or give each its own folder."
         )
-    return log
+    pooled.settings = own.settings | pooled.settings
+    return pooled
+
+
+def _not_yet_counted(
+    run: Run, log: SampleLog, samples: list[Sample], seen: set[tuple[str, str, str]], path: Path
+) -> list[Sample]:
+    """Less those that a newer evaluation has too. `seen` holds task, seeds and problem."""
+    task, evaluation, pooled = log.task, log.evaluation, run.tasks[log.task]
+    seeds, known = evaluation.seeds(task), [bool(own.results) for own in pooled.evaluations]
+    new = [own for own in samples if (task, seeds, own.problem) not in seen]
+    seen |= {(task, seeds, own.problem) for own in new}
+    if not known or (evaluation.results and all(known)):
+        repeated = len(new) < len(samples)
+    else:
+        # With no results file, all that ties two logs to one model is lm-eval's folder for it.
+        problems = {own.problem for own in pooled.samples}
+        new = [own for own in samples if own.problem not in problems]
+        repeated = len(new) < len(samples)
+        apart = any(own.path.parent != log.path.parent for own in pooled.evaluations)
+        one_known = bool(evaluation.results) or any(known)
+        if (apart and (repeated or one_known)) or (evaluation.date and repeated and new):
+            raise TcrError(
+                f"{path} holds several logs of {task}, and no results file says whether they "
+                f"are one model's or several runs. Name one, such as {log.path}."
+            )
+        if not evaluation.date:
+            # A log that was renamed may be of any seed, so only its copy stands in for it.
+            if not set(map(_content, samples)) <= set(map(_content, pooled.samples)):
+                return samples
+            run.notice(f"{log.path} repeats the responses of another log, and is left out.")
+            return []
+    if repeated:
+        run.notice(
+            f"{task} was run again with the same seeds. The newest responses count, in place of "
+            f"{len(samples) - len(new)} of the {len(samples)} in {log.path}."
+        )
+    return new
+
+
+def _content(sample: Sample) -> tuple[str, str]:
+    return sample.problem, repr(sample.scores) if sample.text is None else sample.text
+
+
+def _check_one_model(run: Run) -> None:
+    logs = run.tasks.values()
+    models = [{k: log.settings.get(k) for k in _OF_THE_MODEL} for log in logs]
+    if mixed := [line for model in models for line in differences(models[0], model)]:
+        run.notice(f"Its tasks were run with different settings ({mixed[0]}).")
+    elif other := weights_conflict([*dict.fromkeys(e for log in logs for e in log.evaluations)]):
+        run.notice(f"warning: its tasks were run with different weights ({other}).")
+
+
+def pool_notices(task: str, log: TaskLog, option: str = "--gen_kwargs") -> Iterator[str]:
+    """What a reader of this task's scores must know."""
+    if not weights_known(log.evaluations):
+        yield UNKNOWN_WEIGHTS.format(task=task, count=len(log.evaluations))
+    fix = (
+        f"Raise the limit with {option} max_gen_toks=N. A model that thinks needs a larger "
+        "budget, or the model argument enable_thinking=False."
+    )
+    told = [own for own in log.samples if own.out_of_tokens is not None]
+    if lost := sum(bool(own.out_of_tokens) for own in told):
+        of_which = " for which it is recorded" * (len(told) < len(log.samples))
+        yield (
+            f"warning: {task}: {lost} of {len(told)} responses{of_which} ran out of tokens before "
+            f"an answer, which lowers the score. {fix}"
+        )
+    untold = (own.text for own in log.samples if own.out_of_tokens is None and own.text)
+    if thinking := sum(map(ends_in_thinking, untold)):
+        yield (
+            f"warning: {task}: {thinking} of {len(log.samples)} responses end inside their "
+            f"thinking, most likely at the token limit, and have no answer. {fix}"
+        )

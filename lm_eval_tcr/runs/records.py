@@ -1,6 +1,7 @@
 """Splits JSONL, a JSON array or CSV into records. A broken record costs only itself."""
 
 import csv
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from lm_eval_tcr.storage.text_files import MAX_FILE_BYTES, read_text
 MAX_BROKEN_RECORDS = 1000
 HEADER_WITHIN_LINES = 20
 
+_AS_PANDAS = 'as pandas does with to_json(orient="records")'
 _DELIMITERS = ",;\t|"
 _LINE = re.compile(r"[^\r\n]+(?:\r\n?|\n)?|\r\n?|\n")
 _JSON_START = re.compile(r"(?:\A|[\r\n])[ \t]*(?:\{|\[\s*[{\]\[\"\d])")
@@ -48,14 +50,18 @@ class BadRow:
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Iterator[Record | BadRow]:
+    return split_records(path, read_text(path), columns)
+
+
+def split_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Record | BadRow]:
     """The records of a file, whose content tells its format. A table must have `columns`."""
-    text = read_text(path)
     if not text.strip():
         raise TcrError(f"{path} is empty")
     first_lines = _LINE.findall(text[:100_000])[:HEADER_WITHIN_LINES]
     for index, line in enumerate(first_lines):
         if _JSON_START.match("".join(first_lines[index:])):
-            return _json_records(path, text, sum(map(len, first_lines[:index])))
+            records = _json_records(path, text, sum(map(len, first_lines[:index])))
+            return _unless_a_data_frame(records, columns)
         for delimiter in _DELIMITERS:
             header = next(_cells([line], delimiter, spaced=True, strict=False))
             names = [_name(cell) for cell in header]
@@ -118,11 +124,31 @@ def _json_records(path: Path, text: str, position: int) -> Iterator[Record | Bad
             position = _resume(text, position)
             continue
         if not isinstance(value, _Object):
-            yield BadRow(place, "not a JSON object; write each row as {...}")
+            yield BadRow(place, f"not a JSON object; write each row as {{...}}, {_AS_PANDAS}")
         elif name := _repeated(value.names):
             yield BadRow(place, f"the field {name!r:.60} is there twice; keep one")
         else:
             yield Record(place, dict(zip(value.names, value.values(), strict=False)))
+
+
+def _unless_a_data_frame(
+    records: Iterator[Record | BadRow], columns: Sequence[str]
+) -> Iterator[Record | BadRow]:
+    """pandas writes a whole table as one JSON value, in all of its forms but "records"."""
+    opening = list(itertools.islice(records, 2))
+    if len(opening) == 1 and isinstance(only := opening[0], Record):
+        fields, wanted = only.fields, set(columns)
+        by_column = sum(isinstance(fields.get(name), dict | list) for name in wanted) >= 2
+        by_index = bool(fields) and all(
+            isinstance(row, _Object) and len(wanted & set(row.names)) >= 2
+            for row in fields.values()
+        )
+        if by_column or by_index or ("data" in fields and fields.keys() & {"columns", "schema"}):
+            raise TcrError(
+                f"{only.place.path} holds a whole table in one JSON object. Write one for each "
+                f"row, {_AS_PANDAS}."
+            )
+    yield from itertools.chain(opening, records)
 
 
 def _resume(text: str, position: int) -> int:

@@ -12,7 +12,9 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs import cells, summaries
 from lm_eval_tcr.runs.cells import Cell, Timing
 from lm_eval_tcr.runs.comparison import compare
-from lm_eval_tcr.runs.pooling import ANSWER, CHAIN, Run, TaskLog, read_runs
+from lm_eval_tcr.runs.pooling import Run, TaskLog, pool_notices, read_runs
+from lm_eval_tcr.runs.samples import ANSWER, CHAIN
+from lm_eval_tcr.runs.weights import weights_conflict
 
 VALID = "exact_match_valid"
 AVERAGE = "average"
@@ -71,12 +73,22 @@ def _runs(out: Path, records: Records, notices: list[str]) -> dict[str, Run]:
     runs = {name: Run(name) for name in cells.METHODS if any(c.method == name for c in records)}
     for cell in records:
         (run,) = read_runs([cell.folder(out)])
-        notices += [
-            notice.partition(": ")[2] for notice in run.notices if "not the paper's" not in notice
-        ]
         log = run.tasks[cell.task]
+        own = [notice.partition(": ")[2] for notice in run.notices]
+        later = list(pool_notices(cell.task, log))
+        notices += [line for line in own if "not the paper's" not in line and line not in later]
         if (pooled := runs[cell.method].tasks.setdefault(cell.task, log)) is not log:
             pooled.samples += log.samples
+            pooled.evaluations += log.evaluations
+        if other := weights_conflict(pooled.evaluations):
+            folder = cell.folder(out).parent
+            raise TcrError(
+                f"The seeds in {folder} were run with different weights ({other}).\n"
+                "Delete that folder, and repeat the command without --report."
+            )
+    for run in runs.values():
+        for task, log in run.tasks.items():
+            notices += [f"{run.name}: {line}" for line in pool_notices(task, log, "--gen-kwargs")]
     return runs
 
 

@@ -1,38 +1,40 @@
-"""One evaluation's sample log, read into scored responses."""
+"""A response of a run, with the scores that lm-eval logged for it."""
 
 import json
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
-from lm_eval_tcr.alignment import FirstError, align
-from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of
+from lm_eval_tcr.alignment import FirstError
+from lm_eval_tcr.alignment.scores import STATUS_METRICS
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import Family, Problem, parse_task
-from lm_eval_tcr.runs.evaluations import Evaluation, json_rows
+from lm_eval_tcr.problems import Family, parse_task
+from lm_eval_tcr.runs.evaluations import Evaluation
+from lm_eval_tcr.runs.records import BadRow, Place
+from lm_eval_tcr.runs.sample_logs import Row, SampleLog, doc_of
+from lm_eval_tcr.runs.verdicts import Verdict
 
-UNFILTERED = "none"
+ANSWER, CHAIN, OUT_OF_TOKENS = "exact_match", "chain_correct", "out_of_tokens"
 ERROR_PREFIX = "err_"
 _NO_MATCH = "[invalid]"  # what lm-eval's regex filters give
 # A log-likelihood is logged under the first, and --predict_only logs the second.
 _NEVER_MEANS = ("perplexity", "bypass")
-_read_question = lru_cache(maxsize=4096)(Family.read)
-Row = dict[str, Any]
 
 
 @dataclass
 class Sample:
     """One response. Those with the same `problem` form a cluster."""
 
+    place: Place
     problem: str
     doc_hash: str
     label: str
     repeat: int
+    prompt: str
     prompt_hash: str
     question: str
     target: str
@@ -43,6 +45,7 @@ class Sample:
     # The last hop at which it was seen to be right or wrong; one past the last for the ending.
     reach: int | None = None
     trace: Row | None = field(default=None, repr=False)
+    verdict: Verdict | BadRow | None = field(default=None, repr=False)  # if it was scored again
 
     @property
     def status(self) -> str | None:
@@ -57,11 +60,20 @@ class Sample:
 
     @property
     def out_of_tokens(self) -> bool | None:
-        """Only a trace knows. A chain of ours that runs on after its answer has lost nothing."""
-        if not self.trace:
-            return None
-        answered = self.status is not None and bool(self.answer) and not self.unanswered
-        return self.trace.get("stop_reason") == "length" and not answered
+        """Whether it reached its token limit without stating an answer; None if nothing tells."""
+        value = self.scores.get(OUT_OF_TOKENS, math.nan)
+        return None if math.isnan(value) else value >= 0.5
+
+    def settle_out_of_tokens(self) -> None:
+        """The log's word holds, or else the trace's. To run on after the answer loses nothing."""
+        if self.out_of_tokens is None and self.trace:
+            finished = bool(self.verdict or self.status) and self.status != "incomplete"
+            stated = finished and bool(self.answer) and not self.unanswered
+            answered = stated or self.scores.get(ANSWER) == 1
+            at_limit = self.trace.get("stop_reason") == "length"
+            self.scores[OUT_OF_TOKENS] = float(at_limit and not answered)
+        if isinstance(self.verdict, Verdict):
+            self.verdict = replace(self.verdict, out_of_tokens=self.out_of_tokens)
 
     @property
     def unanswered(self) -> bool:
@@ -74,80 +86,33 @@ def hop_task(task: str) -> tuple[Family, int] | None:
     return None
 
 
-def read_log(evaluation: Evaluation, task: str) -> dict[str, list[Row]]:
-    """The rows of each filter, in the log's order."""
-    path, filters = evaluation.logs[task], defaultdict(list)
-    for line, row in json_rows(path):
-        if not (isinstance(row, dict) and "doc" in row and isinstance(row.get("resps"), list)):
-            raise TcrError(
-                f"{path}, line {line}: not one of lm-eval's samples, with doc and resps."
-            )
-        filters[str(row.get("filter", UNFILTERED))].append(row)
-    counts = [len(rows) for rows in filters.values()]
-    stated = evaluation.get("n-samples", task).get("effective")
-    wanted = max([*counts, stated if isinstance(stated, int) else 1])
-    named = {key.partition(",")[2] for key in evaluation.get("results", task)} - {""}
-    if (fewest := min(counts) if counts and named <= filters.keys() else 0) < wanted:
-        raise TcrError(
-            f"{path} is incomplete: it has {fewest} of {wanted} problems. If the run was stopped "
-            "while it wrote, repeat it."
-        )
-    return filters
-
-
-def samples_of(
-    evaluation: Evaluation, task: str, name: str, rows: list[Row], notice: Callable[[str], None]
-) -> list[Sample]:
-    """Under the filter `name`. Our tasks are scored anew, since lm-eval scores only one repeat."""
-    logged = [_logged(row) for row in rows]
-    copies: Counter[str] = Counter()
-    for own in logged:
+def logged_samples(log: SampleLog, filter_name: str, notice: Callable[[str], None]) -> list[Sample]:
+    """Each row's first response, with the scores that lm-eval averages."""
+    logged = []
+    copies: dict[str, list[Any]] = defaultdict(list)
+    for place, row in log.filters[filter_name]:
+        logged.append(own := _logged(place, row))
         # lm-eval counts a document that a data set holds twice as two problems.
-        copies[own.problem] += 1
-        own.problem += f"/{copies[own.problem]}"
-    for line in _keep_means(evaluation, task, name, logged):
+        doc_ids, doc_id = copies[own.problem], row.get("doc_id", place)
+        doc_ids += [doc_id] * (doc_id not in doc_ids)
+        own.problem += f"/{doc_ids.index(doc_id) + 1}"
+    for line in _keep_means(log.evaluation, log.task, filter_name, logged):
         notice(line)
-    family, _ = hop_task(task) or (None, 0)
-    if family is None and logged[0].status:
-        notice(f"{task} is not on TCR_TASK_PATH, so its scores are as logged, with no marks.")
-    if family is None or name != UNFILTERED or any(own.text is None for own in logged):
-        return logged
-    version = evaluation.get("versions").get(task, family.version)
-    if version != family.version:
-        notice(f"{task} is of version {version}, so its scores are as logged, with no marks.")
-        return logged
-    # With several processes, lm-eval pads the work by asking a last problem again.
-    repeats = min(len(row["resps"][0]) for row in rows)
-    samples, changed = [], 0
-    for row, first in zip(rows, logged, strict=True):
-        if (problem := _read_question(family, first.question)) is None:
-            notice(f"{task}: a question can't be read back, so the scores are as logged.")
-            return logged
-        for repeat, text in enumerate(map(str, row["resps"][0][:repeats])):
-            samples.append(_scored(problem, replace(first, repeat=repeat, text=text)))
-        again = samples[-repeats].scores
-        changed += any(abs(again.get(key, 0) - value) > 0 for key, value in first.scores.items())
-    if changed:
-        notice(f"{task}: this release scores {changed} responses otherwise than the log does.")
-    if repeats > 1:
-        notice(f"{task}: all {repeats} repeats count here, while lm-eval's table has the first.")
-    return samples
+    return logged
 
 
-def _scored(problem: Problem, sample: Sample) -> Sample:
-    found = align(problem, sample.text or "")
-    sample.answer, sample.error = found.answer, found.error
-    sample.scores, sample.reach = scores_of(problem.family, found), found.hops_right or None
-    if found.error and found.hops_right < problem.hops:
-        sample.reach = found.error.hop
-    elif found.error or found.status == "correct":
-        sample.reach = problem.hops + 1
-    return sample
+def _prompt(row: Row) -> str:
+    """Empty where the back end was sent messages, or nothing is logged."""
+    found = row.get("arguments")
+    for _ in ("request", "argument"):
+        parts = found.values() if isinstance(found, dict) else found
+        found = next(iter(parts), None) if isinstance(found, dict | list) and parts else None
+    return found if isinstance(found, str) else ""
 
 
-def _logged(row: Row) -> Sample:
+def _logged(place: Place, row: Row) -> Sample:
     doc, doc_hash = row["doc"], str(row.get("doc_hash") or json.dumps(row["doc"], sort_keys=True))
-    fields = doc if isinstance(doc, dict) else {}
+    fields = doc_of(row)
     question = fields.get("question")
     ours = isinstance(question, str) and {"id", "task", "hops", "solution"} <= fields.keys()
     if not isinstance(question, str):
@@ -159,11 +124,13 @@ def _logged(row: Row) -> Sample:
     names = row["metrics"] if isinstance(row.get("metrics"), list) else row.keys() - {"doc_id"}
     values = {str(name): row.get(str(name)) for name in names}
     return Sample(
+        place=place,
         # A problem of ours is its question, whichever seed drew it.
         problem=question if ours else doc_hash,
         doc_hash=doc_hash,
         label=str(fields["id"] if ours else row.get("doc_id")),
         repeat=0,
+        prompt=_prompt(row),
         prompt_hash=f"{row.get('prompt_hash') or row.get('arguments')}/{row.get('target')}",
         question=question,
         target=str(row.get("target")),

@@ -4,13 +4,14 @@ import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from lm_eval_tcr.alignment import FirstError, align
+from lm_eval_tcr.alignment import Alignment, FirstError, align
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.problems import Family, Problem
 from lm_eval_tcr.runs.records import BadRow
-from lm_eval_tcr.runs.responses import Response
+from lm_eval_tcr.runs.rows import Response
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ KEY_TYPE_PERCENT = 30
 _ERROR_FIELDS = ("type", "name", "hop", "start", "end", "expected", "found")
 # A thousand in much of Europe, and one elsewhere.
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+read_question = lru_cache(maxsize=4096)(Family.read)
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,18 @@ class Verdict:
     answer: str | None
     target: str
     answer_correct: bool
-    error: FirstError | None = None
-    answer_only: bool = False  # there was no problem to hold the steps against
+    problem: Problem | None = None
+    alignment: Alignment | None = None
+    out_of_tokens: bool | None = None  # None where nothing tells
+
+    @property
+    def error(self) -> FirstError | None:
+        return self.alignment.error if self.alignment else None
+
+    @property
+    def answer_only(self) -> bool:
+        """Whether there was no problem to hold the steps against."""
+        return self.problem is None
 
     def row(self) -> dict[str, Any]:
         error = self.error and {name: getattr(self.error, name) for name in _ERROR_FIELDS}
@@ -40,6 +52,7 @@ class Verdict:
             "answer_correct": self.answer_correct,
             "error": error,
             "answer_only": self.answer_only,
+            "out_of_tokens": self.out_of_tokens,
             "task": self.task,
             "id": self.response.id,
             "repeat": self.response.repeat,
@@ -49,7 +62,7 @@ class Verdict:
 
 def judge(response: Response) -> Verdict | BadRow:
     family = response.task.family
-    problem = family.read(response.question) if family else None
+    problem = read_question(family, response.question) if family else None
     return _judge_answer(response) if problem is None else _judge_steps(response, problem)
 
 
@@ -73,7 +86,7 @@ def _judge_steps(response: Response, problem: Problem) -> Verdict:
         )
     found = align(problem, response.text)
     return Verdict(
-        response, task, found.status, found.answer, target, found.answer_correct, found.error
+        response, task, found.status, found.answer, target, found.answer_correct, problem, found
     )
 
 
@@ -93,9 +106,7 @@ def _judge_answer(response: Response) -> Verdict | BadRow:
         wanted = " or ".join(choices) or kind
         return BadRow(response.place, f"the target {written!r:.40} must be {wanted} for {name}")
     answer = read_answer(response.text, kind, choices, question=response.question)
-    return Verdict(
-        response, name, "off_template", answer, target, answer == target, answer_only=True
-    )
+    return Verdict(response, name, "off_template", answer, target, answer == target)
 
 
 @dataclass
@@ -106,12 +117,14 @@ class Tally:
     responses: int = 0
     right_answers: int = 0
     answer_only: int = 0
+    out_of_tokens: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
     error_types: Counter[int] = field(default_factory=Counter)
 
     def add(self, verdict: Verdict) -> None:
         self.responses += 1
         self.right_answers += verdict.answer_correct
+        self.out_of_tokens += bool(verdict.out_of_tokens)
         if verdict.answer_only:
             self.answer_only += 1
         else:

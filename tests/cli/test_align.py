@@ -9,7 +9,7 @@ import pytest
 
 from lm_eval_tcr.cli.main import main
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runs import responses
+from lm_eval_tcr.runs import rows as own_rows
 
 QUESTION = "17 + 48 - 25 = ? Please think step-by-step."
 RIGHT = (
@@ -126,7 +126,7 @@ def test_an_unreadable_question_is_scored_on_its_target(align):
     ],
 )
 def test_a_bad_row_is_named_and_the_rest_are_scored(align, monkeypatch, bad, cause):
-    monkeypatch.setattr(responses, "MAX_CHARACTERS", 300)
+    monkeypatch.setattr(own_rows, "MAX_CHARACTERS", 300)
     code, lines, messages = align([row(), bad, row()], "--json")
     assert code == 2
     assert [line["line"] for line in lines] == [1, 3]

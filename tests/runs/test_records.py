@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import pandas as pd
 import pytest
 
 from lm_eval_tcr.errors import TcrError
@@ -140,3 +141,10 @@ def test_limits_are_enforced(read, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 10)
     with pytest.raises(TcrError, match="over the limit"):
         read(JSONL)
+
+
+@pytest.mark.parametrize("orient", [None, "index", "split", "table"])
+def test_a_whole_data_frame_gets_a_word_about_orient(read, orient):
+    with pytest.raises(TcrError, match='orient="records"'):
+        read(pd.DataFrame(ROWS).to_json(orient=orient))
+    assert [row.fields for row in read(pd.DataFrame(ROWS).to_json(orient="records"))] == ROWS
