@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.evaluations import is_named_by_lm_eval
 from lm_eval_tcr.runs.pooling import read_run, run_names
@@ -41,7 +42,21 @@ def _read(path: Path, notice: Notify) -> Iterator[Response | Verdict | BadRow]:
             if _is_lm_evals(record):
                 return _of_run(path, text, notice)
             break
-    return map(RowParser().parse, itertools.chain(opening, records))
+    return _of_rows(path, itertools.chain(opening, records), notice)
+
+
+def _of_rows(
+    path: Path, records: Iterable[Record | BadRow], notice: Notify
+) -> Iterator[Response | BadRow]:
+    thinking = 0
+    for row in map(RowParser().parse, records):
+        thinking += isinstance(row, Response) and ends_in_thinking(row.text)
+        yield row
+    if thinking:
+        notice(
+            f"warning: {thinking} responses in {path} end inside their thinking, most likely at "
+            "the token limit. If you removed their thinking, leave out the prompt field too."
+        )
 
 
 def _is_lm_evals(record: Record) -> bool:

@@ -275,3 +275,4 @@ def test_rows_may_give_their_prompt(run, tmp_path):
         rows = [(TASK, doc["question"], *pair) for pair in pairs]
         csv.writer(file).writerows([("task", "question", "prompt", "response"), *rows])
     assert [row["answer_correct"] for row in verdicts(path)] == [True, False, True]
+    assert "warning: 1 responses" in tcr("align", path).stderr
