@@ -75,7 +75,10 @@ def scored_text(lm: Any, vocabulary: Vocabulary, job: Job, response: Response) -
     end = lm.think_end_token
     if job.is_ours:
         reached = response.stop_reason == "length"
-        return from_tokens(vocabulary, response.tokens, job.request.stop, end, reached)
+        completion = from_tokens(vocabulary, response.tokens, job.request.stop, end, reached)
+        # Guided text starts with the solution, even where the prompt has opened a thinking block.
+        completion.thinking_removed |= lm.corrected.settings["guided"]
+        return completion
     text = lm.tok_decode(response.tokens)
     if isinstance(end, int):
         ends = [i + 1 for i, token in enumerate(response.tokens) if token == end]

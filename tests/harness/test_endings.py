@@ -233,3 +233,13 @@ def test_a_back_end_in_the_manner_of_vllm():
 def test_a_back_end_that_does_not_tell_is_said_not_to(caplog):
     assert math.isnan(scores(Scripted(lambda doc: doc["solution"][:70])).out_of_tokens)
     assert "doesn't tell whether they ran out of tokens" in caplog.text
+
+
+def test_guided_text_is_no_thinking_even_where_the_template_opens_a_block(tokenizer):
+    opening = copy.deepcopy(tokenizer)
+    opening.chat_template += "<think>\n"
+    model = tiny.tiny_model("llama", layers=1)
+    lm = TcrLM(model, tokenizer=opening, mode="base", guided=True, journal=False)
+    text = scores(lm, 900, apply_chat_template=True).text
+    assert text.startswith(PROBLEM.solution[:20])
+    assert align(PROBLEM, str(text)).has_steps
