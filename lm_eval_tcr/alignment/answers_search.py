@@ -43,7 +43,7 @@ class Search:
     """One stretch of lower-case text, searched for its strongest and latest statement."""
 
     def __init__(self, text: str, values: Values, question: str) -> None:
-        self.values = values
+        self.values = Letters(question) if isinstance(values, Letters) else values
         self.enclosed: list[str] = []
         self.expression = max(cues.ARITHMETIC.findall(question), key=len, default="").replace(
             " ", ""
@@ -75,7 +75,11 @@ class Search:
         last_line = inner.rpartition("\n")[2]
         if last_line in ("answer here", "your answer", "your answer here", "answer"):
             return ""
-        value = self.values.alone(last_line) or self._value(f": {last_line}", announced=True)
+        value = (
+            self.values.alone(last_line)
+            or self._value(f": {last_line}", announced=True)
+            or self.values.alone(f'"{last_line}"')  # a box holds one value, as quotes do
+        )
         return inner if value is None else self._mark(value)
 
     def _mark_hashes(self, found: re.Match[str]) -> str:

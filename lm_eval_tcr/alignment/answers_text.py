@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lm_eval_tcr.alignment.lexicon import LATEX_SPACE, SPACES
+
 _PROBLEM_HEADING = re.compile(
     r"^[ \t#*]{0,8}(?:(?:new|next|another|example|practice) )?"
     r"(?:problem|question|exercise|example|q|user|human|python code)(?: ?#?\d{1,3})?\*{0,2}:"
@@ -32,15 +34,19 @@ _CHARACTERS = str.maketrans(
         **dict.fromkeys("\u2212\u2013\u2010\u2011\uff0d", "-"),
         **dict.fromkeys("\u2018\u2019`", "'"),
         **dict.fromkeys("\u201c\u201d\u00ab\u00bb", '"'),
-        **dict.fromkeys("\t\u00a0\u2009\u202f", " "),
+        **dict.fromkeys(SPACES, " "),
         **dict.fromkeys("\u00d7\u00b7\u22c5", "*"),
-        **dict.fromkeys("\u200b\ufeff\r", None),
+        **dict.fromkeys("\u200b\u2060\ufeff\r", None),
         **{chr(0xFF10 + digit): str(digit) for digit in range(10)},
         "\uff1a": ":",
         "\u3002": ".",
     }
 )
 _LATEX_WRAPPER = re.compile(r"\\(?:text|math)[a-z]{0,6}\{([^{}]*)\}")
+_LATEX_SPACE = re.compile(rf"{LATEX_SPACE}|\\hspace\{{[^{{}}]{{1,12}}\}}")
+_SPACED_COMMA = re.compile(rf"(?<=\d,)(?:{LATEX_SPACE}) ?(?=\d{{3}}(?!\d))")
+_BRACED_COMMA = re.compile(r"(?:\\(?:text|math)[a-z]{0,6})?\{,\}")
+_OTHER_SEPARATOR = re.compile(r"(?<=\d)(?:\{ ?\}|'|&(?:nb|thin)sp;)(?=\d{3}(?!\d))")
 _LATEX_OPERATOR = re.compile(r"\\(?:times|cdot)")
 _MARKUP = re.compile(r"\*\*+|__|\\[\[\]()$]|\$|\\displaystyle|</?(?:b|strong|em|i|p)>|'''")
 _ITALIC = re.compile(r"(?<![\w*)])\*([^\s*][^*\n]{0,80})(?<! )\*(?![\w(])")
@@ -71,9 +77,10 @@ def own_end(text: str, start: int, after_work: bool = False) -> int:
 
 def plain_characters(text: str) -> str:
     """One spelling for each quote, sign, space and thousands separator."""
-    text = text.translate(_CHARACTERS).replace("{,}", ",").replace("\\!", "")
-    text = text.replace("\\,", " ").replace("\\ ", " ")
-    return _SPACES.sub(" ", _LATEX_OPERATOR.sub("*", _LATEX_WRAPPER.sub(r"\1", text)))
+    text = _BRACED_COMMA.sub(",", text.translate(_CHARACTERS)).replace("\\!", "")
+    text = _LATEX_SPACE.sub(" ", _SPACED_COMMA.sub("", text))
+    text = _OTHER_SEPARATOR.sub(" ", _LATEX_WRAPPER.sub(r"\1", text))
+    return _SPACES.sub(" ", _LATEX_OPERATOR.sub("*", text))
 
 
 def without_markup(text: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
-from lm_eval_tcr.alignment.lexicon import split_words
+from lm_eval_tcr.alignment.lexicon import TURNED_OVER, split_words, without_last_and
 from lm_eval_tcr.errors import TcrError
 
 _LINK = (
@@ -53,7 +53,7 @@ class Integers:
     # What shows that a number is only a part of an expression, a guess or a longer number.
     _GOES_ON = re.compile(
         r"\)? ?(?:[-+*/^=x] ?(?:[\d(-]|$)|\u2026|,$|(?:or|and|to) -?\d"
-        r"|(?:plus|minus|times|hundred|thousand|[mb]illion)\b)|[a-z]"
+        r"|(?:plus|minus|times|hundred|thousand|[mb]illion)\b)|[a-z]| \d"
     )
 
     def alone(self, text: str) -> str | None:
@@ -92,6 +92,7 @@ class Letters:
     _LETTER = r"[^\W\d_]"
     _RUN = re.compile(rf"{_LETTER}+")
     _SEPARATOR = re.compile(r"(?:[-+, \"']|\band\b)+")
+    _ONE_STRING = re.compile(r"[^\"'+]+")
     _QUOTED = re.compile(r"(?<!\w)(?:\"([^\"]*)\"|'([^']*)'(?!\w))")
     _LINKED = re.compile(rf"{_LINK}{_FILLER}(?: (?:the|a)(?: \w{{1,15}})? (?:word|string):?)? ")
     # A word of the question, or one letter of a list, is quoted too.
@@ -103,13 +104,31 @@ class Letters:
         r"the|a|that|this|it|not|as|correct|right|wrong|incorrect|follows|below|obtained|formed"
         r"|complete|done|unknown|empty|concatenated|combined|joined|together|them|letters?"
     )
+    _PROSE = re.compile(rf"{_ORDINARY.pattern}|answer|final|your|here|sure|known?")
+    _SHORT_WORD = re.compile(
+        r"the|and|but|for|not|you|are|was|can|has|see|let|get|all|one|two|now|yes"
+        r"|a[mnst]|b[ey]|do|go|[hmw]e|hi|i[fnst]|my|no|o[fknr]|[st]o|u[ps]"
+    )
+
+    def __init__(self, question: str = "") -> None:
+        self._asked = set(self._RUN.findall(question.lower()))
 
     def alone(self, text: str) -> str | None:
+        quoted = self._QUOTED.fullmatch(text.strip(" .")) is not None
         text = text.strip(_EDGES + ",")
         if self._RUN.fullmatch(text):
             return text
-        letters = self._SEPARATOR.split(text)
-        return "".join(letters) if all(len(x) == 1 and x.isalpha() for x in letters) else None
+        groups = self._SEPARATOR.split(text)
+        if not all(map(str.isalpha, groups)):
+            return None
+        if all(len(group) == 1 for group in groups):
+            return "".join(groups)
+        if self._ONE_STRING.fullmatch(text) is None or self._asked.issuperset(groups):
+            return None
+        # Outside quotes, only short groups that are no words can be told from prose.
+        short = all(len(group) <= 3 and not self._SHORT_WORD.fullmatch(group) for group in groups)
+        prose = any(len(group) > 3 and self._PROSE.fullmatch(group) for group in groups)
+        return "".join(groups) if short or (quoted and not prose) else None
 
     def within(self, clause: str, announced: bool) -> str | None:
         links = list(self._LINKED.finditer(clause))
@@ -120,7 +139,7 @@ class Letters:
             if clause[last.end() :].strip(" ,+") in ("'", '"') or "+" in clause[last.end() :]:
                 return None
             if not self._MENTION.search(clause[max(0, last.start() - 60) : last.start()]):
-                return self.alone(last[1] or last[2] or "")
+                return self.alone(last[0])
             return self.alone(tail) if announced and clause.endswith(".") else None
         if not tail.startswith(("'", '"')) and (value := self.alone(tail)):
             is_whole = announced or tail.endswith((".", "!"))
@@ -160,11 +179,16 @@ class Choices:
         found = self._alone.fullmatch(text)
         if found is None or len(self._one.findall(text)) > 1 or text.endswith(" or"):
             return None
+        if self._is_turned_over(text, found.end(1)):
+            return self.within(text, True)
         return self._meaning(found[1])
 
     def _meaning(self, written: str) -> str | None:
         joined = "".join(split_words(written))
         return self._meanings.get(written) or self._meanings.get(joined)
+
+    def _is_turned_over(self, text: str, at: int) -> bool:
+        return "down" not in self._choices and TURNED_OVER.match(text, at) is not None
 
     def within(self, clause: str, announced: bool) -> str | None:
         if clause.endswith(" or"):
@@ -174,7 +198,7 @@ class Choices:
         affirmed, denied = None, set()
         for mention in self._one.finditer(clause):
             before = clause[max(0, mention.start() - 50) : mention.start()]
-            if self._NEGATED.search(before):
+            if self._NEGATED.search(before) or self._is_turned_over(clause, mention.end()):
                 denied.add(self._meaning(mention[0]))
             elif not self._EARLIER.search(before):
                 affirmed = self._meaning(mention[0])
@@ -185,9 +209,10 @@ class Choices:
 class Words:
     _LINKED = re.compile(rf"{_LINK}{_FILLER} ")
     _ARTICLE = re.compile(r"^(?:the|an?) ")
+    _COMMA = re.compile(r"[\"']?(?:, |,(?!\d))[\"']?")
 
     def alone(self, text: str) -> str | None:
-        words = " ".join(text.replace(", ", " ").split()).strip(_EDGES + ",")
+        words = " ".join(self._COMMA.sub(" ", without_last_and(text)).split()).strip(_EDGES + ",")
         if words.endswith((":", "?", "\u2026")) or words == "the":
             return None
         return self._ARTICLE.sub("", words).strip(_EDGES) or None

@@ -57,6 +57,8 @@ def stated_answer(problem: Problem, text: str) -> str | None:
 
 
 def normalised(problem: Problem, text: str) -> str | None:
+    if problem.family.answer_kind == "letters":
+        text = f'"{text}"'  # it is known to be one value, however its letters are grouped
     return normalise_answer(text, problem.family.answer_kind, problem.family.answer_choices)
 
 
@@ -96,6 +98,8 @@ def _by_clause(problem: Problem, text: str, start: int, end: int) -> list[Stated
                 # Any word would fit a slot of words, so those count only before a full stop.
                 vague = filled.slot.kind.name in ("word", "name", "words")
                 if vague and not lexicon.SENTENCE_CLOSE.match(text, value.end):
+                    continue
+                if filled.slot.kind.choices and lexicon.TURNED_OVER.match(text, value.end):
                     continue
                 if value.whole and taxonomy.type_of(last.form.name, name):
                     answer = (name == ANSWER and answer_in(problem, filled, text)) or ""
@@ -196,7 +200,8 @@ def template_answers(problem: Problem, text: str, at: int) -> Iterator[str]:
             vague = last.slot.kind.name in ("word", "name", "words") and not (
                 match.reached > last.element + 1 or lexicon.SENTENCE_CLOSE.match(text, match.end)
             )
-            if is_last and not vague:
+            turned = last.slot.kind.choices and lexicon.TURNED_OVER.match(text, last.value.end)
+            if is_last and not vague and not turned:
                 filled = [f for f in match.filled if f.slot.name == ANSWER]
                 if filled and (answer := answer_in(problem, filled[-1], text)):
                     read_to = match.end

@@ -4,16 +4,9 @@ import re
 from typing import Any
 
 from lm_eval_tcr.alignment import lexicon
-from lm_eval_tcr.alignment.conclusions import read_conclusion
-from lm_eval_tcr.alignment.matching import (
-    Filled,
-    Lead,
-    Match,
-    State,
-    is_confirmed,
-    match_step,
-    read_lead,
-)
+from lm_eval_tcr.alignment.conclusions import Stated, answer_in, normalised, read_conclusion
+from lm_eval_tcr.alignment.confirmation import exchanged_with, is_confirmed
+from lm_eval_tcr.alignment.matching import Filled, Lead, Match, State, match_step, read_lead
 from lm_eval_tcr.alignment.patterns import Pattern, patterns_of
 from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
 from lm_eval_tcr.problems import Problem
@@ -22,6 +15,7 @@ from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
 from lm_eval_tcr.problems.trace import TracedStep
 
 _STEP_END = re.compile(r"(?:[.)'*}]|\\[\])]){0,8}")
+_DECLARES = re.compile(r"\b(?:answer|final|boxed|therefore|thus|hence)\b", re.IGNORECASE)
 _CLOSERS = " \n*_'$.\\])"
 
 
@@ -67,6 +61,10 @@ class Judge:
         self, step: TracedStep, match: Match, wrong: Filled, lead: Lead
     ) -> Verdict | None:
         value = wrong.value
+        # A product may be worked out with its factors the other way round.
+        for other in exchanged_with(match, wrong, self.text):
+            if f"{value.expected} * {other.value.expected} " in self.problem.question:
+                return self.verdict("off_template")
         labelled_and_cut = match.state == State.OPEN and lead.number is not None
         if is_confirmed(match, wrong, self.text) or (labelled_and_cut and not lead.cut):
             expected = value.expected
@@ -180,7 +178,30 @@ class Judge:
         if not conclusion.stated or not conclusion.direct:
             return None
         span = lead.body, max(lead.body + 1, conclusion.stated[0].end)
+        if self._may_be_reworded(index, at, conclusion.stated[0]):
+            return None
         return self._error(step, LESS_HOPS, span, step.text)
+
+    def _may_be_reworded(self, index: int, at: int, answer: Stated) -> bool:
+        """Whether a sentence that sounds like a conclusion may be hop `index` in other words."""
+        before, step, after = self.problem.trace[index - 1 : index + 2]
+        limit = min(len(self.text), answer.end + lexicon.LONG_SENTENCE)
+        ending = lexicon.SENTENCE_BREAK.search(self.text, answer.end, limit)
+        end = ending.start() if ending else limit
+        following = read_lead(self.text, end)
+        self.reach = max(self.reach, following.body)
+        new = [value for value in step.values.values() if value not in before.values.values()]
+        body = read_lead(self.text, at).body
+        sentence = self.text[body:end]
+        if declares := _DECLARES.search(self.text, at, end):  # a right answer alone shows no step
+            sentence = f"{self.text[body : answer.start]} {self.text[answer.end : end]}"
+        if lexicon.mentions(sentence, new):
+            return True
+        if following.cut or lexicon.NEW_PROBLEM.match(self.text, following.body):
+            return False
+        if not declares and lexicon.mentions(sentence, step.values.values()):
+            return True  # the hop changes nothing, and the text goes on
+        return self._any_of([after.stage], following).is_full
 
     def extra_hop(self, index: int, lead: Lead) -> Verdict | None:
         """Read the text, where the hops are over, as one more."""
@@ -189,12 +210,29 @@ class Judge:
         match = self._any_of(stages[-1:], lead)
         labelled = lead.number is not None
         shown = match.anchors + len(match.filled) if match.anchors and match.filled else 0
+        if shown and not match.is_full and self._sums_up(match):
+            return None
         if match.state == State.COMPLETE or shown > (2 if labelled else 5):
             span = lead.body if step.form.numbered else lead.start, match.end
             return self._error(step, MORE_HOPS, span, step.text, slot=match.slot)
         if match.state == State.OPEN and labelled:
             return self.verdict("incomplete", doomed=True, slot=match.slot)
         return None
+
+    def _sums_up(self, match: Match) -> bool:
+        """Whether a hop's first words only lead into the question again, or into its answer."""
+        last = match.filled[-1]
+        if match.state == State.FAILED and not lexicon.SENTENCE_CLOSE.match(self.text, match.end):
+            return True
+        restated = any(
+            " " in self.text[filled.value.start : filled.value.end]
+            for filled in match.filled
+            if filled.slot.kind.name == "word"
+        )
+        answer = normalised(self.problem, self.problem.answer)
+        return (
+            restated and not last.value.open and answer_in(self.problem, last, self.text) == answer
+        )
 
     def is_hop(self, step: TracedStep) -> bool:
         return self.grammar.stages[step.stage].is_hop

@@ -20,7 +20,6 @@ _LINKS = [
 _OWN_LABEL = r"[a-z]{2,12} \d{1,5}\*{0,2}:\*{0,2}"  # "Event 3:"
 _LINK = re.compile(f"(?:{'|'.join(_LINKS)}|{_OWN_LABEL}) [ *]{{0,4}}", re.IGNORECASE)
 _ARTICLE = re.compile(r"the[ *]{1,5}|(?:t|th|the)\Z", re.IGNORECASE)
-_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")
 
 
 class State(IntEnum):
@@ -227,20 +226,3 @@ def _best_split(
     best = max(attempts, key=Match.rank)
     best.reach = max(max(attempt.reach, attempt.end) for attempt in attempts)
     return best
-
-
-def is_confirmed(match: Match, wrong: Filled, text: str) -> bool:
-    """Whether the text around a wrong value shows that it really stands in that slot."""
-    element, value = match.pattern.elements[wrong.element], wrong.value
-    if wrong.slot.kind.name in ("name", "words"):
-        found = f" {text[value.start : value.end].lower()} "
-        if f" {str(value.expected).lower()} " in found:
-            return False  # "Then Daniel", "red apples": the right value, in other words
-    if match.anchors > wrong.anchors:
-        return True
-    closed = lexicon.SENTENCE_CLOSE.match(text, value.end) is not None
-    if wrong.slot.kind.name == "word" and not closed:
-        return text[value.end : value.end + 1] == "'" and not _MORE_LETTERS.match(text, value.end)
-    if match.state != State.FAILED:
-        return wrong.anchors > 0
-    return closed and wrong.anchors > 1 and (element.ends_sentence or bool(element.spellings))

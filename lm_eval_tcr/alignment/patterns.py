@@ -33,6 +33,10 @@ class Element:
     def ends_sentence(self) -> bool:
         return "." in self.after or "\n" in self.after
 
+    @property
+    def bracketed(self) -> bool:
+        return self.before.endswith(("[", "{")) and self.after.startswith(("]", "}"))
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
@@ -180,6 +184,20 @@ def _clauses(pattern: Pattern) -> list[Pattern]:
     return clauses
 
 
+def _without_names(pattern: Pattern) -> list[Pattern]:
+    """The pattern less a link that only names its variable again: "x = [x + 4 =] 49 + 4 = 53"."""
+    keys = [element.key for element in pattern.elements]
+    for at, key in enumerate(keys):
+        is_name = isinstance(key, Slot) and not _is_number(key)
+        if is_name and keys[at + 1 : at + 2] == ["="] and "=" in keys[at + 2 : pattern.last_slot]:
+            end = keys.index("=", at + 2) + 1
+            if key in keys[at + 2 : end]:
+                elements = pattern.elements[: at + 2] + pattern.elements[end:]
+                last_slot = pattern.last_slot - (end - at - 2)
+                return [Pattern(pattern.macro, elements, last_slot, pattern.reworded)]
+    return []
+
+
 class Patterns:
     """All of a grammar's patterns."""
 
@@ -188,6 +206,8 @@ class Patterns:
             name: [compile_form(f, name) for f in (form, *grammar.rewordings.get(name, ()))]
             for name, form in grammar.forms.items()
         }
+        for patterns in self.by_macro.values():
+            patterns += [short for pattern in patterns for short in _without_names(pattern)]
         self.by_stage = [
             [pattern for form in stage.forms for pattern in self.by_macro[form.name]]
             for stage in grammar.stages

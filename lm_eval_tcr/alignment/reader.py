@@ -3,7 +3,8 @@
 import copy
 from dataclasses import dataclass, field, replace
 
-from lm_eval_tcr.alignment.lexicon import LOOKAHEAD
+from lm_eval_tcr.alignment.conclusions import stated_answer
+from lm_eval_tcr.alignment.lexicon import LONG_SENTENCE, LOOKAHEAD
 from lm_eval_tcr.alignment.scan import Place, scan
 from lm_eval_tcr.alignment.thinking import Visible
 from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
@@ -25,18 +26,29 @@ class _Reading:
     verdict: Verdict = field(default_factory=lambda: Verdict("incomplete"))
     begun: bool = False
     final: bool = False
+    head: str = ""  # the start of the text, which is all of a bare answer
 
     def feed(self, text: str) -> "_Reading":
         if self.final:
             return self
         raw = self.pending + text
         verdict, place, begun = scan(self.problem, raw, self.place)
+        head = (self.head + text)[:LONG_SENTENCE]
+        if verdict.status == "incomplete" and not (begun or verdict.doomed) and self._is_bare(head):
+            verdict = verdict._replace(status="off_template")
         final = verdict.reach + LOOKAHEAD < len(raw)
         verdict = verdict._replace(error=_shifted(verdict.error, self.offset))
         kept = max(place.at - 1, 0)  # some patterns look back by one character
         pending = "" if final else raw[kept:]
         place = place._replace(at=place.at - kept)
-        return _Reading(self.problem, pending, self.offset + kept, place, verdict, begun, final)
+        offset = self.offset + kept
+        return _Reading(self.problem, pending, offset, place, verdict, begun, final, head)
+
+    def _is_bare(self, text: str) -> bool:
+        """Whether text that could still grow into a step, such as "1", is an answer as it is."""
+        if len(text) == LONG_SENTENCE or self.problem.solution.startswith(text.lstrip()):
+            return False
+        return stated_answer(self.problem, text) is not None
 
 
 class Reader:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.conclusions import is_work, stated_answer
+from lm_eval_tcr.alignment.doubt import announces, is_out_of_order, still_possible, unread_after
 from lm_eval_tcr.alignment.judge import Judge
 from lm_eval_tcr.alignment.matching import Lead, State, read_lead
 from lm_eval_tcr.alignment.verdict import Verdict
@@ -12,12 +13,6 @@ from lm_eval_tcr.problems import Problem
 
 _PREAMBLE_SENTENCES = 3
 _REMARK = re.compile(r"[^\n\d=]{1,160}(?=\n|\Z)")
-_ANNOUNCES = re.compile(
-    r"\b(?:let'?s|let us|let me(?! know)|(?:we|i)(?:'ll| will| need to)(?! not)"
-    r"|step.by.step|one by one|as follows)\b|:[ *]{0,4}\Z"
-    r"|\A(?:sure(?:ly)?|ok(?:ay)?|certainly|absolutely|of course|alright)\W{0,4}\Z",
-    re.IGNORECASE,
-)
 
 
 class Place(NamedTuple):
@@ -29,8 +24,9 @@ class Place(NamedTuple):
     opened: bool = False  # the template's own opening came just before
     prose: int = 0  # sentences passed over
     worked: bool = False  # those held reasoning or an answer in some other format
-    listed: bool = False  # and some were numbered
+    label: int | None = None  # the number of the last that had one
     adrift: bool = False  # the last of them announced no steps
+    unread: tuple[int, ...] = ()  # how many steps the prose passed over may have held, if any
 
 
 def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool]:
@@ -47,9 +43,38 @@ def scan(problem: Problem, raw: str, place: Place) -> tuple[Verdict, Place, bool
             settled = place
 
 
+def _in_doubt(
+    judge: Judge, outcome: Place | Verdict, index: int, lead: Lead, unread: tuple[int, ...]
+) -> Place | Verdict:
+    """No error stands while the text may as well be a later step than `index`."""
+    unread = still_possible(judge, index, lead, unread)
+    if isinstance(outcome, Place):
+        return outcome._replace(unread=unread)
+    if unread and outcome.error:
+        return judge.verdict("off_template")
+    return outcome._replace(doomed=outcome.doomed and not unread, reach=judge.reach)
+
+
+def _in_order(judge: Judge, outcome: Place | Verdict, index: int, lead: Lead) -> Place | Verdict:
+    """Right steps in another order are another route to the answer, and no error."""
+    if isinstance(outcome, Place) or not outcome.error:
+        return outcome
+    if is_out_of_order(judge, index, lead):
+        return judge.verdict("off_template")
+    return outcome._replace(reach=judge.reach)
+
+
 def _next_step(judge: Judge, place: Place) -> Place | Verdict:
+    lead = read_lead(judge.text, place.at)
+    outcome = _in_order(judge, _due_step(judge, place, lead), place.due, lead)
+    if not place.unread or (isinstance(outcome, Place) and outcome.due == place.due):
+        return outcome
+    return _in_doubt(judge, outcome, place.due, lead, place.unread)
+
+
+def _due_step(judge: Judge, place: Place, lead: Lead) -> Place | Verdict:
     trace, text = judge.problem.trace, judge.text
-    step, lead = trace[place.due], read_lead(text, place.at)
+    step = trace[place.due]
     judge.reach = max(judge.reach, lead.body)
     hops_over = judge.is_hop(trace[place.due - 1]) and not judge.is_hop(step)
     is_last = step is trace[-1]
@@ -87,9 +112,10 @@ def _next_step(judge: Judge, place: Place) -> Place | Verdict:
         return Place(heading.end() if heading else place.at, place.due + 1, begun=True)
     # A few words with no number in them may end a step's line, or announce the first hop.
     if lead.number is None and (remark := _REMARK.match(text, lead.body)):
-        announces = not trace[place.due - 1].hop and remark[0].rstrip(" *").endswith(":")
-        if announces or not lead.new_line:
-            return place._replace(at=remark.end())
+        before_hops = not trace[place.due - 1].hop and remark[0].rstrip(" *").endswith(":")
+        if before_hops or not lead.new_line:
+            unread = unread_after(judge, place.due, remark[0], place.unread)
+            return place._replace(at=remark.end(), unread=unread)
     return judge.verdict("off_template")
 
 
@@ -97,8 +123,12 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
     text = judge.text
     lead = read_lead(text, place.at)
     judge.reach = max(judge.reach, lead.body)
-    if lead.cut:
+    if lead.cut or lead.body == len(text):
         judge.reach = len(text)
+        # No list starts with a later number, so that one is an answer.
+        if (lead.number or 0) > 2:
+            return judge.verdict("off_template")
+    if lead.cut:
         return judge.verdict("off_template" if place.worked or place.adrift else "incomplete")
     if place.worked and lexicon.NEW_PROBLEM.match(text, lead.body):
         return judge.verdict("off_template")
@@ -111,25 +141,29 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
         if match.state == State.COMPLETE or match.anchors > 4:
             return judge.verdict("off_template")
     # After a numbered plan, the steps must start again from 1.
-    may_start = lead.number in (0, 1) or not place.listed
+    may_start = lead.number in (0, 1) or place.label is None
     if may_start and (outcome := _step_in_prose(judge, place, lead, first)):
         return outcome
-    if not place.listed and (outcome := _without_starting_point(judge, place, lead, first)):
+    if place.label is None and (outcome := _without_starting_point(judge, place, lead, first)):
         return outcome
 
     limit = min(len(text), lead.body + lexicon.LONG_SENTENCE)
     ending = lexicon.SENTENCE_BREAK.search(text, lead.body, limit)
     end = max(ending.start() + (ending[0] != "\n"), lead.body + 1) if ending else limit
-    listed = place.listed or lead.number is not None
+    sentence = text[lead.body : end]
+    label = place.label if lead.number is None else lead.number
     worked = (
         place.worked
-        or listed
+        or label is not None
         or place.prose >= _PREAMBLE_SENTENCES
-        or is_work(text[lead.body : end])
+        or is_work(sentence)
         or stated_answer(judge.problem, text[place.at : end]) is not None
     )
-    adrift = _ANNOUNCES.search(text[lead.body : end]) is None
-    return Place(end, place.due, False, False, place.prose + 1, worked, listed, adrift)
+    unread = unread_after(judge, first, sentence, place.unread)
+    if first and unread and judge.match(judge.patterns.by_stage[0][0], lead.body, None).is_full:
+        unread = ()  # no step comes before the template's own opening
+    adrift = not announces(sentence)
+    return Place(end, place.due, False, False, place.prose + 1, worked, label, adrift, unread)
 
 
 def _without_starting_point(
@@ -158,11 +192,22 @@ def _opening(judge: Judge, place: Place, lead: Lead) -> Place | Verdict | None:
     if match.state == State.OPEN and (match.anchors or not place.prose):
         return judge.verdict("incomplete", slot=match.slot)
     if match.state == State.COMPLETE:
-        return place._replace(at=match.end, due=1, opened=True, adrift=False)
+        return place._replace(at=match.end, due=1, opened=True, adrift=False, unread=())
     return None
 
 
 def _step_in_prose(judge: Judge, place: Place, lead: Lead, index: int) -> Place | Verdict | None:
+    if (outcome := _plain_step(judge, place, lead, index)) is None:
+        return None
+    outcome = _in_order(judge, outcome, index, lead)
+    # A list that starts, or starts again, shows that its step is the first.
+    starts = lead.new_line and lead.number in (0, 1) and (place.label is None or place.label > 1)
+    if starts or not place.unread:
+        return outcome
+    return _in_doubt(judge, outcome, index, lead, place.unread)
+
+
+def _plain_step(judge: Judge, place: Place, lead: Lead, index: int) -> Place | Verdict | None:
     """Prose can look like a step for a while, so a first step must be plain to be judged."""
     step, size = judge.problem.trace[index], len(judge.text)
     outcome = judge.step(step, lead)

@@ -13,8 +13,11 @@ _CUT_WORD = re.compile(r"['-]?\Z")
 _CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 _CUT_CHOICE = re.compile(r"[- *_]{0,5}\Z")
 _CUT_MINUS = re.compile(r"- ?\Z")
-_SPACES = re.compile(r"[ *_]+")
+_SPACES = re.compile(r"'?[ *_,;]+'?")
+_CUT_LISTED = re.compile(r"[ *_']{0,4}(?:[,;][ *_']{0,5})?\Z")
 _COMMA = re.compile(r"(?: ?[,;*] ?)?")
+_OTHER_BREAK = re.compile(r",? and (?=-?\d)| {1,3}(?=-?\d)")
+_CUT_AND = re.compile(r",? (?:a|an|and ?)\Z")
 _LEADS_TO_QUOTE = re.compile(r"(?:the )?[a-z]{0,13}:? ?\*{0,2}\Z", re.IGNORECASE)
 _CUT_LIST = re.compile(r" {0,3}\Z")
 
@@ -36,7 +39,9 @@ def _judge(start: int, end: int, found: str, wanted: str, expected: Any, cut: bo
     return Value(start, end, expected, True, cut)
 
 
-def _integer(element: Element, text: str, at: int, expected: Any) -> Value | None:
+def _integer(
+    element: Element, text: str, at: int, expected: Any, listed: bool = False
+) -> Value | None:
     wanted = str(expected)
     plain = lexicon.PLAIN_NUMBER.match(text, at)
     if plain is None:
@@ -53,7 +58,7 @@ def _integer(element: Element, text: str, at: int, expected: Any) -> Value | Non
     if plain[0].startswith("- ") and not wanted.startswith("-"):
         return None  # a dash, not a sign
     end, found = plain.end(), lexicon.number_of(plain[0])
-    if text[end : end + 1] in (",", " ", "\\", "{"):
+    if text[end : end + 1] in (",", " ", "\\", "{", "~"):
         if found != wanted and (cut_short := lexicon.CUT_GROUPED_NUMBER.match(text, at)):
             head = lexicon.number_of(cut_short[1])
             groups_left, stray_digits = divmod(len(wanted) - len(head), 3)
@@ -62,7 +67,8 @@ def _integer(element: Element, text: str, at: int, expected: Any) -> Value | Non
         if grouped := lexicon.GROUPED_NUMBER.match(text, at):
             number = lexicon.number_of(grouped[0])
             # In "[100,200]" the comma parts two values.
-            if wanted.startswith(number) or not (element.precedes_number and found == wanted):
+            followed = element.precedes_number or listed
+            if wanted.startswith(number) or not (followed and found == wanted):
                 end, found = grouped.end(), number
     return _judge(at, end, found, wanted, expected, end == len(text))
 
@@ -73,14 +79,19 @@ def _integers(element: Element, text: str, at: int, expected: Any) -> Value | No
     wrong: Value | None = None
     while count < 2000:
         wanted = expected[count] if expected and count < len(expected) else None
-        if (item := _integer(element, text, at, wanted)) is None:
+        if (item := _integer(element, text, at, wanted, listed=True)) is None:
             break
         end, count = item.end, count + 1
         if item.wrong or (expected and count > len(expected)):
             wrong = item._replace(wrong=True, expected="" if wanted is None else wanted)
             break
         at = lexicon.skip(lexicon.TIGHT_GAP if element.regex.pattern else _COMMA, text, end)
-        if item.open or _CUT_LIST.match(text, end):
+        # Where commas part the items, spaces or "and" may, so long as an item is missing.
+        loose = not element.regex.pattern and count < len(expected or ())
+        if loose and (other := _OTHER_BREAK.match(text, end)):
+            at = other.end()
+            continue
+        if item.open or _CUT_LIST.match(text, end) or (loose and _CUT_AND.match(text, end)):
             return Value(start, end, expected, False, True, whole=False)
         if not (separator := element.regex.match(text, at)) or separator.end() == end:
             break
@@ -141,24 +152,32 @@ def _spaced(text: str) -> str:
     return _SPACES.sub(" ", text.lower().replace("\u2019", "'"))
 
 
-def _words(slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
+def _words(element: Element, slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
     """Each number of words that the slot might take, the right reading first."""
     wanted = lexicon.words_of(str(expected))
     spaced = _spaced(str(expected))
     readings: list[Value] = []
     word = lexicon.FIRST_WORD.match(text, at)
     while word and len(readings) < MAX_WORDS:
-        found = lexicon.words_of(text[at : word.end()])
+        found = lexicon.words_of(_spaced(lexicon.without_last_and(text[at : word.end()])))
         value = _judge(at, word.end(), found, wanted, expected, word.end() == len(text))
         begun = _spaced(text[at : word.end() + 1])
         undecided = expected is not None and (found != wanted or readings)
         if undecided and _CUT_WORDS.match(text, word.end()):
             # A space at the end of the text may be the one that closes the value too early.
-            on_course = f"{spaced} ".startswith(begun)
+            on_course = f"{spaced} ".startswith(begun) or begun == f"{spaced}'"
             whole = not on_course or found == wanted
             value = Value(at, word.end(), expected, not on_course, on_course or value.open, whole)
+        # A comma may part the words of a list: in brackets, or where the right one goes on.
+        so_far = _spaced(text[at : word.end()]) + " "
+        listed = slot.kind.name == "words" and (element.bracketed or spaced.startswith(so_far))
+        if listed and spaced.startswith(so_far) and _CUT_LISTED.match(text, word.end()):
+            value = Value(at, word.end(), expected, False, True, whole=False)
         readings.append(value)
-        if not (space := lexicon.NEXT_WORD.match(text, word.end())):
+        space = lexicon.NEXT_WORD.match(text, word.end())
+        if listed and not space:
+            space = lexicon.NEXT_LISTED.match(text, word.end())
+        if not space:
             break
         # A name runs on only through capitals, or through the words of the right name.
         goes_on = text[space.end()].isupper() or spaced.startswith(begun)
@@ -191,6 +210,6 @@ _READERS = {
 def read_values(element: Element, slot: Slot, text: str, at: int, expected: Any) -> list[Value]:
     """The ways to read a slot's value at `at`, the likeliest first."""
     if (reader := _READERS.get(slot.kind.name)) is None:
-        return _words(slot, text, at, expected)
+        return _words(element, slot, text, at, expected)
     value = reader(element, text, at, expected)
     return [value] if value else []

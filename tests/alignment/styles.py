@@ -34,6 +34,7 @@ STYLES = {
     "LaTeX": lambda text: _numbers(text, lambda n: n.replace(",", "{,}")).replace(
         " * ", " \\times "
     ),
+    "LaTeX spaces": lambda text: _numbers(text, lambda n: n.replace(",", "\\;")),
     "dollars": lambda text: re.sub(r"-?\d+ [-+] \d+ = -?\d+", r"$\g<0>$", text),
     "unicode signs": lambda text: text.replace(" * ", " \u00d7 ").replace(" - ", " \u2212 "),
     "preamble": lambda text: "Sure! \U0001f642 Here is how I'd do it.\n\n" + text,

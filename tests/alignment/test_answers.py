@@ -12,6 +12,11 @@ from lm_eval_tcr.errors import TcrError
 SIDES = ("heads", "tails")
 STEPS = "1. Start with 17.\n2. Add 48: 17 + 48 = 65.\n3. Subtract 25: 65 - 25 = 40.\n\n"
 
+SPACES = [
+    *("\\;", "\\:", "\\>", "\\ ", "~", "\\quad ", "\\thinspace ", "\\hspace{1mm}", " \\, "),
+    *(",\\,", "{,}\\;", "{\\,}", "\\text{,}", "\\text{ }", "\u2007", "\u200a", "'", "&nbsp;"),
+]
+
 INTEGERS = [
     # The paper's conclusions (Figures 27 and 29 to 32).
     ("\\[192014 + 978000 = 1170014\\]\n\n**Final Result**\n\\[326 * 3589 = 1170014\\]", "1170014"),
@@ -230,6 +235,16 @@ LETTERS = [
     ('My answer is "nx". Therefore, the answer would be "nd".', "nd"),
     ('Joining them would result in the word "nd".', "nd"),
     ('The letters are "n" and "d".\n"n" + "d" = "nd"', "nd"),
+    ('The answer is "nd do".', "nddo"),
+    ("The answer is 'nddob erhdl'.", "nddoberhdl"),
+    ("The answer is **n ddo**.", "nddo"),
+    ("\\boxed{\\text{nddob erhdl}}", "nddoberhdl"),
+    ("\\boxed{n\\,d\\;d~o}", "nddo"),
+    ("<answer>nd-do</answer>", "nddo"),
+    ('The answer is "nd" + "do".', None),
+    ("The answer is not yet in.", None),
+    ('The answer is "not sure".', None),
+    ("\\boxed{your final answer}", None),
     ("Let", None),
     ("Could", None),
     ("Joining the letters gives us", None),
@@ -270,6 +285,8 @@ COIN = [
     ("Since it started heads up and was flipped once, the coin is finally tails up.", "tails"),
     ("So the coin is tails up because two flips would leave it heads up.", "tails"),
     ("Therefore, it went from heads to tails.", "tails"),
+    ("Therefore, the coin is heads down.", "tails"),
+    ("Tails down", "heads"),
     ("Is the coin finally heads up or tails up?", None),
     ("We must find if the coin is finally heads up or tails up.", None),
     ("Therefore, the coin is either heads up or tails up.", None),
@@ -288,6 +305,8 @@ WORDS = [
     ("1. Ann and Bob swap.\n\nTherefore, Ann has the red ball.", "red ball"),
     ("\\boxed{\\text{red ball}}", "red ball"),
     ("red ball", "red ball"),
+    ("The answer is [cup,ball, pen].", "cup ball pen"),
+    ("The answer is ['cup', 'ball', 'pen'].", "cup ball pen"),
     ("Let us track the objects step by step.", None),
     ("1. Ann has the red ball.\n2. Ann and Bob", None),
 ]
@@ -312,6 +331,22 @@ def test_choices(response, expected):
 @pytest.mark.parametrize(("response", "expected"), WORDS)
 def test_words(response, expected):
     assert read_answer(response, "text") == expected
+
+
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize("frame", ["So it is \\[\\boxed{%s}\\]", "The answer is $%s$.", "#### %s"])
+def test_any_space_may_group_digits(space, frame):
+    assert read_answer(frame % space.join(["-4", "051", "600"]), "integer") == "-4051600"
+
+
+def test_part_of_an_oddly_spaced_number_is_no_answer():
+    assert read_answer("The answer is $40\\;51$.", "integer") is None
+
+
+def test_the_quoted_words_of_the_question_are_no_spaced_answer():
+    question = 'Take the last letters of the words in "garden sound" and concatenate them.'
+    response = 'The result is "nd". So we are through with "garden sound".'
+    assert read_answer(response, "letters", question=question) == "nd"
 
 
 def test_a_choice_may_be_the_start_of_another():
