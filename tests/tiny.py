@@ -1,5 +1,6 @@
 """Tiny random models of each tested architecture. Needs only torch and transformers, 4 or 5."""
 
+import functools
 import hashlib
 import json
 
@@ -134,4 +135,70 @@ def tiny_tokenizer(style="bytes"):
         eos_token="</s>",
         pad_token="</s>",
         chat_template="<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}bot:",
+    )
+
+
+# The pre-tokenizers of these families' own tokenizer.json files differ only in their digits.
+_SPLITS = {
+    name: r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+    + digits
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for name, digits in {"llama3": r"\p{N}{1,3}", "qwen": r"\p{N}"}.items()
+}
+_CHAT_TEMPLATES = {
+    "phi3": "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}",
+    "llama2": "{% for m in messages %}{% if m.role == 'user' %}<s>[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
+    "other": "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}",
+}
+FAMILY_VOCABULARY = 3000
+
+
+@functools.cache
+def family_tokenizer(family):
+    """Cuts text by the rules of `llama3`, `qwen`, or legacy SentencePiece: `phi3` and `llama2`."""
+    import tokenizers
+    from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
+
+    from lm_eval_tcr.problems import families
+    from lm_eval_tcr.problems.prompts import plain_prompt
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if family in _SPLITS:
+        split = pre_tokenizers.Split(tokenizers.Regex(_SPLITS[family]), "isolated")
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        # A normalizer runs on each stretch between special tokens, so each gets a leading space.
+        spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(spaces)
+        words = tokenizers.Regex(r"\d|\n|▁?\p{L}+|▁?[^▁\p{L}\d\n]+|▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(words, "isolated")
+        back = [decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        tokenizer.decoder = decoders.Sequence(back)
+        alphabet = ["\n", *map(chr, range(33, 127))]
+    roles = [
+        AddedToken(f"<|{name}|>", rstrip=family == "phi3", normalized=False, special=True)
+        for name in ("system", "user", "assistant", "end")
+    ]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=FAMILY_VOCABULARY,
+        special_tokens=["<s>", "</s>", *roles],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    shown = [own.demonstrations(2) for own in families().values()]
+    texts = [plain_prompt(own, "") for own in shown] + [own[0].solution for own in shown]
+    numbers = [f"{n:03}\n{n % 100:02}" for n in range(1000)]
+    tokenizer.train_from_iterator(texts + numbers, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=_CHAT_TEMPLATES.get(family, _CHAT_TEMPLATES["other"]),
     )

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 from lm_eval_tcr.alignment import FirstError, align
+from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.analysis.subject import Passes, Subject, Text
 from lm_eval_tcr.analysis.token_verdicts import Point
+from lm_eval_tcr.decoding import token_ends
+from lm_eval_tcr.decoding.records import Request, Response
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
@@ -25,12 +28,20 @@ class _Written:
     problem: Problem
     row: Row
     error: FirstError | None = None
+    # The ways to mend that error: the text before it, and the right text on from there.
+    endings: Sequence[str] = ()
     likeliest: Sequence[int] = ()
     entropy: Sequence[float] = ()
 
     @property
     def pieces(self) -> list[str]:
         return [mark.piece for mark in self.row.marks[1:]]
+
+    def lead(self, index: int) -> str:
+        """The space that the first token holds, if the response's text drops it."""
+        is_first = not self.row.marks[index].length
+        spelled = self.row.vocabulary.text(self.row.tokens[index])
+        return " " * (is_first and spelled == " " + self.row.marks[index + 1].piece)
 
     def site(self, index: int, kind: int | None, right: list[int], written: int) -> Site:
         return Site(index, kind, right, written, self.likeliest[index], self.entropy[index])
@@ -43,15 +54,26 @@ class _Written:
 
 def gold_passages(passes: Passes, problems: Sequence[Problem]) -> list[Passage]:
     subject = passes.subject
-    texts = [_written(subject, problem, problem.solution) for problem in problems]
+    texts = [_written(subject, problem) for problem in problems]
     _predict(passes, texts)
     return [text.passage("gold", list(_gold_sites(subject, text))) for text in texts]
 
 
-def sample_responses(subject: Subject, problems: Sequence[Problem]) -> list[list[int]]:
+def sample_responses(subject: Subject, problems: Sequence[Problem]) -> list[list[int] | None]:
+    """None for one that ran out of tokens before an answer or an error."""
     requests = [subject.request(problem) for problem in problems]
     responses = dict(subject.decoder.decode(requests, subject.policy, len(requests)))
-    return [responses[index].tokens for index in range(len(requests))]
+    return [
+        None if _ran_out(problem, request, responses[index]) else responses[index].tokens
+        for index, (problem, request) in enumerate(zip(problems, requests, strict=True))
+    ]
+
+
+def _ran_out(problem: Problem, request: Request, response: Response) -> bool:
+    if response.stop_reason != "length":
+        return False
+    result = align(problem, with_opening(request.prompt, response.text))
+    return result.error is None and (result.answer is None or result.status == "incomplete")
 
 
 def response_passages(
@@ -64,7 +86,8 @@ def response_passages(
         result = align(problem, "".join(text.pieces).split(STOP[0])[0])
         if result.error:
             text.error = result.error
-            text.row.rewind(_first_wrong_token(problem, text.pieces, result.error) + 1)
+            index, text.endings = _first_wrong_token(text, result.error)
+            text.row.rewind(index + 1)
         if result.status in ("correct", "error"):
             texts.append(text)
     if texts:
@@ -74,9 +97,12 @@ def response_passages(
     return [p for p, text in zip(passages, texts, strict=True) if p.first_error or not text.error]
 
 
-def _written(subject: Subject, problem: Problem, text: str | list[int]) -> _Written:
+def _written(subject: Subject, problem: Problem, text: str | list[int] | None = None) -> _Written:
+    """With no text, the gold solution."""
     request = subject.request(problem)
     row = Row(request, subject.vocabulary, ())
+    if text is None:
+        text = subject.solution_tokens(request, problem)
     for token in subject.tokens_after(request, text) if isinstance(text, str) else text:
         row.push(token)
     return _Written(problem, row)
@@ -99,7 +125,7 @@ def _predict(passes: Passes, written: list[_Written]) -> None:
 
 def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, str]]:
     """Each token's index, the point before it, its text, and the right text from there."""
-    point = Point.start(text.problem)
+    point = Point.start(text.problem, text.row.vocabulary)
     for index, piece in enumerate(text.pieces):
         if piece and not text.row.marks[index].unfinished:
             yield index, point, piece, right_text[point.offset : point.offset + _AHEAD]
@@ -109,33 +135,34 @@ def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, st
 def _gold_sites(subject: Subject, text: _Written) -> Iterator[Site]:
     """A token that is not right but only leaves the template is no site."""
     for index, point, piece, ahead in _walk(text, "".join(text.pieces)):
-        token = text.likeliest[index]
-        if token in (right := subject.tokens_that_begin(ahead)):
+        token, lead = text.likeliest[index], text.lead(index)
+        if token in (right := subject.tokens_that_begin(lead + ahead)):
             kind = point.possible_error_type(piece, ahead)
             if kind or text.entropy[index] > LOWEST_TAU:
                 yield text.site(index, kind, right, token)
             continue
         wrong = text.row.text_if_pushed(index, token)
         if kind := point.error_type(wrong, ahead):
-            right = sorted({text.row.tokens[index], *_repairs(subject, wrong, ahead)})
+            right = sorted({text.row.tokens[index], *_repairs(subject, lead + wrong, lead + ahead)})
             yield text.site(index, kind, right, token)
 
 
 def _own_sites(subject: Subject, text: _Written) -> Iterator[Site]:
-    error, tokens, written = text.error, text.row.tokens, "".join(text.pieces)
-    endings = _right_endings(text.problem, written, error) if error else [written]
+    error, tokens = text.error, text.row.tokens
+    endings = text.endings or ["".join(text.pieces)]
     for index, point, piece, ahead in _walk(text, endings[0]):
+        lead = text.lead(index)
         if error and index == len(tokens) - 1:
             right = {
                 token
                 for ending in endings
-                for token in _repairs(subject, piece, ending[point.offset :])
+                for token in _repairs(subject, lead + piece, lead + ending[point.offset :])
             }
             # "1,234" for 1235 parts from it at the comma, which is no error.
             if right and not (piece == "," and "," in error.found):
                 yield text.site(index, error.type, sorted(right), tokens[index])
         elif kind := point.possible_error_type(piece, ahead):
-            right_tokens = {tokens[index], *subject.tokens_that_begin(ahead)}
+            right_tokens = {tokens[index], *subject.tokens_that_begin(lead + ahead)}
             yield text.site(index, kind, sorted(right_tokens), tokens[index])
 
 
@@ -156,7 +183,8 @@ def _right_endings(problem: Problem, written: str, error: FirstError) -> list[st
     before = written[: error.start]
     # A value may stand twice in a hop: the text before it tells which is meant.
     closings: list[tuple[int, str]] = []
-    for step in problem.trace:
+    gaps_after = [*(step.gap for step in problem.trace[1:]), "\n\n"]
+    for step, gap_after in zip(problem.trace, gaps_after, strict=True):
         if step.text == error.expected:
             if before.endswith(label := f"{step.number}. "):
                 return [before + step.text.removeprefix(label)]
@@ -169,11 +197,25 @@ def _right_endings(problem: Problem, written: str, error: FirstError) -> list[st
             if piece == error.expected and kind and kind.number == error.type:
                 texts = [text for text, _ in pieces]
                 alike = _agreeing("".join(texts[:index])[::-1], before[::-1])
-                closings.append((alike, "".join(texts[index:]) + "\n"))
+                closings.append((alike, "".join(texts[index:]) + gap_after))
     return [before + max(closings, default=(0, error.expected))[1]]
 
 
-def _first_wrong_token(problem: Problem, pieces: list[str], error: FirstError) -> int:
-    written = "".join(pieces)
-    agreeing = _agreeing(written, _right_endings(problem, written, error)[0])
-    return bisect_right(list(accumulate(map(len, pieces))), agreeing)
+def _first_wrong_token(text: _Written, error: FirstError) -> tuple[int, list[str]]:
+    """Its index, and the right endings. It may be the one before the first wrong character."""
+    pieces, vocabulary = text.pieces, text.row.vocabulary
+    written, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    if error.start in ends:
+        index, before = ends.index(error.start), written[: error.start]
+        joins = token_ends.joins_line_breaks(vocabulary, pieces[index])
+        gap = token_ends.wrong_gap(text.problem, before) if joins else None
+        if gap and gap.due.text == error.expected:
+            return index, [before.rstrip("\n") + gap.due.gap + gap.due.text]
+    endings = _right_endings(text.problem, written, error)
+    agreeing = _agreeing(written, endings[0])
+    if agreeing in ends and "," not in error.found:
+        index = ends.index(agreeing)
+        went_on = token_ends.rest_of_run(pieces[index], written[agreeing:])
+        if not went_on and token_ends.stops_short(vocabulary, pieces[index], endings[0][agreeing:]):
+            return index, endings
+    return bisect_right(ends, agreeing), endings

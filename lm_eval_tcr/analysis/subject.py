@@ -10,13 +10,15 @@ import torch
 
 from lm_eval_tcr.decoding import scores
 from lm_eval_tcr.decoding.decoder import Decoder
-from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
+from lm_eval_tcr.decoding.prompting import PromptStyle, response_tokens
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.decoding.token_ends import stops_short
 from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.caches import Context, common_length
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.kernels import LinearKernels
@@ -41,6 +43,7 @@ class Subject:
         style: PromptStyle | None = None,
         gen_kwargs: Mapping[str, Any] | None = None,
         seed: int = 0,
+        max_new_tokens: int | None = None,
     ) -> None:
         self.backbone = Backbone(model)
         self.decoder = Decoder(self.backbone, tokenizer, Settings(mode="base", seed=seed))
@@ -48,6 +51,7 @@ class Subject:
         self.style = style or PromptStyle()
         self.policy = self.decoder.policy({"do_sample": True, **(gen_kwargs or {})})
         self.kernels = LinearKernels(model)
+        self._max_new_tokens = max_new_tokens
 
     @property
     def heads(self) -> list[Head]:
@@ -64,20 +68,31 @@ class Subject:
         }
 
     def request(self, problem: Problem) -> Request:
-        request = self.style.request(self.vocabulary.tokenizer, problem)
+        request = self.style.request(self.vocabulary.tokenizer, problem, self._max_new_tokens)
         self.decoder.check([request])
         return replace(request, key=problem.id)
 
     def tokens_after(self, request: Request, text: str) -> list[int]:
-        """Cut as in mid-text where that leaves the prompt's own tokens as they are."""
-        joint = encode_prompt(self.vocabulary.tokenizer, request.prompt + text)
-        if tuple(joint[: len(request.tokens)]) == request.tokens:
-            return joint[len(request.tokens) :]
-        return self.vocabulary.encode(text)
+        return response_tokens(self.vocabulary, request.prompt, text)
+
+    def solution_tokens(self, request: Request, problem: Problem) -> list[int]:
+        """As in a plain demonstration, the last token may hold the blank line that follows."""
+        tokens = self.tokens_after(request, problem.solution)
+        if self.style.chat:
+            return tokens
+        shown = self.tokens_after(request, f"{problem.solution}\n{STOP[0]}")
+        length, start = len(self.vocabulary.response_text(tokens)), common_length(tokens, shown)
+        starts = (shown[:count] for count in range(start, len(shown) + 1))
+        return next(own for own in starts if len(self.vocabulary.response_text(own)) >= length)
 
     def tokens_that_begin(self, text: str, shortest: int = 1) -> list[int]:
-        lengths = range(shortest, min(len(text), _LONGEST_TOKEN) + 1)
-        return [token for length in lengths for token in self._by_text.get(text[:length], ())]
+        """But for those that end a number, or a run of line breaks, before `text` does."""
+        return [
+            token
+            for length in range(shortest, min(len(text), _LONGEST_TOKEN) + 1)
+            for token in self._by_text.get(text[:length], ())
+            if not stops_short(self.vocabulary, text[:length], text[length:])
+        ]
 
     def scores(self, texts: Sequence[Text], states: torch.Tensor) -> Iterator[scores.Scores]:
         """What decoding would make of the states, a few positions at a time."""

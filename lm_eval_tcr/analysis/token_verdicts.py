@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 from lm_eval_tcr.alignment import Guide, Reader
+from lm_eval_tcr.decoding import token_ends
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import Problem
 
 _LONGEST_STEP = 400
@@ -15,19 +17,23 @@ class Point(NamedTuple):
 
     reader: Reader
     guide: Guide | None
+    vocabulary: Vocabulary
     offset: int = 0
+    last_token: str = ""
 
     @classmethod
-    def start(cls, problem: Problem) -> "Point":
-        return cls(Reader(problem), Guide(problem.family.grammar, problem.hops))
+    def start(cls, problem: Problem, vocabulary: Vocabulary) -> "Point":
+        return cls(Reader(problem), Guide(problem.family.grammar, problem.hops), vocabulary)
 
     def after(self, text: str) -> "Point":
-        return Point(self.reader.feed(text), _stepped(self.guide, text), self.offset + len(text))
+        # Some chat templates put a space before a response.
+        guide = _stepped(self.guide, text if self.offset else text.removeprefix(" "))
+        return Point(self.reader.feed(text), guide, self.vocabulary, self.offset + len(text), text)
 
     def error_type(self, text: str, right_text: str) -> int | None:
         """None unless `text` commits to an error, given what the template makes follow it."""
         if right_text.lower().startswith(text.lower()):
-            return None
+            return self._error_of_stopping(text, right_text)
         guide = _stepped(self.guide, text)
         forced = ""
         while guide and not guide.finished and len(guide.next_chars) == 1:
@@ -43,6 +49,16 @@ class Point(NamedTuple):
                 return error.type
         return None
 
+    def _error_of_stopping(self, text: str, right_text: str) -> int | None:
+        """A token that begins the right text is still wrong if it ends a number or gap early."""
+        following, guide = right_text[len(text) :], _stepped(self.guide, text)
+        if guide is None or not token_ends.stops_short(self.vocabulary, text, following):
+            return None
+        if token_ends.may_precede_comma(self.last_token, text, following):
+            return None
+        others = [char for char in guide.next_chars if not token_ends.rest_of_run(text, char)]
+        return self.error_type(text + min(others), right_text) if others else None
+
     def _at_a_value(self, right_text: str) -> bool:
         """Other words in place of fixed text may be a rewording, whatever they begin with."""
         guide = _stepped(self.guide, " " * right_text.startswith(" "))
@@ -51,15 +67,19 @@ class Point(NamedTuple):
     def possible_error_type(self, piece: str, right_text: str) -> int | None:
         """The error that the right `piece` avoids at its first open choice, if it has one."""
         guide = self.guide
+        # Where a token holds all of a gap's line breaks, it makes the choice, and the next doesn't.
+        decided = {"\n"} if token_ends.joins_line_breaks(self.vocabulary, self.last_token) else ()
         for index, char in enumerate(piece):
             if guide is None:
                 break
             closes_value = guide.in_open_slot and not char.isalnum()
-            if not closes_value and (others := guide.next_chars - {char}):
+            if not closes_value and (others := guide.next_chars - {char, *decided}):
                 alike = min(others, key=lambda other: (_kind(other) != _kind(char), other))
                 if found := self.error_type(piece[:index] + alike, right_text):
                     return found
-            guide = guide.step(char)
+            guide, decided = guide.step(char), ()
+        if guide and token_ends.joins_line_breaks(self.vocabulary, piece):
+            return self.error_type(piece + "\n", right_text) if "\n" in guide.next_chars else None
         return None
 
 

@@ -9,6 +9,7 @@ import typer
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.paths import check_writable
 
 SETTINGS = {"context_settings": {"allow_extra_args": True}}
 
@@ -44,6 +45,7 @@ def command(
     demonstrations: Annotated[
         int | None, typer.Option(help="Worked examples before a problem; the fit's, else 2.")
     ] = None,
+    multiturn: options.Multiturn = None,
 ) -> None:
     """Train one of the paper's baselines, and print the lm_eval command that loads it."""
     if context.args and not tasks:
@@ -64,6 +66,7 @@ def command(
     loading = options.parse_arguments("--model-args", model_args)
     if loading.get("peft") or loading.get("delta"):
         raise TcrError(ONE_ADAPTER)
+    check_writable(out, "--out", folder=True)
     loaded, template = options.load_model(model, model_args, plain=True)
     given["chat_template_args"] = template or None
     result = train_baseline(loaded.model, loaded.tokenizer, kind, out, **given)
@@ -84,6 +87,7 @@ def _evaluation(result: dict[str, Any], model_args: str) -> str:
     words += ["--device", arguments.pop("device")] if "device" in arguments else []
     words += ["--num_fewshot", str(settings["demonstrations"])]
     words += ["--apply_chat_template"] * settings["chat"]
+    words += [] if settings.get("multiturn", True) else ["--fewshot_as_multiturn", "false"]
     words += ["--system_instruction", settings["system"]] if settings["system"] else []
     words += ["--model_args", ",".join(f"{name}={value}" for name, value in arguments.items())]
     return shlex.join(words)

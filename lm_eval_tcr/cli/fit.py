@@ -10,6 +10,7 @@ import typer
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.paths import check_writable
 
 SETTINGS = {"context_settings": {"allow_extra_args": True}}
 
@@ -48,6 +49,10 @@ def command(
     chat: options.Chat = False,
     system: options.System = "",
     demonstrations: options.Demonstrations = 2,
+    multiturn: options.Multiturn = True,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="For a sampled response; the task's budget if left out.")
+    ] = None,
 ) -> None:
     """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf."""
     from lm_eval_tcr.pipelines.fit_settings import STAGES, FitSettings
@@ -79,6 +84,8 @@ def command(
         "chat": bool(chat),
         "system": system,
         "demonstrations": demonstrations,
+        "multiturn": bool(multiturn),
+        "max_new_tokens": max_new_tokens,
     }
     settings["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
     FitSettings.of(settings)
@@ -88,6 +95,7 @@ def command(
 
     out = out.expanduser()
     check_out(out, "fit")
+    check_writable(out, "--out", folder=True)
     loaded, settings["chat_template_args"] = options.load_model(model, model_args, plain=True)
     leads = os.environ.get("RANK", "0") == "0"
     try:

@@ -9,6 +9,7 @@ import typer
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.pipelines.inspect_settings import DEFAULT_BUDGET, InspectSettings
+from lm_eval_tcr.storage.paths import check_writable
 
 
 def command(
@@ -31,6 +32,7 @@ def command(
     chat: options.Chat = False,
     system: options.System = "",
     demonstrations: options.Demonstrations = 2,
+    multiturn: options.Multiturn = True,
 ) -> None:
     """Find the heads behind one type of error, and draw the paper's figures for them."""
     settings: dict[str, Any] = {
@@ -46,6 +48,7 @@ def command(
         "chat": bool(chat),
         "system": system,
         "demonstrations": demonstrations,
+        "multiturn": bool(multiturn),
     }
     InspectSettings.of(settings)
 
@@ -53,9 +56,13 @@ def command(
     from lm_eval_tcr.pipelines.work_folder import check_out
     from lm_eval_tcr.reporting.inspection_view import section_of
     from lm_eval_tcr.reporting.terminal_view import print_section
+    from lm_eval_tcr.runtime.gates import parse_heads
 
+    for heads in filter(None, (knock_out, decode)):
+        parse_heads(heads)
     out = out.expanduser()
     check_out(out, "inspect")
+    check_writable(out, "--out", folder=True)
     loaded, settings["chat_template_args"] = options.load_model(model, model_args, plain=True)
     result = inspect_model(loaded.model, loaded.tokenizer, out=out, **settings)
     if os.environ.get("RANK", "0") == "0":

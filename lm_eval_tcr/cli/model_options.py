@@ -6,7 +6,6 @@ import typer
 
 from lm_eval_tcr.errors import TcrError
 
-LM_EVAL_SEED: Any = 1234
 _ONLY_UNDER_LM_EVAL = {
     "trace",
     "journal",
@@ -28,6 +27,14 @@ GenKwargs = Annotated[
 Chat = Annotated[
     bool | None, typer.Option("--chat/--plain", help="Whether to apply the chat template.")
 ]
+Multiturn = Annotated[
+    bool | None,
+    typer.Option(
+        "--multiturn/--no-multiturn",
+        help="In a chat, whether each demonstration has turns of its own.",
+        show_default=False,
+    ),
+]
 System = Annotated[str, typer.Option(help="A system prompt.")]
 Demonstrations = Annotated[int, typer.Option(min=0, help="Worked examples before a problem.")]
 
@@ -40,11 +47,23 @@ def parse_arguments(option: str, text: str) -> dict[str, Any]:
     return {name.strip(): value for name, value in simple_parse_args_string(text).items()}
 
 
+def checked_generation(text: str) -> dict[str, Any]:
+    from lm_eval_tcr.decoding.sampling import check_generation
+
+    given = parse_arguments("--gen-kwargs", text)
+    check_generation(given)
+    if "max_length" in given:
+        raise TcrError("max_length works only under lm_eval. Give max_new_tokens in its place.")
+    return given
+
+
 def generation_settings(text: str) -> dict[str, Any]:
     """lm-eval's names, as `CorrectedModel.generate` takes them."""
+    from lm_eval_tcr.harness.task_settings import read_generation
+
+    given = checked_generation(text)
     names = {"until": "stop", "max_gen_toks": "max_new_tokens"}
-    given = parse_arguments("--gen-kwargs", text)
-    return {names.get(name, name): value for name, value in given.items()}
+    return {names.get(name, name): value for name, value in read_generation(given).items()}
 
 
 def load_model(
@@ -54,6 +73,7 @@ def load_model(
 
     `plain` is for commands that study the model as it is.
     """
+    from lm_eval_tcr.decoding.randomness import LM_EVAL_SEED
     from lm_eval_tcr.decoding.settings import Settings
 
     given = parse_arguments("--model-args", model_args)

@@ -10,6 +10,7 @@ from typer import Option
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.paths import check_writable
 
 _WHAT, _HOW, _TRAINING, _PARTS = "What to run", "How to decode", "Training", "Doing a part"
 
@@ -60,6 +61,7 @@ def command(
     chat: options.Chat = None,
     system: Annotated[str | None, Option(help="A system prompt, if not the protocol's.")] = None,
     demonstrations: options.Demonstrations = 2,
+    multiturn: options.Multiturn = None,
 ) -> None:
     """Run the paper's experiments on a model, and write its tables with intervals."""
     given = dict(locals())
@@ -85,7 +87,8 @@ def _run(
 ) -> None:
     from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 
-    for name in ("model_args", "gen_kwargs", "fit_args", "baseline_args"):
+    given["gen_kwargs"] = options.checked_generation(given["gen_kwargs"])
+    for name in ("model_args", "fit_args", "baseline_args"):
         option, text = f"--{name.replace('_', '-')}", given[name]
         given[name] = options.parse_arguments(option, text) if text else {}
     settings = ReproduceSettings.of({name: own for name, own in given.items() if own is not None})
@@ -97,6 +100,8 @@ def _run(
         if leads:
             print(text, file=stream, flush=True)
 
+    if not plan:
+        check_writable(out, "--out", folder=True)
     reproduction = Reproduction(settings, out)
     prepared = reproduction.is_prepared
     if cell and not prepared:

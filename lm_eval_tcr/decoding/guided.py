@@ -7,11 +7,12 @@ tokenisation of the demonstrations, and a choice falls at its first differing to
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from lm_eval_tcr.alignment import Guide
+from lm_eval_tcr.decoding.prompting import mid_text_tokens, response_tokens
 from lm_eval_tcr.decoding.records import Request
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
@@ -30,6 +31,26 @@ class Place(NamedTuple):
 
     guide: Guide
     unfinished: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _AfterSpace:
+    """Stands in for a `Guide` at its start, where a response's first token holds a space."""
+
+    guide: Guide
+    next_chars = frozenset(" ")
+    finished = in_open_slot = False
+
+    @property
+    def key(self) -> Hashable:
+        return " ", self.guide.key
+
+    @property
+    def slot(self) -> str | None:
+        return self.guide.slot
+
+    def step(self, char: str) -> Guide | None:
+        return self.guide if char == " " else None
 
 
 @dataclass
@@ -71,7 +92,12 @@ class TokenGuide:
 
     def start(self, request: Request) -> Place:
         family, hops = parse_task(request.task or "")
-        return Place(Guide(family.grammar, hops))
+        guide = Guide(family.grammar, hops)
+        opening = next(_continuations(guide, LOOKAHEAD_CHARS, LOOKAHEAD_CHARS))
+        first = response_tokens(self._vocabulary, request.prompt, opening)[0]
+        if self._vocabulary.text(first).startswith(" ") and not opening.startswith(" "):
+            return Place(cast(Guide, _AfterSpace(guide)))
+        return Place(guide)
 
     def advance(self, place: Place, token: int) -> Place:
         text = self._vocabulary.text(*place.unfinished, token)
@@ -161,12 +187,7 @@ class TokenGuide:
         )
 
     def _cut(self, text: str) -> tuple[int, ...]:
-        """How `text` is tokenised in mid-text, behind an anchor that doesn't merge with it."""
-        for anchor in "0=a":
-            before, tokens = self._vocabulary.encode(anchor), self._vocabulary.encode(anchor + text)
-            if tokens[: len(before)] == before and not (anchor + text[:1]).isdigit():
-                return tuple(tokens[len(before) :])
-        return ()
+        return mid_text_tokens(self._vocabulary, text)
 
 
 def _continuations(guide: Guide, chars: int, forks: int) -> Iterator[str]:

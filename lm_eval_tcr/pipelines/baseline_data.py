@@ -89,6 +89,9 @@ class FitFolder:
         fault = difference(self.bundle.tensors(FINGERPRINT), sample_weights(subject.backbone.model))
         if not fault and self._work.settings("fit")["tokenizer"] != tokenizer_digest:
             fault = "tokens, or another chat template"
+        if not fault and (found := self._work.difference("fit", {}, subject.backbone.model)):
+            fault = f"settings ({found})"
+        self._work.warn_of_older_errors("fit", subject.vocabulary)
         if fault:
             raise TcrError(
                 f"The fit in {self.path} is of {self.bundle.model}, and this model has other "

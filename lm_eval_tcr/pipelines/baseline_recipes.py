@@ -1,7 +1,7 @@
 """How each baseline is trained, and the files that it comes to."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -71,7 +71,7 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
         "selector": "probe",
         "tau": fit.tau,
         "source": "Trained by tcr baseline exp1, for the model with the adapter in this folder.",
-        "prompt": asdict(fit.style),
+        "prompt": fit.style.to_json(),
         "trained": {"probe": {"tau": fit.tau}},
     }
     return Trained(files | bundles.files_of(bundle, tensors), {"adapter": curve}, heads)

@@ -1,6 +1,6 @@
 """What a user asks of `tcr baseline`, checked before any model is loaded."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lm_eval_tcr.decoding.prompting import PromptStyle
@@ -41,6 +41,7 @@ class BaselineSettings:
     system: str | None = None
     demonstrations: int | None = None
     chat_template_args: dict[str, Any] | None = None
+    multiturn: bool | None = None
 
     @classmethod
     def of(cls, kind: str, options: dict[str, Any]) -> "BaselineSettings":
@@ -65,7 +66,8 @@ class BaselineSettings:
 
     def of_the_training(self) -> dict[str, Any]:
         """With the prompt format, and without what this kind has no use for."""
-        own = {field.name: getattr(self, field.name) for field in fields(self)} | vars(self.style)
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        own |= {"multiturn": None} | self.style.to_json()
         return {name: value for name, value in own.items() if name != "fit" and value is not None}
 
     def _check(self) -> None:
@@ -98,7 +100,7 @@ class BaselineSettings:
             return PromptStyle(**given)
         style = self.fitted.style
         for name, value in given.items():
-            if value != getattr(style, name):
+            if replace(style, **{name: value}).to_json() != style.to_json():
                 raise TcrError(
                     f"The fit in {self.fit} has {name}={getattr(style, name)!r:.60}, not "
                     f"{value!r:.60}. Leave that option out, and the fit's is used."

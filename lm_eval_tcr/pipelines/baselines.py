@@ -54,7 +54,7 @@ def train_baseline(
     if kind == "exp1" and settings.fitted:
         recorded["loss"] = settings.fitted.loss
     work = WorkFolder(folder / "work")
-    work.claim("baseline", recorded | identity | {"training data": _digest(lessons)})
+    work.claim("baseline", recorded | identity | {"training data": _digest(lessons)}, model)
     if work.leads:
         batches = schedule(
             lessons, settings.epochs, settings.batch_size, kind != "lofit", settings.seed

@@ -73,7 +73,7 @@ def make_plan(
             total += 0 if exact else GRADIENTS * passages * (shared + own)
         return total
 
-    collecting = 1 + _SAMPLING * (settings.source in ("sampled", "both"))
+    collecting = 1 + _SAMPLING * settings.samples
     labelling = 1 + KNOCKOUT * settings.heads
     each = {
         name: (collecting + labelling + lora_cost) * mean["own_tokens"]

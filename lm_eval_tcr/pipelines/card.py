@@ -53,7 +53,20 @@ def _data(report: dict[str, Any]) -> list[str]:
     )
     if report["settings"]["run"] and report["settings"]["source"] != "sampled":
         note += " Training used a run's errors, while Hit@1 also counts errors in gold solutions."
-    return [*_table(header, rows), "", note]
+    notice = out_of_tokens_notice(report["sites"])
+    return [*_table(header, rows), "", note, *(["", notice] if notice else [])]
+
+
+def out_of_tokens_notice(sites: dict[str, Any]) -> str | None:
+    counts = {name: own["out_of_tokens"] for name, own in sites.items() if "out_of_tokens" in own}
+    if not counts:
+        return None
+    listing = ", ".join(f"{own['count']} of {own['of']} in {name}" for name, own in counts.items())
+    return (
+        f"Sampled responses ran out of tokens before an answer or an error ({listing}), and are "
+        "left out. For a model that thinks, fit anew with `--max-new-tokens 8192`, or with "
+        "`--model-args enable_thinking=false`."
+    )
 
 
 def _hits(parts: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import sys
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import budget, hop_search
-from lm_eval_tcr.pipelines.card import card
+from lm_eval_tcr.pipelines.card import card, out_of_tokens_notice
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.scale_stage import ScaleStage
 from lm_eval_tcr.pipelines.selector_stages import SelectorStages
@@ -27,6 +28,8 @@ from lm_eval_tcr.storage.text_files import write_whole
 from lm_eval_tcr.training import bundles, measures
 from lm_eval_tcr.training.optimising import Learner
 from lm_eval_tcr.training.probe import Probe
+
+logger = logging.getLogger(__name__)
 
 
 class NothingToFitError(Exception):
@@ -42,8 +45,10 @@ class Fit:
         self._settings = own = FitSettings.of(settings)
         self._out = Path(out).expanduser()
         check_out(self._out, "fit")
-        self._style = PromptStyle(own.chat, own.system, own.demonstrations, own.chat_template_args)
-        self._subject = Subject(model, tokenizer, self._style, own.gen_kwargs, own.seed)
+        self._style = PromptStyle.of(own)
+        self._subject = Subject(
+            model, tokenizer, self._style, own.gen_kwargs, own.seed, own.max_new_tokens
+        )
         for name, hops in (*own.hops.items(), *own.scale_hops.items()):
             self._subject.request(get_family(name).draw(max(hops, default=1), 0))
         # The backbone is fetched now, so that nothing later needs a network.
@@ -55,13 +60,19 @@ class Fit:
             run.update(digest(problem.question, text).encode())
         self._identity = own.of_the_data() | self._subject.identity()
         self._identity["run"] = None if own.run is None else run.hexdigest()
+        self._warned = False
         self._work = WorkFolder(self._out / "work")
-        self._work.claim("fit", self._identity)
+        self._work.claim("fit", self._identity, model)
+        self._work.warn_of_older_errors("fit", self._subject.vocabulary)
 
     def collect(self) -> dict[str, Any]:
         """For each family: its sites by type, and its key types."""
         units = self._units
         sites = self._work.once("collect", lambda: self._sites.count(units))
+        notice = out_of_tokens_notice(sites)
+        if notice and self._work.leads and not self._warned:
+            logger.warning(notice)
+        self._warned = True
         fitted = [own for name, own in sites.items() if name not in self._settings.held_out]
         if not any(kind["error_sites"] for own in fitted for kind in own["types"].values()):
             texts = sum(sum(own["texts"].values()) for own in fitted)
@@ -70,7 +81,7 @@ class Fit:
                 "there is nothing to correct. Try more hops or other tasks."
                 if texts
                 else "No training response kept to the template, so none has a first error. "
-                "Try --source gold."
+                f"{notice or 'Try --source gold.'}"
             )
         return sites
 
@@ -244,7 +255,7 @@ class Fit:
             "tau": trained[first]["tau"],
             **rule,
             "source": "Fitted by tcr fit.",
-            "prompt": asdict(self._style),
+            "prompt": self._style.to_json(),
             "trained": trained,
         }
         write_whole(self._out / "README.md", card(report).encode())

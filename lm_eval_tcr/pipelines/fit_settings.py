@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import setting_checks as checks
 from lm_eval_tcr.problems import Problem, families, get_family
@@ -29,6 +30,7 @@ _RANGES = {
     "problems": (1, 10**6),
     "heads": (1, 64),
     "scales": (0, 10**5),
+    "max_new_tokens": (1, 10**6),
     "seed": checks.SEEDS,
     "demonstrations": checks.DEMONSTRATIONS,
 }
@@ -57,6 +59,8 @@ class FitSettings:
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
     scales: int | None = None
     scale_tasks: Any = ()
+    multiturn: bool = True
+    max_new_tokens: int | None = None
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "FitSettings":
@@ -68,11 +72,16 @@ class FitSettings:
         preset = json.loads(paper.read_bytes()) if self.preset else {}
         self.backbone = str(self.backbone)
         if limits := {"stop", "until", "max_new_tokens", "max_gen_toks"} & set(self.gen_kwargs):
-            raise TcrError(f"A fit uses each task's own limits. Leave `{min(limits)}` out.")
+            raise TcrError(
+                f"A fit uses each task's own limits. Leave `{min(limits)}` out; --max-new-tokens "
+                "gives sampled responses more room."
+            )
         self.scan = self.scan or preset.get("scan", "screened")
         self.selector = self.selector or preset.get("selector", "probe")
         if self.run is None:
             self.source = self.source or preset.get("source", "gold")
+        if self.max_new_tokens and not self.samples:
+            raise TcrError("max_new_tokens is for sampled responses. Add --source sampled.")
         if self.budget is None:
             self.problems = self.problems or preset.get("problems")
             self.budget = None if self.problems else DEFAULT_BUDGET
@@ -116,9 +125,16 @@ class FitSettings:
     def selectors(self) -> list[str]:
         return str(self.selector).split("+")
 
+    @property
+    def samples(self) -> bool:
+        return self.source in ("sampled", "both")
+
     def of_the_data(self) -> dict[str, Any]:
         """All that the sites and labels depend on, the model and the run's content aside."""
-        own = {k: v for k, v in asdict(self).items() if k not in (*_OF_TRAINING, "run")}
+        apart = (*_OF_TRAINING, "run", "multiturn", "max_new_tokens")
+        own = {k: v for k, v in asdict(self).items() if k not in apart}
+        own |= PromptStyle.of(self).to_json()
+        own |= {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else {}
         return own | {"task versions": {name: get_family(name).version for name in self.hops}}
 
     def run_responses(self) -> Iterator[tuple[Problem, str]]:

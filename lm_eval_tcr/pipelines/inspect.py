@@ -37,6 +37,7 @@ _SHARED_WITH_A_FIT = (
     "system",
     "demonstrations",
     "chat_template_args",
+    "multiturn",
 )
 
 
@@ -59,9 +60,7 @@ class _Inspection:
         self, model: Any, tokenizer: Any, settings: InspectSettings, work: WorkFolder
     ) -> None:
         self.settings, self.work, self.name = settings, work, settings.family.name
-        style = PromptStyle(
-            settings.chat, settings.system, settings.demonstrations, settings.chat_template_args
-        )
+        style = PromptStyle.of(settings)
         self.fit = WorkFolder(settings.fit / "work") if settings.fit else None
         # A penalty would make errors of tokens that the model itself finds likeliest.
         penalty = self.fit.settings("fit")["sampling"]["repetition_penalty"] if self.fit else 1.0
@@ -77,7 +76,8 @@ class _Inspection:
             residuals_at(subject.backbone, opening, [len(opening) - 1])
         self.identity = settings.of_the_data() | subject.identity()
         self.identity["fit"] = self.fit and self._checked(self.fit)
-        work.claim("inspect", self.identity)
+        work.claim("inspect", self.identity, model)
+        work.warn_of_older_errors("inspect", subject.vocabulary)
         planning = lambda: asdict(make_plan(subject, settings, work, self.fit))  # noqa: E731
         self.plan = InspectPlan(**work.once("plan", planning))
         self.passages = self.plan.passages
@@ -132,15 +132,16 @@ class _Inspection:
     def _checked(self, fit: WorkFolder) -> str:
         """A digest of the fit's settings, which must be ours wherever its scans depend on them."""
         theirs, ours = fit.settings("fit"), json.loads(json.dumps(self.identity))
-        pairs = {key: (theirs.get(key), ours[key]) for key in _SHARED_WITH_A_FIT} | {
-            "task version": (theirs.get("task versions", {}).get(self.name), ours["task version"]),
-        }
-        for key, (fitted, own) in pairs.items():
-            if fitted != own:
-                raise TcrError(
-                    f"The scans in {self.settings.fit} don't apply ({key}: {fitted!r:.60}, not "
-                    f"{own!r:.60}). Use the fit's model, family and prompt, or leave --fit out."
-                )
+        fit.warn_of_older_errors("fit", self.subject.vocabulary)
+        shared = {key: ours.get(key) for key in _SHARED_WITH_A_FIT}
+        found = fit.difference("fit", shared, self.subject.backbone.model)
+        if (version := theirs.get("task versions", {}).get(self.name)) != ours["task version"]:
+            found = found or f"task version: {version!r}, not {ours['task version']!r}"
+        if found:
+            raise TcrError(
+                f"The scans in {self.settings.fit} don't apply ({found}). Use the fit's model, "
+                "family and prompt, or leave --fit out."
+            )
         return digest(theirs, fit.read("plan"))
 
     def _roles(

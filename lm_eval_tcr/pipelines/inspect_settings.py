@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import setting_checks as checks
 
@@ -27,6 +28,7 @@ class InspectSettings:
     system: str = ""
     demonstrations: int = 2
     chat_template_args: dict[str, Any] = field(default_factory=dict)
+    multiturn: bool = True
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "InspectSettings":
@@ -48,5 +50,6 @@ class InspectSettings:
                 raise TcrError(f"{self.fit} has no work/fit.json. Name the --out of a tcr fit.")
 
     def of_the_data(self) -> dict[str, Any]:
-        own = {k: v for k, v in asdict(self).items() if k not in (*_OF_THE_VIEW, "fit")}
-        return own | {"task version": self.family.version}
+        apart = (*_OF_THE_VIEW, "fit", "multiturn")
+        own = {k: v for k, v in asdict(self).items() if k not in apart}
+        return own | PromptStyle.of(self).to_json() | {"task version": self.family.version}

@@ -67,7 +67,8 @@ class SiteStages:
             for name, hops, split, count in draws:
                 problems = get_family(name).stream(hops, count, split, self.settings.seed)
                 for index, group in enumerate(_in_groups(problems, plan.unit)):
-                    yield f"sites/{name}_{hops}-{split}-{index}", partial(self._of, passes, group)
+                    unit = f"{name}_{hops}-{split}-{index}"
+                    yield f"sites/{unit}", partial(self._of, passes, group, unit)
 
         total = sum(math.ceil(draw[-1] / plan.unit) for draw in draws)
         names = self.work.share("Collecting", units(), None if self.settings.run else total)
@@ -82,8 +83,10 @@ class SiteStages:
             own["first_errors"].update([first.type] if first else [])
             own["error_sites"].update(s.type for s in passage.sites if s.needs_repair)
             own["correct_sites"].update(s.type for s in passage.sites if s.type and not s.wrong)
+        cut_off = self._out_of_tokens(units)
         summary = {}
-        for name, own in counts.items():
+        for name in dict.fromkeys([*counts, *cut_off]):
+            own = counts[name]
             first_errors, types = own["first_errors"], get_family(name).error_types
             floor = KEY_TYPE_PERCENT * first_errors.total()
             key = [kind for kind, count in first_errors.items() if 100 * count >= floor]
@@ -98,7 +101,7 @@ class SiteStages:
                     }
                     for kind in types
                 },
-            }
+            } | ({"out_of_tokens": cut_off[name]} if name in cut_off else {})
         return summary
 
     def locate(self, name: str, key_types: list[int], units: list[str]) -> dict[str, Any]:
@@ -136,16 +139,29 @@ class SiteStages:
         work = ((f"labels/{unit}", partial(labelled, unit)) for unit in units)
         self.work.share("Labelling", work, len(units))
 
-    def _of(self, passes: Passes, problems: list[Problem]) -> list[dict[str, Any]]:
+    def _of(self, passes: Passes, problems: list[Problem], unit: str) -> list[dict[str, Any]]:
         source, passages = self.settings.source, []
         # `tau` is calibrated on gold solutions, whatever the source of the errors.
         if source != "sampled" or split_of(problems[0].question) == "validation":
             passages += collecting.gold_passages(passes, problems)
-        if source in ("sampled", "both"):
+        if self.settings.samples:
             responses = collecting.sample_responses(self.subject, problems)
-            passages += collecting.response_passages(passes, problems, responses)
+            kept = [index for index, own in enumerate(responses) if own is not None]
+            passages += collecting.response_passages(
+                passes, [problems[index] for index in kept], [responses[i] or [] for i in kept]
+            )
+            tally = {"count": len(problems) - len(kept), "of": len(problems)}
+            self.work.write(f"out-of-tokens/{unit}", {problems[0].family.name: tally})
         order = {problem.question: index for index, problem in enumerate(problems)}
         return [passage.to_json() for passage in sorted(passages, key=lambda p: order[p.question])]
+
+    def _out_of_tokens(self, units: list[str]) -> dict[str, dict[str, int]]:
+        """For each family that has any: its sampled responses that were cut off, and all."""
+        tallies: dict[str, Counter[str]] = defaultdict(Counter)
+        for file in filter(self.work.has, (f"out-of-tokens/{unit}" for unit in units)):
+            for name, tally in self.work.read(file).items():
+                tallies[name].update(tally)
+        return {name: dict(tally) for name, tally in tallies.items() if tally["count"]}
 
     def _of_run(self, passes: Passes, rows: list[tuple[Problem, str]]) -> list[dict[str, Any]]:
         problems, texts = zip(*rows, strict=True)

@@ -15,7 +15,10 @@ import safetensors.torch
 import torch
 from tqdm import tqdm
 
+from lm_eval_tcr.decoding.token_ends import joins_runs
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.fingerprint import config_of, weights_digest
 from lm_eval_tcr.storage.text_files import write_whole
 
 logger = logging.getLogger(__name__)
@@ -48,19 +51,41 @@ class WorkFolder:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def claim(self, name: str, settings: dict[str, Any]) -> None:
+    def claim(self, name: str, settings: dict[str, Any], model: Any) -> None:
         """Starts the folder with these settings, or refuses it if it holds others' results."""
         resuming, own = self.has(name), json.loads(json.dumps(settings))
-        self.once(name, lambda: {"format": FORMAT, "settings": own})
-        stored = self.settings(name)
-        for key, value in own.items():
-            if (theirs := stored.get(key)) != value:
-                raise TcrError(
-                    f"{self.path} holds work done with other settings ({key}: {theirs!r:.80}, "
-                    f"not {value!r:.80}).\nRepeat the first command, or give another --out."
-                )
+        self.once(name, lambda: {"format": FORMAT, "settings": own, "config": config_of(model)})
+        if found := self.difference(name, dict.fromkeys(self.settings(name)) | own, model):
+            raise TcrError(
+                f"{self.path} holds work done with other settings ({found}).\n"
+                "Repeat the first command, or give another --out."
+            )
         if resuming and self.leads:
             logger.warning("Resuming the work in %s.", self.path)
+
+    def difference(self, name: str, settings: dict[str, Any], model: Any) -> str | None:
+        """The first of these settings, or of the model's config, that the folder has otherwise."""
+        stored, config = self.settings(name), self.read(name).get("config")
+        for key, own in settings.items():
+            if (theirs := stored.get(key)) == own:
+                continue
+            if key != "weights" or config or theirs != weights_digest(model, offloaded=False):
+                return f"{key}: {theirs!r:.80}, not {own!r:.80}"
+        for key, own in config_of(model).items():
+            # Releases of transformers add and drop keys, and older folders have no config.
+            if (theirs := (config or {}).get(key, own)) != own:
+                return f"the config's {key}: {theirs!r:.80}, not {own!r:.80}"
+        return None
+
+    def warn_of_older_errors(self, name: str, vocabulary: Vocabulary) -> None:
+        """Folders with no record of the config also come from before `token_ends`."""
+        if self.leads and "config" not in self.read(name) and joins_runs(vocabulary):
+            logger.warning(
+                "%s was begun by a release that missed or misplaced some errors where a token "
+                "holds several digits or line breaks, as this model's do. Give a new --out to "
+                "find them anew.",
+                self.path,
+            )
 
     def settings(self, name: str) -> dict[str, Any]:
         """Those that the folder was claimed with."""

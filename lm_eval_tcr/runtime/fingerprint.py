@@ -1,6 +1,8 @@
 """What tells one set of weights from another."""
 
 import hashlib
+import json
+from typing import Any
 
 import torch
 
@@ -8,20 +10,26 @@ _SAMPLED, _STRIDE = 16, 2_654_435_761
 _ADAPTER = "adapter/"
 _WRAPPERS = ("base_layer", "original_module")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# They change no prediction, or are covered by the weights and the sampling settings.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache", "dtype"}
+_INCIDENTAL |= {"pad_token_id", "bos_token_id", "eos_token_id"}
 
 
 @torch.no_grad()
-def weights_digest(model: torch.nn.Module) -> str:
+def weights_digest(model: torch.nn.Module, offloaded: bool = True) -> str:
     """Covers every byte of every tensor, adapters included, and what adapters are switched on.
 
     Integer column sums are exact on any device and with any number of threads, and they are
-    computed where the weights live, which takes far less time than hashing them.
+    computed where the weights live, which takes far less time than hashing them. The sums
+    wrap, so they see any training or rounding, but not a matrix that is exactly negated.
+    Work folders with no record of the config have the digest of `offloaded=False`.
     """
     digest = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         if not isinstance(tensor, torch.Tensor):
             continue
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
+        tensor = _fetched(model, name, tensor) if offloaded else tensor
         if tensor.is_meta or tensor.numel() == 0:
             continue
         kind = {4: torch.int32, 2: torch.int16}.get(tensor.element_size(), torch.uint8)
@@ -41,15 +49,37 @@ def sample_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A few numbers of each weight. Unlike a hash, they can be compared across dtypes."""
     adapters = list(getattr(model, "peft_config", {}))
     sample = {}
-    for name, weight in model.named_parameters():
+    for name, stored in model.named_parameters():
+        weight = _fetched(model, name, stored)
         if weight.is_meta or weight.dtype not in _PLAIN_DTYPES:
-            continue  # Offloaded or quantised.
+            continue  # Without values, or quantised.
         parts = name.removeprefix("base_model.model.").split(".")
         owner = _ADAPTER if set(parts) & set(adapters) else ""
         parts = [part for part in parts if part not in (*adapters, *_WRAPPERS)]
         places = [(index * _STRIDE) % weight.numel() for index in range(1, _SAMPLED + 1)]
         sample[f"{owner}{'.'.join(parts)}#{weight.numel()}"] = weight.flatten()[places].cpu()
     return sample
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """Equal weights predict otherwise with another window, say, or another RoPE."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    return {name: value for name, value in config.items() if name not in _INCIDENTAL}
+
+
+def _fetched(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """An offloaded tensor's values, which accelerate's hook on a module above it holds."""
+    parts = name.split(".")
+    for depth in reversed(range(len(parts) if tensor.is_meta else 0)):
+        module = model.get_submodule(".".join(parts[:depth]))
+        hooks: list[Any] = [getattr(module, "_hf_hook", None)]
+        while hooks:
+            hook = hooks.pop()
+            hooks += getattr(hook, "hooks", ())
+            if (stored := getattr(hook, "weights_map", None)) is not None and hook.offload:
+                # A checkpoint on disk may have another dtype than the model.
+                return stored[".".join(parts[depth:])].to(tensor.dtype)
+    return tensor
 
 
 def difference(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> str | None:

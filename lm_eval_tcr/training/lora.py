@@ -11,6 +11,7 @@ import transformers
 
 from lm_eval_tcr.decoding.steps import DecodingStep
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.architecture import check_architecture
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
@@ -122,6 +123,7 @@ def _load(name: str, heads: int) -> tuple[Any, Any]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would warn that the head is untrained.
     try:
+        check_architecture(transformers.AutoConfig.from_pretrained(name))
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
             name, num_labels=heads, dtype=torch.float32
         )

@@ -75,7 +75,7 @@ class ScaleTraining:
         spans, queries = [], []
         for problem in problems:
             request = self._subject.request(problem)
-            tokens = [*request.tokens, *self._subject.tokens_after(request, problem.solution)]
+            tokens = [*request.tokens, *self._subject.solution_tokens(request, problem)]
             start, stop = len(request.tokens) - 1, len(tokens) - 1
             context = self._runner.open(tokens, start)
             queries.append(Query(context, None, [start - 1]))

@@ -18,10 +18,10 @@ def passes(tokenizer):
 
 
 @pytest.mark.parametrize("name", list(families()))
-def test_every_value_is_a_site_of_its_own_type(name):
+def test_every_value_is_a_site_of_its_own_type(passes, name):
     family = get_family(name)
-    problem, point, offset = family.draw(3, 0), Point.start(family.draw(3, 0)), 0
-    checked = 0
+    problem, offset, checked = family.draw(3, 0), 0, 0
+    point = Point.start(problem, passes.subject.vocabulary)
     for step in problem.trace:
         for text, slot in [(step.gap, None), *step.pieces()]:
             kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
@@ -45,9 +45,9 @@ def test_every_value_is_a_site_of_its_own_type(name):
         ("the final answer", " 7", None),
     ],
 )
-def test_the_type_of_a_wrong_token(before, token, kind):
+def test_the_type_of_a_wrong_token(passes, before, token, kind):
     end = MOAS.solution.index(before) + len(before)
-    point = Point.start(MOAS).after(MOAS.solution[:end])
+    point = Point.start(MOAS, passes.subject.vocabulary).after(MOAS.solution[:end])
     assert point.error_type(token, MOAS.solution[end:]) == kind
 
 

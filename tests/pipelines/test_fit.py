@@ -171,6 +171,39 @@ def test_an_interrupted_fit_resumes_and_refuses_other_settings(
         Fit(model, tokenizer, folder / "model", **SETTINGS)
 
 
+def test_a_fit_belongs_to_one_config_and_one_prompt(model, tokenizer, tmp_path):
+    settings = SETTINGS | {"chat": True, "demonstrations": 1}
+    Fit(model, tokenizer, tmp_path, **settings, multiturn=False)
+    with pytest.raises(TcrError, match="multiturn: False"):
+        Fit(model, tokenizer, tmp_path, **settings)
+    other = copy.deepcopy(model)
+    other.config.use_cache, other.config.name_or_path = False, "moved"
+    Fit(other, tokenizer, tmp_path, **settings, multiturn=False)
+    other.config.rms_norm_eps = 0.5
+    with pytest.raises(TcrError, match="config's rms_norm_eps"):
+        Fit(other, tokenizer, tmp_path, **settings, multiturn=False)
+
+
+@pytest.mark.parametrize(("family", "warns"), [("llama3", True), ("qwen", True), ("phi3", False)])
+def test_an_older_folder_resumes_and_says_if_its_sites_may_be_off(family, warns, tmp_path, caplog):
+    model = tiny.tiny_model("llama", 1, vocab_size=tiny.FAMILY_VOCABULARY)
+    work = WorkFolder(tmp_path / "work")
+    Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
+    assert "misplaced" not in caplog.text
+    work.write("fit", {name: own for name, own in work.read("fit").items() if name != "config"})
+    Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
+    assert ("misplaced" in caplog.text) == warns
+
+
+def test_responses_that_run_out_of_tokens_are_counted_apart(llama, tokenizer, tmp_path, caplog):
+    settings = SETTINGS | {"gen_kwargs": {"top_k": 1}, "source": "both", "max_new_tokens": 1}
+    sites = Fit(llama, tokenizer, tmp_path, **settings).collect()["parity_nl"]
+    assert sites["out_of_tokens"] == {"count": 24, "of": 24}
+    assert "24 of 24 in parity_nl" in caplog.text and "--max-new-tokens" in caplog.text
+    with pytest.raises(TcrError, match="--source sampled"):
+        FitSettings(max_new_tokens=9)
+
+
 def test_two_processes_find_the_same_heads_and_labels(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

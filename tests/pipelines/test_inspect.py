@@ -128,7 +128,7 @@ def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     assert not (tmp_path / "bad").exists()
     intact = scans.Scan.outcome
     monkeypatch.setattr(scans.Scan, "outcome", lambda scan, head: intact(scan, None))
-    monkeypatch.setattr(inspections, "export", lambda *_: None)
+    monkeypatch.setattr(inspections, "export", lambda *_, **__: None)
     monkeypatch.setattr(page, "rendered", lambda *_: {"svg": b""})
     data = inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "stubborn", demonstrations=0)
     assert (data["knocked_out"], data["entropy"]["repaired"]) == (None, None)

@@ -13,11 +13,13 @@ from typer.testing import CliRunner
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.harness.journal import Journal
 from lm_eval_tcr.pipelines.reproduce import evaluation, hop_choice, sharing
 from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.runs.cells import Cell, Timing, finished_cells
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.runs.cells import LAYOUT, Cell, Timing, finished_cells
 from lm_eval_tcr.runs.pooling import read_runs
 from lm_eval_tcr.runs.responses import read_responses
 from lm_eval_tcr.training.bundles import load_bundle
@@ -123,7 +125,8 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
             (row["prompt_hash"], row["resps"]) for row in direct["samples"]["moas_3"]
         ]
     base, ours = read_runs([out / "runs" / "base", out / "runs" / "ours"])
-    assert base.notices + ours.notices == [
+    assert "2 of 2 responses ran out of tokens" in " ".join(report_in(out)["notices"])
+    assert [own for own in base.notices + ours.notices if "out of tokens" not in own] == [
         "ours: moas_3 had learned scales, which is not the paper's rule."
     ]
     assert all(sample.trace["triggers"] for sample in ours.tasks["moas_3"].samples)
@@ -270,6 +273,56 @@ def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch)
     assert all(words in exported for words in ("tcr: random", "problems=1", "bundle="))
 
 
+def test_a_protocol_sends_one_user_turn_and_a_folder_keeps_its_layout(reproduce, tmp_path):
+    options = "--protocol phi-3-mini --tasks moas_2 --methods base --seeds 0 --problems 1 "
+    options += "--no-sweep --demonstrations 1 --gen-kwargs max_new_tokens=1 --cell 0"
+    for name, turns in (("", 1), ("--multiturn", 2)):
+        out = tmp_path / f"out{turns}"
+        reproduce(f"{options} {name}", out=out)
+        (row,) = stored(out, "base/moas_2/0", "samples_*")
+        prompt = row["arguments"]["gen_args_0"]["arg_0"]
+        assert (prompt.count("user: "), prompt.count("assistant: ")) == (turns, turns - 1)
+        assert stored(out, "base/moas_2/0", "results_*")["fewshot_as_multiturn"] == (turns == 2)
+        style = PromptStyle(True, "You are a helpful AI assistant.", 1, multiturn=turns == 2)
+        question = row["doc"]["question"]
+        assert style.text(tiny.tiny_tokenizer(), question, get_family("moas")) == prompt
+    reproduce(options, out=out)
+    assert "multiturn=True" in json.loads((out / LAYOUT).read_bytes())["departures"]
+    with pytest.raises(TcrError, match="multiturn"):
+        reproduce(f"{options} --no-multiturn", out=out)
+
+
+def test_the_token_budget_reaches_a_fit_that_samples():
+    def budget(**options):
+        return ReproduceSettings("any", **options).of_the_fit(["moas_3"]).get("max_new_tokens")
+
+    given = {"gen_kwargs": {"max_new_tokens": 9000}}
+    assert budget(**given) is budget(protocol="qwen3-8b") is None
+    assert budget(**given, fit_args={"source": "sampled"}) == 9000
+    assert budget(**given, protocol="qwen3-8b") == 9000
+    assert ReproduceSettings("any", "r1-qwen-7b").generation["max_gen_toks"] > 4 * 1819
+
+
+def test_the_commit_is_read_from_the_hubs_cache(tmp_path):
+    commit, cached = "c0ffee" + "0" * 34, tmp_path / "models--some--model"
+    for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text, encoding="ascii")
+    for revision, found in (("main", commit), (commit, commit), ("other", "")):
+        assert evaluation.loaded_commit("some/model", revision, {"cache_dir": tmp_path}) == found
+    assert evaluation.loaded_commit(str(tmp_path), "main", {}) == ""
+
+
+def test_logs_that_were_not_saved_cost_no_response(reproduce, decoded, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("lm_eval.loggers.EvaluationTracker.save_results_samples", lambda *_: None)
+        with pytest.raises(TcrError, match="responses are kept"):
+            reproduce(f"{SMALL} --methods base --cell 0")
+    assert not finished_cells(tmp_path / "out")
+    reproduce(f"{SMALL} --methods base --cell 0")
+    assert len(texts(tmp_path / "out", "base/moas_3/0")) == len(decoded) == 3
+
+
 def test_the_papers_plan_shows_the_size_of_its_fit(reproduce, tmp_path):
     options = "--protocol qwen2.5-7b --tasks llc,mdm --problems 2 --model-args max_length=9999"
     plan = reproduce(f"{options} --plan").stdout
@@ -333,6 +386,7 @@ def test_hop_counts_come_from_validation_problems(reproduce, tmp_path, monkeypat
     options += " --gen-kwargs max_new_tokens=2"
     done = reproduce(f"{options} --tasks llc", status=1)
     assert "No hop count has 20% to 70%" in done.stdout and "llc_2 0 of 2" in done.stdout
+    assert "ran out of tokens counted as wrong (llc_2 1 of 2)" in done.stdout
     monkeypatch.setattr(Evaluator, "run", good_at_short_sums)
     done = reproduce(f"{options} --tasks moas,llc")
     assert splits == {

@@ -20,7 +20,7 @@ def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, t
     assert all(weight.grad is None for weight in any_model.parameters())
     for problem, loss in zip(PROBLEMS[::2] + PROBLEMS[1::2], losses, strict=True):
         request = subject.request(problem)
-        prompt, solution = list(request.tokens), subject.tokens_after(request, problem.solution)
+        prompt, solution = list(request.tokens), subject.solution_tokens(request, problem)
         with oracles.rescaled(any_model, scales, prompt):
             logits = any_model(input_ids=torch.tensor([prompt + solution])).logits[0]
         plain = F.cross_entropy(

@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub
 import torch
 
 from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.harness import saving
 from lm_eval_tcr.harness.model import TcrLM
 from lm_eval_tcr.harness.registration import MODEL_NAME, register
 from lm_eval_tcr.harness.requests import Job
@@ -68,6 +70,7 @@ class Evaluator:
         loading = {name: own for name, own in given.items() if name != "dola_layers"}
         self.plain = TcrLM(settings.model, mode="base", journal=False, **loading)
         self.model, self.tokenizer = self.plain.model, self.plain.tokenizer
+        self._commit = loaded_commit(settings.model, self.plain.revision, given)
 
     @property
     def device_name(self) -> str:
@@ -105,7 +108,7 @@ class Evaluator:
             "model": MODEL_NAME,
             "model_args": arguments,
             "model_revision": self.plain.revision,
-            "model_sha": getattr(self.model.config, "_commit_hash", None) or "",
+            "model_sha": self._commit,
             "batch_size": settings.batch_size,
             "limit": count,
             "gen_kwargs": self._generation(order),
@@ -116,15 +119,19 @@ class Evaluator:
         tracker = EvaluationTracker(output_path=str(folder / "results.json"))
         about, chat = tracker.general_config_tracker, bool(settings.chat)
         template = lm.chat_template(True) if chat else None
-        about.log_experiment_args(MODEL_NAME, arguments, settings.system or None, template, chat)
+        turns = chat and bool(settings.multiturn)
+        about.log_experiment_args(MODEL_NAME, arguments, settings.system or None, template, turns)
         about.start_time -= earlier.wall + lm.timing.wall
+        saving.watch(tracker, results)
         samples = results.pop("samples")
-        tracker.save_results_aggregated(results, samples)
-        tracker.save_results_samples(order.task, samples[order.task])
-        # lm-eval only warns when it fails to save.
-        rows = sum(log.read_bytes().count(b"\n") for log in folder.glob("samples_*.jsonl"))
-        if rows != count or not any(folder.glob("results_*.json")):
-            raise TcrError(f"lm-eval could not write its logs in {folder}. Is the disk full?")
+        try:
+            tracker.save_results_aggregated(results, samples)
+            tracker.save_results_samples(order.task, samples[order.task])
+        except TcrError:
+            raise TcrError(
+                f"lm-eval could not write its logs in {folder}. If the disk is full, make room and "
+                "run the command again: the responses are kept."
+            ) from None
         return lm.timing
 
     def _generation(self, order: Order) -> dict[str, Any]:
@@ -163,7 +170,7 @@ class Evaluator:
                 task_dict=tasks,
                 system_instruction=settings.system or None,
                 apply_chat_template=bool(settings.chat),
-                fewshot_as_multiturn=bool(settings.chat),
+                fewshot_as_multiturn=bool(settings.chat and settings.multiturn),
                 **which,
             )
             results["config"] = lm.get_model_info()
@@ -185,6 +192,17 @@ class Evaluator:
             yield tuned, decoding
         finally:
             tuned.unload()
+
+
+def loaded_commit(model: str, revision: str, model_args: dict[str, Any]) -> str:
+    """The commit that loading took from the hub's cache, which names a folder after it."""
+    if Path(model).exists():
+        return ""
+    config = PurePosixPath(model_args.get("subfolder", ""), "config.json")
+    path = huggingface_hub.try_to_load_from_cache(
+        model, str(config), model_args.get("cache_dir"), revision
+    )
+    return Path(path).parents[len(config.parts) - 1].name if isinstance(path, str) else ""
 
 
 def _for_its_mode(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs.samples import CHAIN
 
 Trial = dict[str, int]
+_OUT_OF_TOKENS = "out_of_tokens"
 
 
 class _NotTriedError(Exception):
@@ -68,5 +69,23 @@ class HopTrials:
         order = Order(task, {"mode": "base"}, 0, metadata, self.work.path / "trials" / task)
         scores, _ = self.evaluator.run(order, range(count))
         right = round(count * scores[f"{CHAIN},none"])
-        print(f"{task}: {right} of {count} validation chains right.", file=sys.stderr)
-        return {"problems": count, "right": right}
+        cut_off = round(count * scores.get(f"{_OUT_OF_TOKENS},none", 0))
+        line = f"{task}: {right} of {count} validation chains right"
+        print(line + f", and {cut_off} out of tokens" * bool(cut_off) + ".", file=sys.stderr)
+        return {"problems": count, "right": right} | ({_OUT_OF_TOKENS: cut_off} if cut_off else {})
+
+
+def out_of_tokens_notice(searches: dict[str, dict[str, Any] | None]) -> str | None:
+    counts = [
+        f"{task} {trial[_OUT_OF_TOKENS]} of {trial['problems']}"
+        for found in filter(None, searches.values())
+        for task, trial in found["trials"].items()
+        if _OUT_OF_TOKENS in trial
+    ]
+    if not counts:
+        return None
+    return (
+        f"In the hop search, responses that ran out of tokens counted as wrong ({', '.join(counts)}"
+        "). For a model that thinks, start another folder with --gen-kwargs max_new_tokens=8192, "
+        "or with --model-args enable_thinking=false."
+    )

@@ -13,7 +13,10 @@ _TABLE_4 = _TABLE_2 | {"llc": 10, "nums": 20}
 
 @dataclass(frozen=True)
 class Protocol:
-    """`hops` and `error_hops` are by family, for Tables 2 and 4."""
+    """`hops` and `error_hops` are by family, for Tables 2 and 4.
+
+    Every protocol uses the chat template, with the demonstrations in the user's one turn.
+    """
 
     model: str
     hops: dict[str, int]

@@ -1,5 +1,6 @@
 """From a model to its finished cells: the plan, the hop search, the training and the runs."""
 
+import logging
 import sys
 from dataclasses import asdict
 from functools import cached_property
@@ -14,7 +15,7 @@ from lm_eval_tcr.pipelines.reproduce import hop_choice, plan, speed
 from lm_eval_tcr.pipelines.reproduce.cell_runs import CellRuns
 from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
 from lm_eval_tcr.pipelines.reproduce.grid import Grid
-from lm_eval_tcr.pipelines.reproduce.hop_trials import HopTrials
+from lm_eval_tcr.pipelines.reproduce.hop_trials import HopTrials, out_of_tokens_notice
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, Methods, needs_bundle
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.sharing import SMALLEST_PIECE, Piece, Team, divided
@@ -26,6 +27,8 @@ from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs import cells
 from lm_eval_tcr.runs.cells import Cell
 from lm_eval_tcr.training.bundles import load_bundle
+
+logger = logging.getLogger(__name__)
 
 _COMMAND = "reproduce"
 
@@ -45,10 +48,12 @@ class Reproduction:
         if settings.big_gsm_file is not None:
             big_gsm.load_rows(settings.metadata)
         self._settings, self._out = settings, out
-        self._evaluator = own = Evaluator(settings)
         self._work, self._team = WorkFolder(out / "work"), Team(out / "work" / "claims")
+        if self._work.has(_COMMAND):
+            settings.keep_turns_of(self._work.settings(_COMMAND))
+        self._evaluator = own = Evaluator(settings)
         prompt = bool(settings.chat), settings.system or "", settings.demonstrations
-        style = PromptStyle(*prompt, own.plain.chat_template_args)
+        style = PromptStyle(*prompt, own.plain.chat_template_args, bool(settings.multiturn))
         self._subject = Subject(own.model, own.tokenizer, style, settings.sampling)
         if self._team.agreed(self._work.has(_COMMAND)):
             self._claim()
@@ -87,6 +92,8 @@ class Reproduction:
         for name in self._team.share(self._unsearched):
             self._trials.search(name)
         self._searches = {name: self._trials.found(name) for name in self._open}
+        if (notice := out_of_tokens_notice(self._searches)) and self._team.leads:
+            logger.warning(notice)
         grid, methods = self._grid(), self._methods
         if self._lacks_bundle:
             methods.bundle = self._training.fit(grid.tasks)
@@ -145,7 +152,10 @@ class Reproduction:
             raise NoTasksError(
                 f"No hop count has {hop_choice.LOWEST_PERCENT}% to {hop_choice.HIGHEST_PERCENT}% "
                 f"of its validation chains right ({', '.join(tried) or 'none fits the context'}). "
-                "Name tasks with --tasks, or try --guided or --chat in another folder."
+                + (
+                    out_of_tokens_notice(self._searches)
+                    or "Name tasks with --tasks, or try --guided or --chat in another folder."
+                )
             )
         return Grid.of(self._settings, tasks, self._sizes)
 
@@ -180,10 +190,11 @@ class Reproduction:
         settings, plain = self._settings, self._evaluator.plain
         own = {name: getattr(settings, name) for name in ("protocol", "split", "data_seed")}
         own |= {"guided": settings.guided, "generation": settings.generation}
-        own |= asdict(self._subject.style) | self._subject.identity()
+        own |= self._subject.style.to_json() | self._subject.identity()
         for name in ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype"):
             own[name] = str(getattr(plain, name))
-        self._work.claim(_COMMAND, own)
+        self._work.claim(_COMMAND, own, plain.model)
+        self._work.warn_of_older_errors(_COMMAND, self._subject.vocabulary)
 
     def _layout(self, grid: Grid, wanted: list[Cell]) -> dict[str, Any]:
         settings = self._settings

@@ -19,7 +19,8 @@ _SET_FOR_EACH_CELL = (
     *("pretrained", "mode", "bundle", "heads", "selector", "tau", "combine", "detector"),
     *("corrector", "guided", "seed", "batch_size", "trace", "journal"),
 )
-_SET_FOR_THE_FIT = ("chat", "system", "demonstrations", "chat_template_args", "gen_kwargs")
+_OF_THE_PROMPT = ("chat", "system", "demonstrations", "multiturn")
+_SET_FOR_THE_FIT = (*_OF_THE_PROMPT, "chat_template_args", "gen_kwargs")
 _OF_TASKS = ("max_gen_toks", "until")
 
 
@@ -53,6 +54,7 @@ class ReproduceSettings:
     demonstrations: int = 2
     model_args: dict[str, Any] = field(default_factory=dict)
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
+    multiturn: bool | None = None
 
     @classmethod
     def of(cls, arguments: dict[str, Any]) -> "ReproduceSettings":
@@ -69,6 +71,10 @@ class ReproduceSettings:
         self.big_gsm = self.big_gsm or self.big_gsm_file is not None
         self.chat = bool(paper) if self.chat is None else self.chat
         self.system = (paper.system if paper else "") if self.system is None else self.system
+        self._turns_are_given = self.multiturn is not None
+        self.multiturn = not paper if self.multiturn is None else self.multiturn
+        # With no demonstration both layouts give one prompt, which the logs must not tell apart.
+        self.multiturn = self.multiturn or not self.demonstrations
         self._check()
         self.model_args = (paper.model_args if paper else {}) | self.model_args
         self.tau = paper.tau if paper and self.tau is None else self.tau
@@ -77,6 +83,11 @@ class ReproduceSettings:
         if self.bundle is not None and Path(self.bundle).expanduser().is_dir():
             self.bundle = str(Path(self.bundle).expanduser().resolve())
         FitSettings.of(self.of_the_fit(self.tasks))
+
+    def keep_turns_of(self, stored: dict[str, Any]) -> None:
+        """A folder goes on with the demonstrations' layout that it was started with."""
+        if not self._turns_are_given:
+            self.multiturn = stored.get("multiturn", True)
 
     @property
     def task_heads(self) -> dict[str, str]:
@@ -103,8 +114,11 @@ class ReproduceSettings:
         # A fit that samples its errors does so even where the cells are greedy.
         sampling = {name: value for name, value in self.sampling.items() if name != "do_sample"}
         own["gen_kwargs"] = (self.paper.sampling if self.paper else {}) | sampling
-        prompt = {"chat": self.chat, "system": self.system, "demonstrations": self.demonstrations}
-        return own | prompt | self.fit_args
+        prompt = {name: getattr(self, name) for name in _OF_THE_PROMPT}
+        own |= prompt | self.fit_args
+        if (budget := self.generation.get("max_gen_toks")) and FitSettings.of(own).samples:
+            own.setdefault("max_new_tokens", budget)
+        return own
 
     def departures(self) -> list[str]:
         """What was asked for that is not the protocol."""
@@ -121,6 +135,7 @@ class ReproduceSettings:
             "generation",
         )
         names += ("seeds", "bundle", "budget", "fit_args", "baseline_args")
+        names += ("multiturn",) * bool(self.chat and self.demonstrations)
         changed = {name: getattr(self, name) for name in names}
         changed = {name: own for name, own in changed.items() if own != getattr(usual, name)}
         changed |= {k: v for k, v in self.model_args.items() if v != usual.model_args.get(k)}

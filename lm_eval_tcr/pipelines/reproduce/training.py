@@ -12,6 +12,7 @@ from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
 from lm_eval_tcr.pipelines.fit import Fit
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
+from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.runs import cells
 from lm_eval_tcr.training.bundle_choice import choose_bundle
 from lm_eval_tcr.training.bundles import Bundle, load_bundle
@@ -62,6 +63,10 @@ class Training:
 
     def fit(self, tasks: list[str]) -> Bundle:
         options = self.settings.of_the_fit(tasks) | vars(self.subject.style)
+        work = WorkFolder(self.fit_folder / "work")
+        if work.has("fit") and "max_new_tokens" not in self.settings.fit_args:
+            # A fit that was begun with the tasks' own budgets goes on with them.
+            options["max_new_tokens"] = work.settings("fit").get("max_new_tokens")
         Fit(self.model, self.subject.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
         cells.write_stored(self.fit_folder / _RECORD, {"options": self._fit_options})
         return load_bundle(self.fit_folder)
