@@ -79,7 +79,8 @@ def load_model(
     given = parse_arguments("--model-args", model_args)
     if plain and (unused := set(Settings.names()) & set(given)):
         raise TcrError(f"{min(unused)} is a setting of decoding. Leave it out of --model-args.")
-    arguments = {"seed": LM_EVAL_SEED} | ({"mode": "base"} if plain else {}) | given
+    arguments: dict[str, Any] = {"seed": LM_EVAL_SEED}
+    arguments |= ({"mode": "base"} if plain else {}) | given
     if model is not None and arguments.setdefault("pretrained", model) != model:
         raise TcrError("The model is named twice. Leave pretrained out of --model-args.")
     if unused := _ONLY_UNDER_LM_EVAL & set(arguments):
