@@ -61,16 +61,16 @@ class Choices:
         row = Row(request, subject.vocabulary, (), self._guide)
         gold = subject.tokens_after(request, problem.solution)
         while len(row.tokens) < len(gold):
-            mark = row.marks[-1]
-            if row.tokens != gold[: len(row.tokens)] or mark.place is None:
+            state = row.states[-1]
+            if row.tokens != gold[: len(row.tokens)] or state.place is None:
                 raise SystemExit(f"Guided decoding cuts {problem.id} into other tokens.")
             positions.append(len(row.all_tokens) - 1)
             self._choices.append(
                 {
                     "problem": number,
-                    "slot": self._slots.setdefault(mark.place.guide.slot, len(self._slots)),
-                    "allowed": self._guide.mask(mark.place, (), torch.device("cpu")),
-                    "right": set(subject.tokens_that_begin(problem.solution[mark.length :])),
+                    "slot": self._slots.setdefault(state.place.guide.slot, len(self._slots)),
+                    "allowed": self._guide.mask(state.place, (), torch.device("cpu")),
+                    "right": set(subject.tokens_that_begin(problem.solution[state.length :])),
                 }
             )
             row.push(gold[len(row.tokens)])

@@ -42,7 +42,7 @@ def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool
         "base": times,
         "speed_up": [hf_time / seconds for seconds in times],
         "same_text": sum(ours == theirs for ours, theirs in zip(texts, hf_texts, strict=True)),
-        "tokens_written": base._ledger.counts()["tokens"],
+        "tokens_written": base.trace_log.counts()["tokens"],
         "tokens_fed": base._decoder.work.token_layers // layers,
         "ceiling_tokens_per_second": ceilings,
     }
@@ -52,7 +52,7 @@ def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool
         row |= {
             "tcr": seconds,
             "tcr_over_hf": seconds / hf_time,
-            "tcr_counts": tcr._ledger.counts(),
+            "tcr_counts": tcr.trace_log.counts(),
         }
     return row
 
@@ -139,7 +139,7 @@ def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[
         budget = sum(size(capacity, head.layer) for head in parse_heads(subject.heads))
         tcr = subject.ours("tcr", guided=True, branch_memory=budget)
         seconds, _ = timed(lambda: tcr.generate_until([request]))  # noqa: B023
-        work, counts = tcr._decoder.work, tcr._ledger.counts()
+        work, counts = tcr._decoder.work, tcr.trace_log.counts()
         row[f"{hops} hops"] = counts | {
             "seconds": seconds,
             "prompt": prompt,
@@ -171,7 +171,7 @@ def with_old_dola(
         [python, str(script)], input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True
     )
     peer = json.loads(done.stdout)
-    rate = dola._ledger.counts()["tokens"] / seconds
+    rate = dola.trace_log.counts()["tokens"] / seconds
     return {
         "problems": count,
         "dola": seconds,

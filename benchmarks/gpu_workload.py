@@ -12,12 +12,12 @@ import torch
 
 from benchmarks.subject import timed
 from lm_eval_tcr import CorrectedModel
+from lm_eval_tcr.decoding.iteration import Iteration, RunningRow
 from lm_eval_tcr.decoding.prompting import PromptStyle
-from lm_eval_tcr.decoding.records import Response
-from lm_eval_tcr.decoding.rounds import Lane, Round
-from lm_eval_tcr.decoding.scores import Site
+from lm_eval_tcr.decoding.scores import TokenChoice
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.storage.traces import Response
 from tests import oracles
 
 PENALTY = 1.05
@@ -97,17 +97,17 @@ class Workload:
     @contextmanager
     def _dictating(self) -> Iterator[None]:
         """Masks all but the solver's next token, so that drafts meet a real solution's text."""
-        usual = Round._site
+        usual = Iteration._choice_at
 
         @cache
         def only(token: int) -> torch.Tensor:
             return torch.arange(self.model.config.vocab_size, device=self.model.device) == token
 
-        def site(this: Round, lane: Lane, position: int) -> Site:
-            request = lane.row.request
+        def choice_at(this: Iteration, running: RunningRow, position: int) -> TokenChoice:
+            request = running.row.request
             solution = self._solutions[request.prompt]
             token = solution[(position + 1 - len(request.tokens)) % len(solution)]
-            return replace(usual(this, lane, position), allowed=only(token))
+            return replace(usual(this, running, position), allowed=only(token))
 
-        with mock.patch.object(Round, "_site", site):
+        with mock.patch.object(Iteration, "_choice_at", choice_at):
             yield

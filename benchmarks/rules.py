@@ -18,11 +18,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import rules_tried
 from benchmarks.choices import Choices, Tensors
 from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.correction.bundles import Bundle, load_bundle
+from lm_eval_tcr.correction.probe import Probe
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Gate, Head, rescaling
-from lm_eval_tcr.training.bundles import SCALES, Bundle, load_bundle
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.storage.bundles import SCALES
 from lm_eval_tcr.training.scales import ScaleTraining
 
 TASKS = ("objc_6", "parity_nl_2")
@@ -53,7 +54,7 @@ def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
     gates = {f"head {n}": Gate(head) for n, head in enumerate([*bundle.heads, *extra])}
     gates |= {"off": Gate(best[:TOGETHER]), "halved": Gate(best[:TOGETHER], 0.5)}
     if bundle.scales_tau is not None:
-        gates["rescaled"] = rescaling(bundle.tensors(SCALES)[SCALES])
+        gates["rescaled"] = rescaling(bundle.scales())
     return gates
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.choices import Tensors
-from lm_eval_tcr.decoding.parts import majority
-from lm_eval_tcr.decoding.settings import DEFAULT_VOTES
+from lm_eval_tcr.correction.rule import DEFAULT_VOTES
+from lm_eval_tcr.correction.rules.majority import majority
 from lm_eval_tcr.stats import paired_interval
 from lm_eval_tcr.training.measures import TAUS
 

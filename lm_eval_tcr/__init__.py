@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lm_eval_tcr.corrected_model import CorrectedModel
-    from lm_eval_tcr.decoding.records import Response, Trigger
-    from lm_eval_tcr.decoding.steps import Corrector, DecodingStep, Detector, Vote
+    from lm_eval_tcr.decoding.step import Corrector, DecodingStep, Detector, Vote
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
     from lm_eval_tcr.pipelines.baselines import train_baseline
     from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
     from lm_eval_tcr.pipelines.inspect import inspect_model
     from lm_eval_tcr.runtime.gates import Gate, Head
+    from lm_eval_tcr.storage.traces import Response, Trigger
 
 __all__ = [
     "CorrectedModel",
@@ -37,8 +37,8 @@ __all__ = [
 
 _HOMES = {
     "corrected_model": ("CorrectedModel",),
-    "decoding.records": ("Response", "Trigger"),
-    "decoding.steps": ("Corrector", "DecodingStep", "Detector", "Vote"),
+    "storage.traces": ("Response", "Trigger"),
+    "decoding.step": ("Corrector", "DecodingStep", "Detector", "Vote"),
     "errors": ("TcrError",),
     "harness": ("register",),
     "pipelines.baselines": ("train_baseline",),

@@ -11,10 +11,11 @@ from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.analysis.subject import Passes, Subject, Text
 from lm_eval_tcr.analysis.token_verdicts import Point
 from lm_eval_tcr.decoding import token_ends
-from lm_eval_tcr.decoding.records import Request, Response
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
+from lm_eval_tcr.storage.traces import Response
 
 # Fixed text is a site where it is this uncertain, since a trigger could break it there.
 LOWEST_TAU = 0.05
@@ -35,13 +36,13 @@ class _Written:
 
     @property
     def pieces(self) -> list[str]:
-        return [mark.piece for mark in self.row.marks[1:]]
+        return [state.piece for state in self.row.states[1:]]
 
     def lead(self, index: int) -> str:
         """The space that the first token holds, if the response's text drops it."""
-        is_first = not self.row.marks[index].length
+        is_first = not self.row.states[index].length
         spelled = self.row.vocabulary.text(self.row.tokens[index])
-        return " " * (is_first and spelled == " " + self.row.marks[index + 1].piece)
+        return " " * (is_first and spelled == " " + self.row.states[index + 1].piece)
 
     def site(self, index: int, kind: int | None, right: list[int], written: int) -> Site:
         return Site(index, kind, right, written, self.likeliest[index], self.entropy[index])
@@ -127,7 +128,7 @@ def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, st
     """Each token's index, the point before it, its text, and the right text from there."""
     point = Point.start(text.problem, text.row.vocabulary)
     for index, piece in enumerate(text.pieces):
-        if piece and not text.row.marks[index].unfinished:
+        if piece and not text.row.states[index].unfinished:
             yield index, point, piece, right_text[point.offset : point.offset + _AHEAD]
         point = point.after(piece)
 

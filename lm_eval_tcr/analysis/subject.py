@@ -10,10 +10,10 @@ import torch
 
 from lm_eval_tcr.decoding import scores
 from lm_eval_tcr.decoding.decoder import Decoder
+from lm_eval_tcr.decoding.policy import Policy
 from lm_eval_tcr.decoding.prompting import PromptStyle, response_tokens
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.decoding.records import Request
-from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.token_ends import stops_short
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
@@ -46,10 +46,10 @@ class Subject:
         max_new_tokens: int | None = None,
     ) -> None:
         self.backbone = Backbone(model)
-        self.decoder = Decoder(self.backbone, tokenizer, Settings(mode="base", seed=seed))
+        self.decoder = Decoder(self.backbone, tokenizer)
         self.vocabulary = self.decoder.vocabulary
         self.style = style or PromptStyle()
-        self.policy = self.decoder.policy({"do_sample": True, **(gen_kwargs or {})})
+        self.policy = Policy(self.decoder.sampling({"do_sample": True, **(gen_kwargs or {})}), seed)
         self.kernels = LinearKernels(model)
         self._max_new_tokens = max_new_tokens
 
@@ -96,7 +96,7 @@ class Subject:
 
     def scores(self, texts: Sequence[Text], states: torch.Tensor) -> Iterator[scores.Scores]:
         """What decoding would make of the states, a few positions at a time."""
-        sites = [_site(text.tokens, position) for text in texts for position in text.positions]
+        sites = [_choice_at(text.tokens, position) for text in texts for position in text.positions]
         for start in range(0, len(sites), _LOGITS_AT_ONCE):
             some = slice(start, start + _LOGITS_AT_ONCE)
             with torch.no_grad(), self.kernels.installed():
@@ -112,8 +112,8 @@ class Subject:
         return tokens
 
 
-def _site(tokens: list[int], position: int) -> scores.Site:
-    return scores.Site(lambda: set(tokens[: position + 1]), None, ())
+def _choice_at(tokens: list[int], position: int) -> scores.TokenChoice:
+    return scores.TokenChoice(lambda: set(tokens[: position + 1]), None, ())
 
 
 class Passes:

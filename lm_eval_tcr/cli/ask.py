@@ -16,6 +16,7 @@ def command(
     chat: options.Chat = None,
     system: options.System = "",
     demonstrations: options.Demonstrations = 2,
+    multiturn: options.Multiturn = True,
 ) -> None:
     """Watch a model answer a prompt, plainly and then with correction.
 
@@ -39,5 +40,6 @@ def command(
         chat=chat,
         system=system,
         demonstrations=demonstrations,
+        multiturn=multiturn,
         **asked,
     )

@@ -16,6 +16,7 @@ def command(
     chat: options.Chat = False,
     system: options.System = "",
     demonstrations: options.Demonstrations = 2,
+    multiturn: options.Multiturn = True,
 ) -> None:
     """Watch a model solve one problem, plainly and then with correction."""
     from lm_eval_tcr.problems import parse_task
@@ -29,5 +30,6 @@ def command(
 
     from lm_eval_tcr.cli.first_look import show
 
-    show(corrected, problems[0], chat=chat, system=system, demonstrations=demonstrations, **asked)
+    asked |= {"system": system, "demonstrations": demonstrations, "multiturn": multiturn}
+    show(corrected, problems[0], chat=chat, **asked)
     print("One problem is an illustration, not a measurement. --seed N shows another.")

@@ -1,16 +1,19 @@
 """One prompt decoded plainly and then corrected, shown as it is written."""
 
+from dataclasses import fields
 from typing import Any
 
 from rich.text import Text
 
 from lm_eval_tcr.alignment import align
+from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.corrected_model import CorrectedModel
-from lm_eval_tcr.decoding.records import Response, Trigger
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.reporting.error_view import error_in_context
 from lm_eval_tcr.reporting.terminal import console, printable
+from lm_eval_tcr.storage.traces import Response, Trigger
 
 
 def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None:
@@ -27,6 +30,7 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
         same = {name: settings[name] for name in ("seed", "guided")}
         plain = CorrectedModel(corrected.model, corrected.tokenizer, mode="base", **same)
         runs = {"mode=base": plain} | runs
+    style = PromptStyle(**{f.name: asked[f.name] for f in fields(PromptStyle) if f.name in asked})
     for title, model in runs.items():
         out.rule(title + (", guided" if settings["guided"] else ""))
         skipped = () if model is corrected else ("dola_layers",)
@@ -43,7 +47,10 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
         if response.stop_reason == "length":
             out.print("Cut off at the token budget; --gen-kwargs max_new_tokens=N raises it.")
         if isinstance(prompt, Problem):
-            out.print(_verdict(prompt, response.text.split(STOP[0])[0], out.width))
+            text = response.text.split(STOP[0])[0]
+            if not settings["guided"]:
+                text = with_opening(style.request(model.tokenizer, prompt).prompt, text)
+            out.print(_verdict(prompt, text, out.width))
 
 
 def _marked(text: str, trigger: Trigger | None) -> Text:

@@ -73,8 +73,8 @@ def load_model(
 
     `plain` is for commands that study the model as it is.
     """
+    from lm_eval_tcr.correction.settings import Settings
     from lm_eval_tcr.decoding.randomness import LM_EVAL_SEED
-    from lm_eval_tcr.decoding.settings import Settings
 
     given = parse_arguments("--model-args", model_args)
     if plain and (unused := set(Settings.names()) & set(given)):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.options import as_whole
 
 # Name: (transformers' default, lowest value, highest value).
 NUMBERS = {
@@ -20,11 +21,6 @@ BUDGET_NAMES = ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_ge
 COMMON_NAMES = ("do_sample", *NUMBERS, *BUDGET_NAMES, "until")
 # Settings of some servers, which only look like slips.
 _LOOKALIKES = ("top_a", "top_h", "top_n", "min_tokens", "min_new_tokens", "repeat_penalty")
-
-
-def as_whole(value: Any) -> Any:
-    """lm-eval reads `-1` and `1e3` on its command line as floats."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def checked_number(name: str, value: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from lm_eval_tcr.alignment import Guide
 from lm_eval_tcr.decoding.prompting import mid_text_tokens, response_tokens
-from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import parse_task

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, parse_task

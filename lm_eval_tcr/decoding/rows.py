@@ -8,14 +8,15 @@ from typing import Any
 from lm_eval_tcr.alignment.restarts import LABEL, LONGEST_LABEL, restart
 from lm_eval_tcr.alignment.thinking import left_open
 from lm_eval_tcr.decoding.guided import Place, TokenGuide
-from lm_eval_tcr.decoding.records import Request, Response, Trigger
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import LONGEST_CHARACTER, Vocabulary
 from lm_eval_tcr.problems import parse_task
+from lm_eval_tcr.storage.traces import Response, Trigger
 
 
 @dataclass
-class Mark:
-    """The response after some number of tokens. A roll-back drops the later marks."""
+class RowState:
+    """The response after some number of tokens. A roll-back drops the later states."""
 
     piece: str = ""
     length: int = 0
@@ -26,7 +27,8 @@ class Mark:
     thinking: bool = False
     place: Place | None = None
     stop_reason: str | None = None
-    readings: dict[Hashable, Any] = field(default_factory=dict)
+    # What readers and selectors have worked out up to here, by their own keys.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Row:
@@ -43,15 +45,15 @@ class Row:
         self.eos_token_ids = eos_token_ids
         self.tokens: list[int] = []
         self.triggers: list[Trigger] = []
-        self.state: dict[Any, Any] = {}
+        self.part_state: dict[Any, Any] = {}
         place = token_guide.start(request) if token_guide else None
-        self.marks = [Mark(thinking=request.think_end is not None, place=place)]
+        self.states = [RowState(thinking=request.think_end is not None, place=place)]
         self._tail_length = max(LONGEST_LABEL, *map(len, (*request.stop, request.think_end or "")))
         self._write_fixed_text()
 
     @property
     def finished(self) -> bool:
-        return self.marks[-1].stop_reason is not None
+        return self.states[-1].stop_reason is not None
 
     @property
     def all_tokens(self) -> list[int]:
@@ -63,65 +65,65 @@ class Row:
         self._write_fixed_text()
 
     def rewind(self, position: int) -> None:
-        del self.tokens[position:], self.marks[position + 1 :]
+        del self.tokens[position:], self.states[position + 1 :]
         while self.triggers and self.triggers[-1].position >= position:
             self.triggers.pop()
 
     def text_if_pushed(self, position: int, token: int) -> str:
-        mark = self._next_mark(self.marks[position], token)
-        if self.token_guide is None or mark.place is None:
-            return mark.piece
-        written = self.token_guide.fixed_tokens(mark.place)
-        return mark.piece + self.vocabulary.text(*mark.unfinished, *written)
+        state = self._next_state(self.states[position], token)
+        if self.token_guide is None or state.place is None:
+            return state.piece
+        written = self.token_guide.fixed_tokens(state.place)
+        return state.piece + self.vocabulary.text(*state.unfinished, *written)
 
     def reading(self, position: int, key: Hashable, start: Callable[[], Any]) -> Any:
         """An immutable reader that was fed the first `position` tokens; each is read once."""
         known = position
-        while known > 0 and key not in self.marks[known].readings:
+        while known > 0 and key not in self.states[known].memo:
             known -= 1
-        if key not in self.marks[known].readings:
+        if key not in self.states[known].memo:
             # Some chat templates open the thinking block in the prompt.
             opening = "" if self.token_guide else left_open(self.request.prompt)
-            self.marks[0].readings[key] = start().feed(opening) if opening else start()
-        reader = self.marks[known].readings[key]
-        for last, mark in pairwise(self.marks[known : position + 1]):
-            done_thinking = last.thinking and not mark.thinking
-            reader = mark.readings[key] = start() if done_thinking else reader.feed(mark.piece)
+            self.states[0].memo[key] = start().feed(opening) if opening else start()
+        reader = self.states[known].memo[key]
+        for last, state in pairwise(self.states[known : position + 1]):
+            done_thinking = last.thinking and not state.thinking
+            reader = state.memo[key] = start() if done_thinking else reader.feed(state.piece)
         return reader
 
     def response(self) -> Response:
         text = self.vocabulary.response_text(self.tokens)
-        return Response(text, self.tokens, self.marks[-1].stop_reason or "", self.triggers)
+        return Response(text, self.tokens, self.states[-1].stop_reason or "", self.triggers)
 
     def _append(self, token: int) -> None:
-        mark = self._next_mark(self.marks[-1], token)
+        state = self._next_state(self.states[-1], token)
         self.tokens.append(token)
-        self.marks.append(mark)
-        if mark.stop_reason is None and self._has_restarted():
-            mark.stop_reason = "stop"
-        if mark.stop_reason is None and len(self.tokens) >= self.request.max_new_tokens:
-            mark.stop_reason = "length"
+        self.states.append(state)
+        if state.stop_reason is None and self._has_restarted():
+            state.stop_reason = "stop"
+        if state.stop_reason is None and len(self.tokens) >= self.request.max_new_tokens:
+            state.stop_reason = "length"
 
     def _has_restarted(self) -> bool:
         """Whether the newest token completes a label under which an answered problem restarts."""
-        last, mark = self.marks[-2:]
-        if self.request.task is None or mark.thinking or not mark.piece:
+        last, state = self.states[-2:]
+        if self.request.task is None or state.thinking or not state.piece:
             return False
-        labels = LABEL.finditer(last.tail + mark.piece)
+        labels = LABEL.finditer(last.tail + state.piece)
         if not any(label.end() > len(last.tail) for label in labels):
             return False
-        text = "".join(new.piece for old, new in pairwise(self.marks) if not old.thinking)
+        text = "".join(new.piece for old, new in pairwise(self.states) if not old.thinking)
         opening = "" if self.request.think_end else left_open(self.request.prompt)
         return restart(parse_task(self.request.task)[0].grammar, opening + text) is not None
 
     def _write_fixed_text(self) -> None:
-        place = self.marks[-1].place
+        place = self.states[-1].place
         if self.token_guide and place is not None:
             for token in self.token_guide.fixed_tokens(place):
                 if not self.finished:
                     self._append(token)
 
-    def _next_mark(self, last: Mark, token: int) -> Mark:
+    def _next_state(self, last: RowState, token: int) -> RowState:
         tokens = (*last.unfinished, token)
         raw = self.vocabulary.text(*tokens)
         if raw.endswith("\ufffd") and len(tokens) < LONGEST_CHARACTER:
@@ -134,17 +136,17 @@ class Row:
         elif last.length == 0 and raw.startswith(" "):
             # Offsets must hold in the final text, from which a first space may be dropped.
             piece = self.vocabulary.response_text([*last.unfinished, token])
-        mark = Mark(piece, last.length + len(piece), tokens, thinking=last.thinking)
+        state = RowState(piece, last.length + len(piece), tokens, thinking=last.thinking)
         recent = last.tail + raw
-        if mark.thinking and self.request.think_end and self.request.think_end in recent:
-            mark.thinking, recent = False, recent.split(self.request.think_end)[-1]
-        mark.tail = recent[len(recent) - min(len(recent), self._tail_length) :]
+        if state.thinking and self.request.think_end and self.request.think_end in recent:
+            state.thinking, recent = False, recent.split(self.request.think_end)[-1]
+        state.tail = recent[len(recent) - min(len(recent), self._tail_length) :]
         if token in self.eos_token_ids:
-            mark.stop_reason = "eos"
-        elif not mark.thinking and any(stop in recent for stop in self.request.stop):
-            mark.stop_reason = "stop"
+            state.stop_reason = "eos"
+        elif not state.thinking and any(stop in recent for stop in self.request.stop):
+            state.stop_reason = "stop"
         elif self.token_guide and last.place is not None:
-            mark.place = self.token_guide.advance(last.place, token)
-            if not mark.place.guide.next_chars:
-                mark.stop_reason = "template"
-        return mark
+            state.place = self.token_guide.advance(last.place, token)
+            if not state.place.guide.next_chars:
+                state.stop_reason = "template"
+        return state

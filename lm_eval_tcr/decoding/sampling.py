@@ -8,14 +8,9 @@ from typing import Any
 import torch
 from transformers import MinPLogitsWarper, TopPLogitsWarper
 
-from lm_eval_tcr.decoding.generation import (
-    BUDGET_NAMES,
-    NUMBERS,
-    as_whole,
-    checked_number,
-    refuse_misspelt,
-)
+from lm_eval_tcr.decoding.generation import BUDGET_NAMES, NUMBERS, checked_number, refuse_misspelt
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.options import as_whole
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +41,7 @@ _NEUTRAL: dict[str, Any] = {
 }
 
 
+# Its repr is part of a journal's keys, so the names and the order of its fields must stay.
 @dataclass(frozen=True)
 class Sampling:
     do_sample: bool = False

@@ -12,7 +12,7 @@ from lm_eval_tcr.errors import TcrError
 
 
 @dataclass(frozen=True)
-class Site:
+class TokenChoice:
     """A position to decide: the text before it, the tokens allowed there, and its random key."""
 
     history: Callable[[], set[int]]
@@ -29,12 +29,12 @@ class Scores:
     def __init__(
         self,
         logits: torch.Tensor,
-        sites: list[Site],
+        choices: list[TokenChoice],
         sampling: Sampling,
         contrast: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
         self.logits = logits
-        self._sites = sites
+        self._choices = choices
         self._sampling = sampling
         self._contrast = contrast
 
@@ -65,7 +65,7 @@ class Scores:
     @cached_property
     def _scores(self) -> torch.Tensor:
         scores = self.logits
-        masks = [site.allowed for site in self._sites if site.allowed is not None]
+        masks = [choice.allowed for choice in self._choices if choice.allowed is not None]
         if masks:
             scores = scores.masked_fill(~torch.stack(masks), -torch.inf)
         if self._contrast:
@@ -76,7 +76,7 @@ class Scores:
         penalty = self._sampling.repetition_penalty
         if penalty == 1:
             return scores
-        seen = [list(site.history()) for site in self._sites]
+        seen = [list(choice.history()) for choice in self._choices]
         width = max(map(len, seen))
         # Short rows are padded with a token of their own, which is penalised anyway.
         padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in seen]
@@ -86,7 +86,9 @@ class Scores:
 
     def _draw(self, scores: torch.Tensor, purpose: str) -> list[int]:
         scores, tokens = self._sampling.shortlist(scores)
-        noise = gumbel_noise([keyed_integer(purpose, *site.key) for site in self._sites], tokens)
+        noise = gumbel_noise(
+            [keyed_integer(purpose, *choice.key) for choice in self._choices], tokens
+        )
         return _best(scores + noise, tokens)
 
 

@@ -14,13 +14,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lm_eval_tcr.decoding.records import Response
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.formats import VersionError
 from lm_eval_tcr.storage.paths import check_writable
+from lm_eval_tcr.storage.traces import JournalLine, Response
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
 # Files of runs that this process has completed. They go at exit, once the results are saved.
 _spent: set[Path] = set()
 
@@ -55,14 +55,13 @@ class Journal:
         self._file = self.folder / f"{uuid.uuid4().hex}.jsonl"
 
     def read(self) -> dict[str, Response]:
-        return {key: response for path in self._files() for key, response in _entries(path)}
+        return {line.key: line.response for path in self._files() for line in _lines(path)}
 
     def add(self, key: str, response: Response) -> None:
-        line = json.dumps({"format": FORMAT, "key": key, "response": response.to_json()})
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._file.open("a", encoding="ascii") as file:
-                file.write(line + "\n")
+            with self._file.open("ab") as file:
+                file.write(JournalLine(key=key, response=response).to_bytes())
         except OSError as error:
             raise TcrError(
                 f"The journal in {self.folder} can't be written ({error.strerror}).\n"
@@ -73,7 +72,7 @@ class Journal:
         """Lets go of the files that hold only these responses; another run's stay."""
         if self._temporary:
             for path in self._files():
-                held = {key for key, _ in _entries(path)}
+                held = {line.key for line in _lines(path)}
                 if held and held <= keys:
                     _spent.add(path)
             self._file = self.folder / f"{uuid.uuid4().hex}.jsonl"
@@ -82,24 +81,20 @@ class Journal:
         return sorted(set(self.folder.glob("*.jsonl")) - _spent)
 
 
-def _entries(path: Path) -> list[tuple[str, Response]]:
-    entries = []
+def _lines(path: Path) -> list[JournalLine]:
+    lines = []
     with suppress(FileNotFoundError):
-        for line in path.read_bytes().splitlines():
+        for text in path.read_bytes().splitlines():
             try:
-                entry = json.loads(line)
-                version = entry["format"]
-                if version == FORMAT:
-                    entries.append((entry["key"], Response.from_json(entry["response"])))
-            except (ValueError, KeyError, TypeError):
-                # A kill can cut a line short. That response is written again.
-                continue
-            if version != FORMAT:
+                lines.append(JournalLine.from_json(json.loads(text)))
+            except VersionError as error:
                 raise TcrError(
-                    f"The journal {path} has format {version!r}, and this release reads {FORMAT}. "
+                    f"The journal {path} can't be read: {error}. "
                     "Upgrade, or pass another journal=DIR."
-                )
-    return entries
+                ) from None
+            except ValueError:
+                continue  # A kill can cut a line short. That response is written again.
+    return lines
 
 
 def retain() -> set[Path]:

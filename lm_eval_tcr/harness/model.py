@@ -11,34 +11,34 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_tcr.corrected_model import CorrectedModel
+from lm_eval_tcr.correction.bundle_choice import possible_bundles
+from lm_eval_tcr.correction.plugins import check_parts
+from lm_eval_tcr.correction.record import EarlierRun, generation_record
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.dola import candidate_layers
-from lm_eval_tcr.decoding.plugins import check_parts, part_digest
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.decoding.records import Response
-from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import model_arguments, response_cache
 from lm_eval_tcr.harness.evaluation import WEIGHTS
+from lm_eval_tcr.harness.identity import identity_of
 from lm_eval_tcr.harness.journal import Journal, journal_root
-from lm_eval_tcr.harness.ledger import Entry, Ledger
-from lm_eval_tcr.harness.placement import existing_device, usable_dtype
+from lm_eval_tcr.harness.placement import UNSET_DEVICES, existing_device, usable_dtype
 from lm_eval_tcr.harness.progress import Progress
 from lm_eval_tcr.harness.requests import Job, make_jobs, scored_text
+from lm_eval_tcr.harness.trace_log import TraceLog
 from lm_eval_tcr.runtime.architecture import check_architecture
 from lm_eval_tcr.runtime.distributed import close_process_group_at_exit
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import check_heads
-from lm_eval_tcr.training.bundle_choice import possible_bundles
+from lm_eval_tcr.storage.traces import Response, TraceLine
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Part of every journal's and cache's key. Raise it only if a request would get other tokens.
-_DECODER_VERSION = "0.1.0"
 
 
 class TcrLM(HFLM):
-    """Takes all that `hf` takes, the fields of `Settings`, `trace` and `journal`."""
+    """Takes all that `hf` takes, `Settings`, `trace` and `journal`; or a `config.tcr`."""
 
     def __init__(
         self,
@@ -50,17 +50,18 @@ class TcrLM(HFLM):
         dtype: Any = None,
         **arguments: Any,
     ) -> None:
-        own = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
-        self._settings = Settings(**own)
+        self._earlier, arguments = EarlierRun.split(arguments)
+        settings = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
+        self._settings = Settings(**settings)
         model_arguments.check_names(arguments)
         model_arguments.check_values(arguments | {"dtype": dtype})
         self._hf_arguments = arguments
         # Unset, it is `auto` for generation, and stays 1 for log-likelihoods.
         self._batch_size_given = "batch_size" in arguments
         check_parts(self._settings)
-        self._ledger, self._journal_root = Ledger(trace), journal_root(journal)
+        self.trace_log, self._journal_root = TraceLog(trace), journal_root(journal)
         self._unshared: list[Job] = []
-        self._entries: list[Entry] = []
+        self._lines: list[TraceLine] = []
         self._generation: list[dict[str, Any]] = []
         self._journal: Journal | None = None
         self._run: str | None = None
@@ -74,14 +75,23 @@ class TcrLM(HFLM):
             dtype = usable_dtype(dtype, device)
         self._load(pretrained, device=device, dtype=dtype, **arguments)
         with self._precision():
-            self.corrected = CorrectedModel(self.model, self.tokenizer, **own)
-        self._decoder = self.corrected._decoder
-        if self._settings.guided:
-            logger.warning("guided=true is not the paper's protocol. Label these results.")
+            self.corrected = CorrectedModel(self.model, self.tokenizer, **settings)
+        self.decoder = self.corrected._decoder
+        self._earlier.check_bundle(self.corrected.settings)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> "TcrLM":
+        """A `config.tcr` names a device, and lm-eval's command always adds one."""
+        added = {k: v for k, v in (additional_config or {}).items() if v is not None}
+        if "device" in arg_dict and added.get("device") in UNSET_DEVICES:
+            added.pop("device", None)
+        return cls(**arg_dict | added)
 
     def _load(self, pretrained: Any, **arguments: Any) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and arguments["device"] == "cpu":
-            # Without this, accelerate leaves processes on processors unaware of each other.
+            # Without this, accelerate leaves processes on CPUs unaware of each other.
             os.environ["ACCELERATE_USE_CPU"] = "true"
         close_process_group_at_exit()
         try:
@@ -114,20 +124,21 @@ class TcrLM(HFLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         self._begin_evaluation()
-        jobs = make_jobs(self, self._decoder, requests)
+        jobs = make_jobs(self, requests, self._earlier)
         distinct = list({id(job): job for job in jobs}.values())
-        self._decoder.check([job.request for job in distinct], self.max_length)
-        self.corrected._warn_about([job.request for job in distinct])
+        self.decoder.check([job.request for job in distinct], self.max_length)
         self._refuse_cached_repeats(distinct)
-        run = self._run = digest(self._identity())
+        run = digest(self._identify())
+        if self._earlier.run not in (None, run):
+            logger.warning("This is not the recorded run again: the model or a setting differs.")
         self._journal = Journal(self._journal_root, run) if self._journal_root else None
         responses = self._respond(distinct, disable_tqdm or self.rank != 0)
         self._unshared += distinct
-        self._entries += [job.entry(run, responses[job.key]) for job in distinct]
+        self._lines += [job.trace_line(run, responses[job.key]) for job in distinct]
         if self.world_size == 1:
             self._record()
         _warn_of_limits(distinct, responses)
-        vocabulary = self._decoder.vocabulary
+        vocabulary = self.decoder.vocabulary
         return [scored_text(self, vocabulary, job, responses[job.key]) for job in jobs]
 
     def _respond(self, jobs: list[Job], quiet: bool) -> dict[str, Response]:
@@ -147,7 +158,7 @@ class TcrLM(HFLM):
         with Progress(done + len(todo), done, quiet) as progress, self._precision():
             for group in groups.values():
                 requests = [job.request for job in group]
-                finished = self._decoder.decode(
+                finished = self.decoder.decode(
                     requests, group[0].policy, batch_size, progress.written
                 )
                 for index, response in finished:
@@ -165,20 +176,20 @@ class TcrLM(HFLM):
         super().barrier()
 
     def _record(self) -> None:
-        generation = [job.generation_settings() for job in self._unshared]
-        shares: list[Any] = [(self._entries, generation)]
+        generation = [generation_record(j.policy, j.request.max_new_tokens) for j in self._unshared]
+        shares: list[Any] = [(self._lines, generation)]
         if self.world_size > 1:
             mine, shares = shares[0], [None] * self.world_size
             torch.distributed.all_gather_object(shares, mine)
-        self._unshared, self._entries = [], []
-        entries = [entry for share, _ in shares for entry in share]
+        self._unshared, self._lines = [], []
+        lines = [line for share, _ in shares for line in share]
         for settings in (settings for _, share in shares for settings in share):
             if settings not in self._generation:
                 self._generation.append(settings)
-        if entries and self.rank == 0:
-            self._ledger.add(entries)
-        if entries and self._journal and self.rank == 0:  # Only the first process saves results.
-            self._journal.complete({entry.key for entry in entries})
+        if lines and self.rank == 0:
+            self.trace_log.add(lines)
+        if lines and self._journal and self.rank == 0:  # Only the first process saves results.
+            self._journal.complete({line.key for line in lines})
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
         self._notice_loglikelihood()
@@ -197,16 +208,13 @@ class TcrLM(HFLM):
     def set_cache_hook(self, cache_hook: Any) -> None:
         self._begin_evaluation()
         self._uses_cache = cache_hook.dbdict is not None
-        if self._uses_cache and response_cache.claim(cache_hook.dbdict, self._identity()):
+        if self._uses_cache and response_cache.claim(cache_hook.dbdict, self._identify()):
             logger.warning("config.tcr does not count the responses that use_cache serves.")
-            self._run = digest(self._identity())
-            self._ledger.keep_earlier_trace(self._run)
+            self.trace_log.keep_earlier(str(self._run))
         super().set_cache_hook(cache_hook)
 
     def _refuse_cached_repeats(self, jobs: list[Job]) -> None:
-        random_heads = (
-            self._settings.needs_heads and self.corrected.settings["selector"] == "random"
-        )
+        random_heads = self.decoder.rule.corrects and self.decoder.rule.selector == "random"
         greedy_repeats = any(job.repeat and not job.policy.sampling.do_sample for job in jobs)
         if self._uses_cache and random_heads and greedy_repeats:
             raise TcrError(
@@ -219,38 +227,27 @@ class TcrLM(HFLM):
         if self._reported:
             self._reported = self._uses_cache = False
             self._generation, self._weights = [], None
-            self._ledger.restart_counts()
+            self.trace_log.restart_counts()
 
     def get_model_info(self) -> dict[str, Any]:
         about = {
             "version": version("lm_eval_tcr"),
             "pretrained": self.model.name_or_path,
             "device": self.device.type,
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            **model_arguments.worth_recording(self._hf_arguments),
             "run": self._run,
             "generation": sorted(self._generation, key=repr),
         }
         weights, self._reported = self._weights or weights_digest(self.model), True
-        tcr = self.corrected.settings | about | self._ledger.counts()
+        tcr = self.corrected.settings | about | self.trace_log.counts()
         return super().get_model_info() | {"tcr": tcr, WEIGHTS: weights}
 
-    def _identity(self) -> dict[str, Any]:
-        """All that a stored response depends on, apart from its request."""
-        configs = (self.model.config.to_dict(), self.model.generation_config.to_dict())
-        ours = (self.corrected, self.model, self.tokenizer)
-        self._weights = weights_digest(self.model)
-        incidental = ("_name_or_path", "transformers_version")
-        return self.corrected.settings | {
-            "version": _DECODER_VERSION,
-            "parts": [part_digest(p, ours) for p in self._decoder.own_parts.values()],
-            "weights": self._weights,
-            "config": digest(
-                [{k: v for k, v in c.items() if k not in incidental} for c in configs]
-            ),
-            "tokenizer": digest(sorted(self.tokenizer.get_vocab().items()), self.add_bos_token),
-            "think_end_token": self.think_end_token,
-            "max_length": self.max_length,
-            "precision": str((self.mixed_precision_dtype, self.softmax_dtype)),
-        }
+    def _identify(self) -> dict[str, Any]:
+        """Done for each evaluation, since the weights may have been trained in between."""
+        identity = identity_of(self)
+        self._weights, self._run = identity["weights"], digest(identity)
+        return identity
 
     def _precision(self) -> Any:
         dtype = self.mixed_precision_dtype

@@ -9,12 +9,14 @@ import torch
 from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel
 
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.generation import COMMON_NAMES
-from lm_eval_tcr.decoding.settings import Settings, unknown_argument
 from lm_eval_tcr.errors import TcrError
 
 _TCR_NAMES = [*Settings.names(), "trace", "journal"]
 _HF_NAMES = list(inspect.signature(HFLM.__init__).parameters)
+_OF_THE_COST = ("batch_size", "max_batch_size", "logits_cache")
+_PLAIN = str | int | float | dict
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -47,6 +49,15 @@ def check_names(arguments: dict[str, Any], config: Any = None) -> None:
             raise unknown_name(name)
 
 
+def worth_recording(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of `hf`'s own arguments that bear on the text. Others may be secrets, as `token` is."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name in _HF_NAMES and name not in _OF_THE_COST and isinstance(value, _PLAIN)
+    }
+
+
 def unknown_name(name: str) -> TcrError:
     if name in COMMON_NAMES:
         return TcrError(f"`{name}` is a generation setting. Move it to --gen_kwargs.")
@@ -54,4 +65,4 @@ def unknown_name(name: str) -> TcrError:
         return TcrError(
             f"transformers does not take `{name}`. Give a checkpoint that was saved quantised."
         )
-    return unknown_argument(name, [*_TCR_NAMES, *_HF_NAMES])
+    return Settings.unknown(name, [*_TCR_NAMES, *_HF_NAMES])

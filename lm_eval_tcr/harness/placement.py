@@ -9,10 +9,12 @@ from lm_eval_tcr.errors import TcrError
 
 logger = logging.getLogger(__name__)
 
+# lm-eval's command says `cuda:0` when the user said nothing.
+UNSET_DEVICES = (None, "auto", "cuda", "cuda:0")
+
 
 def existing_device(asked: str | None) -> str:
-    """lm-eval's command says `cuda:0` when the user said nothing, so that counts as unset."""
-    if asked in (None, "auto", "cuda", "cuda:0"):
+    if asked in UNSET_DEVICES:
         if torch.cuda.is_available():
             return "cuda" if asked in (None, "auto") else str(asked)
         return "mps" if torch.backends.mps.is_available() else "cpu"
@@ -31,7 +33,7 @@ def usable_dtype(asked: Any, device: str) -> Any:
     if device != "cpu" or has_fast_bfloat16():
         return "auto"
     logger.warning(
-        "This processor has no fast bfloat16, so the model is loaded in float32, which is "
+        "This CPU has no fast bfloat16, so the model is loaded in float32, which is "
         "several times as fast here. Pass dtype=auto for the checkpoint's own."
     )
     return "float32"

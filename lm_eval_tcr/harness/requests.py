@@ -3,23 +3,24 @@
 import json
 import logging
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lm_eval.models.utils import handle_stop_sequences, postprocess_generated_text
 from lm_eval.utils import handle_non_serializable, hash_string, warning_once
 
-from lm_eval_tcr.decoding.decoder import Decoder
-from lm_eval_tcr.decoding.generation import BUDGET_NAMES, as_whole
+from lm_eval_tcr.correction.record import EarlierRun
+from lm_eval_tcr.decoding.generation import BUDGET_NAMES
+from lm_eval_tcr.decoding.policy import Policy
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.decoding.records import Request, Response
-from lm_eval_tcr.decoding.rounds import Policy
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.completions import from_tokens
-from lm_eval_tcr.harness.ledger import Entry
+from lm_eval_tcr.options import as_whole
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.loading import BIG_GSM
+from lm_eval_tcr.storage.traces import Response, TraceLine
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +38,21 @@ class Job:
         doc = self.instance.doc
         return bool(self.request.task) or (isinstance(doc, dict) and doc.get("task") == BIG_GSM)
 
-    def generation_settings(self) -> dict[str, Any]:
-        budget, layers = self.request.max_new_tokens, list(self.policy.dola_layers)
-        return asdict(self.policy.sampling) | {"max_new_tokens": budget, "dola_layers": layers}
-
-    def entry(self, run: str, response: Response) -> Entry:
+    def trace_line(self, run: str, response: Response) -> TraceLine:
         doc = self.instance.doc
-        name = str(doc["id"]) if isinstance(doc, dict) and "id" in doc else None
-        task, doc_id = self.instance.task_name, self.instance.doc_id
-        return Entry(run, task, doc_id, _doc_hash(doc), name, self.repeat, self.key, response)
+        return TraceLine(
+            run=run,
+            task=self.instance.task_name,
+            doc_id=self.instance.doc_id,
+            doc_hash=_doc_hash(doc),
+            id=str(doc["id"]) if isinstance(doc, dict) and "id" in doc else None,
+            repeat=self.repeat,
+            key=self.key,
+            **vars(response),
+        )
 
 
-def make_jobs(lm: Any, decoder: Decoder, instances: list[Any]) -> list[Job]:
+def make_jobs(lm: Any, instances: list[Any], earlier: EarlierRun) -> list[Job]:
     """One for each instance. Those that pad a rank's share get the job that they copy."""
     jobs: dict[tuple[object, ...], Job] = {}
     policies: dict[str, Policy] = {}
@@ -61,8 +65,9 @@ def make_jobs(lm: Any, decoder: Decoder, instances: list[Any]) -> list[Job]:
         seen[identity] += 1
         if (*identity, repeat) not in jobs:
             request = _request(lm, prompt, gen_kwargs, instance.doc, repeat)
+            request = replace(request, max_new_tokens=earlier.budget(request.max_new_tokens))
             if repr(gen_kwargs) not in policies:
-                policies[repr(gen_kwargs)] = decoder.policy(gen_kwargs)
+                policies[repr(gen_kwargs)] = earlier.policy(lm.decoder.policy(gen_kwargs))
             policy = policies[repr(gen_kwargs)]
             key = digest(request, policy.sampling, policy.dola_layers)
             jobs[(*identity, repeat)] = Job(instance, repeat, request, policy, key)

@@ -10,6 +10,7 @@ import torch
 
 from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.site_stages import part_of
@@ -17,7 +18,7 @@ from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
-from lm_eval_tcr.training.bundles import FINGERPRINT, load_bundle
+from lm_eval_tcr.storage.bundles import FINGERPRINT
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.lessons import Lesson
 
@@ -69,7 +70,7 @@ class FitFolder:
     @property
     def tau(self) -> float | None:
         """Exp2's, so that Exp1 differs from it in the training alone."""
-        return self.bundle.trained.get("probe", {}).get("tau", self.bundle.tau)
+        return self.bundle.trained.get("probe", self.bundle).tau
 
     @cached_property
     def tasks(self) -> list[str]:

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.correction.bundles import files_of
 from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
 from lm_eval_tcr.pipelines.baseline_steps import Steps
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import sample_weights
-from lm_eval_tcr.training import bundles, losses
+from lm_eval_tcr.storage.bundles import FINGERPRINT, BundleFile
+from lm_eval_tcr.training import losses
 from lm_eval_tcr.training.adapters import adapted, adapter_files, attention_lora
 from lm_eval_tcr.training.lessons import Lesson, add_gradients
 from lm_eval_tcr.training.lofit import HeadVectors
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.training.probe import TrainableProbe
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
     """The tuned model both writes the response and feeds the classifier."""
     fit, base = settings.fitted, subject.backbone
     assert fit is not None
-    probe = Probe(base.config.hidden_size, len(fit.bundle.heads))
+    probe = TrainableProbe(base.config.hidden_size, len(fit.bundle.heads))
     probe.standardise(fit.examples())
 
     def head_loss(lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
@@ -62,7 +64,7 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
             "adapter", groups, partial(add_gradients, Backbone(tuned), loss=head_loss)
         )
         # The fingerprint covers the adapter, so that the bundle is refused without it.
-        tensors = {"probe": probe.weights(), bundles.FINGERPRINT: sample_weights(tuned)}
+        tensors = {"probe": probe.weights(), FINGERPRINT: sample_weights(tuned)}
         files = adapter_files(tuned)
     heads = "+".join(map(str, fit.bundle.heads))
     bundle = {
@@ -74,7 +76,9 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
         "prompt": fit.style.to_json(),
         "trained": {"probe": {"tau": fit.tau}},
     }
-    return Trained(files | bundles.files_of(bundle, tensors), {"adapter": curve}, heads)
+    return Trained(
+        files | files_of(BundleFile.model_validate(bundle), tensors), {"adapter": curve}, heads
+    )
 
 
 def exp3(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:

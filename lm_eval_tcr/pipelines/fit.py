@@ -12,6 +12,7 @@ from typing import Any
 
 from lm_eval_tcr.analysis.cover import cover
 from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.correction.bundles import files_of
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
@@ -24,10 +25,11 @@ from lm_eval_tcr.pipelines.site_stages import SiteStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.fingerprint import sample_weights
+from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile
 from lm_eval_tcr.storage.text_files import write_whole
-from lm_eval_tcr.training import bundles, measures
+from lm_eval_tcr.training import measures
 from lm_eval_tcr.training.optimising import Learner
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.training.probe import TrainableProbe
 
 logger = logging.getLogger(__name__)
 
@@ -139,7 +141,7 @@ class Fit:
             for kind, own in self.train().items()
         }
         report = {
-            "format": bundles.FORMAT,
+            "format": BundleFile.VERSION,
             "model": self._subject.backbone.model.name_or_path,
             "fingerprint": self._identity["weights"],
             "heads": "+".join(self.cover()),
@@ -230,20 +232,22 @@ class Fit:
     def _learner(self, kind: str, heads: int) -> Learner:
         backbone = self._subject.backbone
         if kind == "probe":
-            return Probe(backbone.config.hidden_size, heads)
-        from lm_eval_tcr.training.lora import LoraSelector
+            return TrainableProbe(backbone.config.hidden_size, heads)
+        from lm_eval_tcr.training.lora import TrainableLoraSelector
 
-        return LoraSelector(self._settings.backbone, heads, backbone.device, self._settings.seed)
+        return TrainableLoraSelector(
+            self._settings.backbone, heads, backbone.device, self._settings.seed
+        )
 
     def _write_bundle(self, report: dict[str, Any]) -> None:
         backbone, first = self._subject.backbone, self._settings.selectors[0]
         tensors = {kind: self._work.read_tensors(self._name(kind)) for kind in report["selectors"]}
-        tensors[bundles.FINGERPRINT] = sample_weights(backbone.model)
+        tensors[FINGERPRINT] = sample_weights(backbone.model)
         rule = {}
         if self._scales:
-            tensors[bundles.SCALES] = self._work.read_tensors(self._scales.name)
+            tensors[SCALES] = self._work.read_tensors(self._scales.name)
             scales = {"tau": report["scales"]["tau"], "families": list(self._scales.hops)}
-            rule = {"combine": report["combine"], bundles.SCALES: scales}
+            rule = {"combine": report["combine"], SCALES: scales}
         trained = {kind: {"tau": own["tau"]} for kind, own in report["selectors"].items()}
         if "lora" in trained:
             name = self._settings.backbone
@@ -260,7 +264,7 @@ class Fit:
         }
         write_whole(self._out / "README.md", card(report).encode())
         write_whole(self._out / "fit.json", (json.dumps(report, indent=1) + "\n").encode())
-        for name, data in bundles.files_of(bundle, tensors).items():
+        for name, data in files_of(BundleFile.model_validate(bundle), tensors).items():
             write_whole(self._out / name, data)
 
 

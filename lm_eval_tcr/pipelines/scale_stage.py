@@ -19,7 +19,7 @@ from lm_eval_tcr.pipelines.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
-from lm_eval_tcr.training.bundles import SCALES
+from lm_eval_tcr.storage.bundles import SCALES
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.measures import effects_by_tau
 from lm_eval_tcr.training.optimising import CURVE_POINTS, SAVE_SECONDS

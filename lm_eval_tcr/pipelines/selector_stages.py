@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.decoding.settings import DEFAULT_TAU
+from lm_eval_tcr.correction.rule import DEFAULT_TAU
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.site_stages import part_of
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.training import measures
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.optimising import Learner, Progress, Training
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.training.probe import TrainableProbe
 
 PARTS = ("train", "validation", "check", "held_out")
 
@@ -45,7 +45,7 @@ class SelectorStages:
 
     def train(self, name: str, learner: Learner, sites: int) -> dict[str, Any]:
         """Writes the weights under `name`, and returns Hit@1 and the curves."""
-        if isinstance(learner, Probe):
+        if isinstance(learner, TrainableProbe):
             learner.standardise(self._repairable("train"))
         training = Training(
             learner, self._repairable, sites, self.settings.loss, self.settings.seed

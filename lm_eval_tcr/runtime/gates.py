@@ -49,6 +49,10 @@ def parse_heads(heads: Heads) -> tuple[Head, ...]:
     return tuple(parsed)
 
 
+def heads_text(heads: Iterable[Head]) -> str:
+    return "+".join(map(str, heads))
+
+
 def check_heads(heads: Iterable[Head], layers: int, heads_per_layer: int) -> None:
     for head in heads:
         if head.layer >= layers or head.head >= heads_per_layer:
@@ -104,7 +108,7 @@ class Gate:
     def __str__(self) -> str:
         if isinstance(self.scale, tuple):
             return f"{len(self.heads)} rescaled"
-        return "+".join(map(str, self.heads))
+        return heads_text(self.heads)
 
 
 def rescaling(scales: Any) -> Gate:

@@ -9,10 +9,8 @@ import peft
 import safetensors.torch
 import torch
 
+from lm_eval_tcr.correction.lora_selector import LORA
 from lm_eval_tcr.runtime.backbone import Backbone
-
-# The paper's Listing 2.
-LORA: dict[str, Any] = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "bias": "none"}
 
 
 def attention_lora(backbone: Backbone) -> peft.LoraConfig:

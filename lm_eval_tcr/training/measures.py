@@ -9,9 +9,9 @@ import torch
 from scipy.stats import t
 
 from lm_eval_tcr.analysis.collecting import LOWEST_TAU
-from lm_eval_tcr.decoding.parts import majority
-from lm_eval_tcr.decoding.selectors import best_first
-from lm_eval_tcr.decoding.settings import DEFAULT_VOTES
+from lm_eval_tcr.correction.rule import DEFAULT_VOTES
+from lm_eval_tcr.correction.rules.majority import majority
+from lm_eval_tcr.correction.selectors import best_first
 from lm_eval_tcr.training.examples import Example
 
 TAUS = (LOWEST_TAU, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0)

@@ -7,10 +7,11 @@ import pytest
 
 from lm_eval_tcr.analysis import collecting
 from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.correction.gold import GoldDetector
 from lm_eval_tcr.decoding.guided import TokenGuide
-from lm_eval_tcr.decoding.parts import GoldDetector
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.step import DecodingStep, StepSource
 from lm_eval_tcr.pipelines.baseline_data import solution_lessons
 from lm_eval_tcr.problems import families, get_family
 from tests import tiny
@@ -57,9 +58,12 @@ def gold_sites(subject, problem=MOAS, before=None, likeliest=None):
 def fired(subject, problem, tokens, guide=None):
     """The positions at which the gold detector fires, as a response is written."""
     row, positions = Row(subject.request(problem), subject.vocabulary, (), guide), []
+    gold, batch = GoldDetector(), SimpleNamespace(scores=SimpleNamespace(proposed=tokens))
+    settings = {"guided": guide is not None}
+    gold.prepare(SimpleNamespace(tokenizer=subject.vocabulary.tokenizer, settings=settings))
     while (position := len(row.tokens)) < len(tokens):
-        step = SimpleNamespace(_row=row, position=position, proposed=tokens[position])
-        positions += [position] * GoldDetector().fires(step)
+        step = DecodingStep(StepSource(row, position, batch, position))
+        positions += [position] * gold.fires(step)
         row.push(tokens[position])
     return positions
 
@@ -157,7 +161,7 @@ def test_a_solution_is_taught_and_guided_in_the_tokens_of_a_demonstration(name, 
         while len(row.tokens) < len(written):
             row.push(written[len(row.tokens)])
         assert row.tokens == written and row.tokens[:-2] == tokens[: len(written) - 2]
-        assert "".join(mark.piece for mark in row.marks) == row.response().text == shown.solution
+        assert "".join(state.piece for state in row.states) == row.response().text == shown.solution
     (lesson,) = solution_lessons(subject, ["llc_2"], 1, 0)
     first = subject.vocabulary.text(*lesson.right[0])
     assert first == (" Let" if chat and name in ("phi3", "llama2") else "Let")

@@ -1,9 +1,12 @@
 """`tcr demo` and `tcr ask`."""
 
+import copy
+
 import pytest
 from typer.testing import CliRunner
 
-from lm_eval_tcr import TcrError
+from lm_eval_tcr import CorrectedModel, Response, TcrError
+from lm_eval_tcr.cli.first_look import show
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.problems import get_family
 
@@ -40,3 +43,12 @@ def test_mistakes_are_named(saved_model, tmp_path):
         tcr("ask", saved_model, "Hi", "--model-args", "heads=0:1,2:3")
     with pytest.raises(TcrError, match="can't be loaded"):
         tcr("ask", str(tmp_path), "Hi", "--model-args", HEADS)
+
+
+def test_thinking_that_the_template_opened_is_no_answer(llama, tokenizer, monkeypatch, capsys):
+    problem, opening = get_family("moas").draw(2, 0), copy.deepcopy(tokenizer)
+    opening.chat_template += "<think>\n"
+    cut_off = Response(f"So the answer is {problem.answer}. Wait,", [], "length")
+    monkeypatch.setattr(CorrectedModel, "generate", lambda *_, **__: [cut_off])
+    show(CorrectedModel(llama, opening, mode="base"), problem, chat=True)
+    assert "Answer: none" in capsys.readouterr().out

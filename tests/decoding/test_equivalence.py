@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel
-from lm_eval_tcr.decoding import drafts
-from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding import speculative
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
@@ -32,13 +32,13 @@ def drafts_from(monkeypatch):
     """Random models are hard to guess, so this drafts known text, with some tokens wrong."""
 
     def install(texts):
-        def draft(_, history, limit):
-            done = len(history.tokens)
-            text = next((text for text in texts if text[:done] == history.tokens), [])
+        def draft(_, lookup, limit):
+            done = len(lookup.tokens)
+            text = next((text for text in texts if text[:done] == lookup.tokens), [])
             guess = text[done : done + min(limit, 7)]
             return [token if (done + i) % 9 else 5 for i, token in enumerate(guess)]
 
-        monkeypatch.setattr(drafts.Drafter, "draft", draft)
+        monkeypatch.setattr(speculative.Drafter, "draft", draft)
 
     return install
 
@@ -125,7 +125,7 @@ def test_rescaled_rows_share_no_keys_past_the_end_of_a_prompt(llama, tokenizer, 
     scales = 3 * torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
     bundle = tiny.bundle_with_scales(tmp_path, scales, 0)
     corrected = CorrectedModel(llama, tokenizer, bundle=bundle, drafts=False)
-    backbone, gate = corrected._decoder.backbone, corrected._decoder.rescale.gate
+    backbone, gate = corrected._decoder.backbone, corrected._decoder.rule.gate
     tokens = tokenizer.encode(PROMPTS[1])[:80]
     lengths = (66, 76)
     runner = Runner(backbone)

@@ -9,7 +9,7 @@ from transformers import (
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.decoding.sampling import Sampling
-from lm_eval_tcr.decoding.scores import Scores, Site
+from lm_eval_tcr.decoding.scores import Scores, TokenChoice
 
 QWEN = GenerationConfig(
     do_sample=True,
@@ -65,13 +65,13 @@ def test_draws_follow_the_distribution_that_transformers_samples(top_k, top_p):
     warped = TemperatureLogitsWarper(1.5)(None, logits)
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 12)(None, warped))
     expected = warped.softmax(1)[0]
-    sites = [Site(set, None, (0, "request", position)) for position in range(count)]
-    draws = Scores(logits.expand(count, -1), sites, Sampling(True, 1.5, top_k, top_p)).proposed
+    choices = [TokenChoice(set, None, (0, "request", position)) for position in range(count)]
+    draws = Scores(logits.expand(count, -1), choices, Sampling(True, 1.5, top_k, top_p)).proposed
     shares = torch.tensor(draws).bincount(minlength=12) / count
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
 def test_logits_that_are_not_finite_are_an_error():
-    scores = Scores(torch.full((1, 4), torch.nan), [Site(set, None, ())], Sampling())
+    scores = Scores(torch.full((1, 4), torch.nan), [TokenChoice(set, None, ())], Sampling())
     with pytest.raises(TcrError, match="not finite"):
         _ = scores.proposed

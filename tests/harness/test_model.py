@@ -133,10 +133,10 @@ def test_use_cache_serves_the_same_settings_and_refuses_others(saved_model, tmp_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"mode": "best"}, "mode='best' is unknown"),
-        ({"tua": 0.2}, "`tua` is unknown"),
+        ({"mode": "best"}, "mode='best' must be 'base', "),
+        ({"tua": 0.2}, "`tua` is not a model argument. Did you mean `tau`"),
         ({"head": "0:1"}, "Did you mean `heads`"),
-        ({"banana": 1}, "`banana` is unknown"),
+        ({"banana": 1}, "`banana` is not a model argument"),
         ({"heads": "4:0"}, "layers 0 to 3"),
         ({"heads": "0:4"}, "heads 0 to 3"),
         ({"heads": 0.1}, "layer:head"),
@@ -144,7 +144,7 @@ def test_use_cache_serves_the_same_settings_and_refuses_others(saved_model, tmp_
         ({"bundle": "qwen3-8b"}, "36 layers"),
         ({"tau": "low"}, "tau"),
         ({"votes": 0}, "votes"),
-        ({"guided": "yes"}, "neither true nor false"),
+        ({"guided": "maybe"}, "guided='maybe' must be a valid boolean"),
         ({"mode": "dola", "dola_layers": "2+9"}, "layers from 0 to 3"),
         ({"dola_layers": "low"}, "mode=dola"),
         ({"device": "cuda:99"}, "doesn't exist"),
@@ -221,6 +221,6 @@ def test_the_trace_joins_the_logs_under_samples(saved_model, tmp_path):
 def test_settings_that_conflict_get_a_warning(llama, tokenizer, caplog):
     lm = TcrLM(llama, tokenizer=tokenizer, mode="base")
     lm.generate_until(requests(max_new_tokens=3, until=[], do_sample=False, temperature=0.7))
-    assert lm._ledger.counts()["tokens"] == 9
+    assert lm.trace_log.counts()["tokens"] == 9
     assert "budgets" in caplog.text
     assert "temperature is ignored" in caplog.text

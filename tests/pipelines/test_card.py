@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.pipelines.card import card
-from lm_eval_tcr.training.bundles import load_bundle
 
 
 def fit_of(name):

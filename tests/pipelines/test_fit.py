@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.training.lora import TrainableLoraSelector
 from lm_eval_tcr.training.measures import hit_rates
 from tests import oracles, tiny
 
@@ -103,7 +105,8 @@ def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer
     scorer = CorrectedModel(
         model, tokenizer, bundle=folder / "bundle", selector="lora"
     )._decoder.selector.scorer
-    score, examples = scorer._selector.site_scores, fit._selectors._repairable("check")
+    score = partial(TrainableLoraSelector.site_scores, scorer._selector)
+    examples = fit._selectors._repairable("check")
     hits = hit_rates(replace(own, scores=score(own).detach()) for own in examples)
     trained = report_in(folder / "bundle")["selectors"]["lora"]
     expected = trained["hit_at_1"]["in_distribution"]["sampled"]["value"]

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.harness.journal import Journal
 from lm_eval_tcr.pipelines.reproduce import evaluation, hop_choice, sharing
@@ -22,7 +23,6 @@ from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs.cells import LAYOUT, Cell, Timing, finished_cells
 from lm_eval_tcr.runs.pooling import read_runs
 from lm_eval_tcr.runs.responses import read_responses
-from lm_eval_tcr.training.bundles import load_bundle
 from tests import tiny
 from tests.harness.evaluation import evaluate
 
@@ -434,7 +434,7 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
         # The hash covers the weights, with the adapter's.
         assert direct["config"]["tcr"]["run"] == config["tcr"]["run"]
     shutil.copytree(out / "fit", tmp_path / "shipped" / "coin")
-    monkeypatch.setattr("lm_eval_tcr.training.bundles.SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr("lm_eval_tcr.correction.bundles.SHIPPED", tmp_path / "shipped")
     options = f"--tasks parity_nl_2 --problems 1 {SHORT} --methods tcr"
     assert "fit a bundle" not in reproduce(f"{options} --plan", folder, tmp_path / "new").stdout
     reproduce(f"{options} --cell 0", folder, tmp_path / "new")

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from lm_eval_tcr import CorrectedModel, Fit, TcrError
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.pipelines import scale_stage
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.problems.family import split_of
-from lm_eval_tcr.training.bundles import load_bundle
 from lm_eval_tcr.training.scales import ScaleTraining
 from tests import oracles
 

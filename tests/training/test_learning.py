@@ -10,7 +10,7 @@ from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.training import measures, optimising
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.losses import LOSSES
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.training.probe import TrainableProbe
 
 RIGHT, WRONG = 1, 2
 
@@ -49,7 +49,7 @@ def test_the_losses_are_their_formulas():
 
 
 def trained(loss="softmax", save=lambda training: None, start=None):
-    probe = Probe(6, 2)
+    probe = TrainableProbe(6, 2)
     probe.epochs = 12
     probe.standardise(separable("train"))
     training = optimising.Training(probe, separable, 80, loss, 0)

@@ -15,8 +15,7 @@ import huggingface_hub
 import torch
 
 from lm_eval_tcr.corrected_model import CorrectedModel
-from lm_eval_tcr.decoding.records import Response
-from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import saving
 from lm_eval_tcr.harness.model import TcrLM
@@ -25,6 +24,7 @@ from lm_eval_tcr.harness.requests import Job
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.runs.cells import Timing
+from lm_eval_tcr.storage.traces import Response
 
 TRACE = "trace.jsonl"
 # The arguments of `hf` that act after the weights are loaded.

@@ -4,12 +4,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from lm_eval_tcr.decoding.settings import DEFAULT_TAU, Settings
+from lm_eval_tcr.correction.bundles import Bundle
+from lm_eval_tcr.correction.resolve import resolve
+from lm_eval_tcr.correction.rule import Rule
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.fit_settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.runs.cells import METHODS
-from lm_eval_tcr.training.bundles import Bundle
 
 TRAINED = ("lofit", "exp1", "exp3")
 _FROM_A_FIT = ("exp1", "exp3")
@@ -80,12 +82,12 @@ class Methods:
             source = {"heads": head, "selector": "ranked"}
         own = _OF_THE_PAPER[method]
         # The ablations must trigger where the paper's TCR does, whatever else the bundle holds.
-        tau = self._filled(own["selector"] if method == "exp2" else None).tau
-        return source | own | {"combine": "majority", "tau": DEFAULT_TAU if tau is None else tau}
+        tau = self._vote(own["selector"] if method == "exp2" else None).tau
+        return source | own | {"combine": "majority", "tau": tau}
 
     def seeds(self, method: str) -> list[int]:
         """A method that draws no random number is run once."""
-        unselected = self.bundle is not None and self._filled().selector in (None, "random")
+        unselected = self.bundle is not None and self._vote().selector == "random"
         draws = method.startswith("random") or (unselected and method in ("tcr", "tcr-gold"))
         return self.settings.seeds if self.settings.sampled or draws else [0]
 
@@ -100,9 +102,9 @@ class Methods:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def _filled(self, selector: str | None = None) -> Settings:
+    def _vote(self, selector: str | None = None) -> Rule:
         given = Settings(combine="majority", selector=selector, tau=self.settings.tau)
-        return self.bundle.fill(given) if self.bundle else given
+        return resolve(given, self.bundle)
 
     @property
     def _asked(self) -> list[str]:
@@ -130,6 +132,6 @@ class Methods:
         if method == "sham" and not self.settings.sampled:
             return "equals base unless it samples"
         selector = _OF_THE_PAPER.get(method, {}).get("selector")
-        if self.bundle and selector == (self._filled().selector or "random"):
+        if self.bundle and selector == self._vote().selector:
             return "has the bundle's own selector, so tcr or tcr-gold is the same"
         return None

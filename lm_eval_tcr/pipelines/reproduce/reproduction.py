@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import big_gsm
@@ -26,7 +27,6 @@ from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs import cells
 from lm_eval_tcr.runs.cells import Cell
-from lm_eval_tcr.training.bundles import load_bundle
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.analysis.subject import Subject
-from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.correction.bundle_choice import choose_bundle
+from lm_eval_tcr.correction.bundles import Bundle, load_bundle
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
 from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
@@ -14,8 +16,6 @@ from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.runs import cells
-from lm_eval_tcr.training.bundle_choice import choose_bundle
-from lm_eval_tcr.training.bundles import Bundle, load_bundle
 
 _OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
 # Written beside a finished fit or baseline: the options that it was asked with.

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
-from lm_eval_tcr.decoding.drafts import Drafter
-from lm_eval_tcr.decoding.guesses import History
+from lm_eval_tcr.decoding.prompt_lookup import LookupIndex
+from lm_eval_tcr.decoding.speculative import Drafter
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.backbone import Backbone
 from tests import oracles
@@ -159,11 +159,11 @@ def test_reading_back_from_the_device_does_not_grow_with_the_rows(
 
 def drafts_after(text):
     drafter = Drafter(lambda token: "word", pass_cost=14, row_cost=1)
-    history = drafter.history((0,), 1)
+    lookup = drafter.lookup((0,), 1)
     lengths = []
     for token in text:
-        lengths.append(len(drafter.draft(history, 8)))
-        drafter.learn(history, [token])
+        lengths.append(len(drafter.draft(lookup, 8)))
+        drafter.learn(lookup, [token])
         drafter.account(rows=16, fed=16, kept=16)
     return lengths
 
@@ -176,10 +176,10 @@ def test_drafts_switch_off_when_they_miss_and_on_again_when_they_would_hit():
 
 
 def test_guesses_follow_the_question_and_recall_numbers():
-    history = History(tuple(b"demo abcd|Q abc xyz"), 9, lambda token: chr(token).isdigit())
+    lookup = LookupIndex(tuple(b"demo abcd|Q abc xyz"), 9, lambda token: chr(token).isdigit())
     for token in b"abc: 12 + 7 = 1":
-        history.add(token)
-    guesses = {source: chr(token) for source, token in history.guesses(history.trail)}
+        lookup.add(token)
+    guesses = {source: chr(token) for source, token in lookup.guesses(lookup.suffix)}
     assert (guesses["question", 0], guesses["number", 1]) == ("x", "2")
 
 

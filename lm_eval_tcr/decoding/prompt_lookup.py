@@ -1,4 +1,4 @@
-"""Where a next token may be copied from: the text's n-grams, its question, its last numbers."""
+"""Prompt lookup: a next token may be copied from an n-gram, the question or a recent number."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _SKIPS = (0, 1)
 Source = tuple[str, int]
 
 
-class Trail(NamedTuple):
+class Suffix(NamedTuple):
     """The end of a text. It is small and immutable, so a draft extends it at no risk."""
 
     recent: tuple[int, ...] = ()
@@ -25,14 +25,14 @@ class Trail(NamedTuple):
     digits: tuple[int, ...] = ()
 
 
-class History:
+class LookupIndex:
     """One text. `question` is the number of the prompt's last tokens that steps may copy."""
 
     def __init__(
         self, prompt: tuple[int, ...], question: int, is_digit: Callable[[int], bool]
     ) -> None:
         self.tokens: list[int] = []
-        self.trail, self._is_digit = Trail(), is_digit
+        self.suffix, self._is_digit = Suffix(), is_digit
         self._followers: dict[tuple[int, ...], int] = {}
         self._question: tuple[int, ...] = ()
         self._anchors: dict[tuple[int, ...], list[int]] = {}
@@ -44,29 +44,29 @@ class History:
 
     def add(self, token: int) -> None:
         for order in ORDERS:
-            self._followers[self.trail.recent[-order:]] = token
+            self._followers[self.suffix.recent[-order:]] = token
         self.tokens.append(token)
-        self.trail = self.after(self.trail, token)
+        self.suffix = self.after(self.suffix, token)
 
-    def after(self, trail: Trail, token: int) -> Trail:
-        recent, cursor, numbers, digits = trail
+    def after(self, suffix: Suffix, token: int) -> Suffix:
+        recent, cursor, numbers, digits = suffix
         recent = (*recent[1 - ORDERS[0] :], token)
         if token in (ahead := self._question[cursor : cursor + len(_SKIPS)]):
             cursor += ahead.index(token) + 1
         elif ends := self._anchors.get(recent[-_ANCHOR:]):
             cursor = ends[bisect_left(ends, cursor) % len(ends)]
         if self._is_digit(token):
-            return Trail(recent, cursor, numbers, (*digits[-ORDERS[0] :], token))
-        return Trail(recent, cursor, (digits, *numbers)[:NUMBERS_KEPT] if digits else numbers)
+            return Suffix(recent, cursor, numbers, (*digits[-ORDERS[0] :], token))
+        return Suffix(recent, cursor, (digits, *numbers)[:NUMBERS_KEPT] if digits else numbers)
 
-    def guesses(self, trail: Trail) -> Iterator[tuple[Source, int]]:
+    def guesses(self, suffix: Suffix) -> Iterator[tuple[Source, int]]:
         for order in ORDERS:
-            if (token := self._followers.get(trail.recent[-order:])) is not None:
-                yield ("own", order), token
+            if (token := self._followers.get(suffix.recent[-order:])) is not None:
+                yield ("n-gram", order), token
                 break
-        for skip, token in zip(_SKIPS, self._question[trail.cursor :], strict=False):
+        for skip, token in zip(_SKIPS, self._question[suffix.cursor :], strict=False):
             yield ("question", skip), token
-        done = len(trail.digits)
-        for age, number in enumerate(trail.numbers):
-            if len(number) > done and number[:done] == trail.digits:
+        done = len(suffix.digits)
+        for age, number in enumerate(suffix.numbers):
+            if len(number) > done and number[:done] == suffix.digits:
                 yield ("number", age), number[done]

@@ -1,4 +1,4 @@
-"""The loop: keeps the batch full and within memory, and plays rounds until all is written."""
+"""Continuous batching: keeps the batch full and within memory until all is written."""
 
 import gc
 import logging
@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from lm_eval_tcr.decoding.drafts import Drafter
-from lm_eval_tcr.decoding.guesses import History
-from lm_eval_tcr.decoding.records import Request, Response
-from lm_eval_tcr.decoding.rounds import Lane, Policy, Round
+from lm_eval_tcr.decoding.iteration import Iteration, RunningRow
+from lm_eval_tcr.decoding.policy import Policy
+from lm_eval_tcr.decoding.prompt_lookup import LookupIndex
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.speculative import Drafter
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
@@ -20,30 +21,33 @@ from lm_eval_tcr.runtime.gates import Head
 from lm_eval_tcr.runtime.kernels import LinearKernels
 from lm_eval_tcr.runtime.memory import is_out_of_memory
 from lm_eval_tcr.runtime.runner import Runner, Work
+from lm_eval_tcr.storage.traces import Response
 
 logger = logging.getLogger(__name__)
 
 # The rest is left for activations, logits and other programs.
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
-# Bounds the logits of a round.
+# Bounds the logits of an iteration.
 MOST_DRAFTED = 512
-# What a pass and each row in it are taken to cost, in tokens fed. A processor's real costs are
-# about double, but then drafts overshoot. An accelerator's are an estimate.
+# What a pass and each row in it are taken to cost, in tokens fed. A CPU's real costs are
+# about double, but then drafts overshoot. A GPU's are an estimate.
 CPU_COSTS, ACCELERATOR_COSTS = (14.0, 1.0), (200.0, 2.0)
+
+OnProgress = Callable[[int, Row, int], None]
 
 
 @dataclass(frozen=True)
 class Resources:
     """All that decides the cost, and nothing that decides the text."""
 
-    batch_size: int
-    heads: tuple[Head, ...] = ()
+    batch_size: int = 1
+    gated_heads: tuple[Head, ...] = ()
     branch_bytes: int | None = None
     drafts: bool = True
     fast_linear: bool = True
 
 
-class Engine:
+class Scheduler:
     def __init__(
         self,
         backbone: Backbone,
@@ -53,24 +57,24 @@ class Engine:
         work: Work,
     ) -> None:
         kernels = LinearKernels(backbone.model) if resources.fast_linear else None
-        self._backbone, self._heads = backbone, resources.heads
+        self._backbone, self._heads = backbone, resources.gated_heads
         free = backbone.free_bytes() - (kernels.packed_bytes if kernels else 0)
         self._memory = int(CACHE_SHARE_OF_FREE_MEMORY * free)
         layers = {head.layer for head in self._heads}
         self._runner = Runner(backbone, layers, kernels=kernels, work=work)
         self._branch_bytes = resources.branch_bytes
-        self._round = Round(self._runner, policy)
+        self._iteration = Iteration(self._runner, policy)
         self._batch_size = resources.batch_size
         costs = CPU_COSTS if backbone.device.type == "cpu" else ACCELERATOR_COSTS
         self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
-        self._lanes: dict[Lane, tuple[int, History | None]] = {}
+        self._running: dict[RunningRow, tuple[int, LookupIndex | None]] = {}
         self._queue: deque[tuple[int, Request | Row]] = deque()
 
     def run(
         self,
         requests: Sequence[Request],
         new_row: Callable[[Request], Row],
-        on_progress: Callable[[int, Row, int], None],
+        on_progress: OnProgress,
     ) -> Iterator[tuple[int, Response]]:
         """Yields each request's index and response as soon as it is finished.
 
@@ -78,18 +82,16 @@ class Engine:
         """
         # In this order, prompts that share a prefix are in the batch together.
         self._queue.extend(sorted(enumerate(requests), key=lambda item: item[1].tokens))
-        while self._queue or self._lanes:
+        while self._queue or self._running:
             self._admit(new_row, on_progress)
             self._advance(on_progress)
-            for lane in [lane for lane in self._lanes if lane.row.finished]:
-                index, _ = self._lanes.pop(lane)
-                self._runner.close(lane.context)
-                yield index, lane.row.response()
+            for running in [running for running in self._running if running.row.finished]:
+                index, _ = self._running.pop(running)
+                self._runner.close(running.context)
+                yield index, running.row.response()
 
-    def _admit(
-        self, new_row: Callable[[Request], Row], on_progress: Callable[[int, Row, int], None]
-    ) -> None:
-        while self._queue and len(self._lanes) < self._batch_size:
+    def _admit(self, new_row: Callable[[Request], Row], on_progress: OnProgress) -> None:
+        while self._queue and len(self._running) < self._batch_size:
             index, waiting = self._queue[0]
             request = waiting.request if isinstance(waiting, Row) else waiting
             capacity = len(request.tokens) + request.max_new_tokens
@@ -100,62 +102,66 @@ class Engine:
                 waiting = new_row(waiting)
                 on_progress(index, waiting, 0)
             context = self._runner.open(waiting.all_tokens, capacity, len(request.tokens))
-            lane = Lane(waiting, context, [])
-            self._lanes[lane] = index, self._history(waiting)
+            running = RunningRow(waiting, context, [])
+            self._running[running] = index, self._lookup(waiting)
 
-    def _history(self, row: Row) -> History | None:
+    def _lookup(self, row: Row) -> LookupIndex | None:
         if self._drafter is None:
             return None
         request = row.request
         start = request.prompt.rfind(request.question) if request.question else 0
         question = len(row.vocabulary.encode(request.prompt[max(start, 0) :]))
-        history = self._drafter.history(request.tokens, question)
+        lookup = self._drafter.lookup(request.tokens, question)
         for token in row.tokens:
-            history.add(token)
-        return history
+            lookup.add(token)
+        return lookup
 
     def _reserve(self, capacity: int) -> bool:
         """Whether one more row fits with all its branches; a lone row always does.
 
-        Rebuilding dropped branches round after round would cost more than a smaller batch.
+        Rebuilding dropped branches in every iteration would cost more than a smaller batch.
         """
-        capacities = [capacity, *(lane.context.trunk.capacity for lane in self._lanes)]
+        capacities = [capacity, *(running.context.trunk.capacity for running in self._running)]
         size, tokens = self._backbone.cache_bytes, sum(capacities)
         # One more for the last finished row, which stays to lend its prefix.
         trunks = size(tokens + max(capacities), residuals=len(self._runner.resume_layers))
         branches = sum(size(tokens, head.layer) for head in self._heads)
         budget = self._branch_bytes or max(self._memory - trunks, size(max(capacities)))
-        if self._lanes and (branches > budget or trunks + branches > self._memory):
+        if self._running and (branches > budget or trunks + branches > self._memory):
             return False
         self._runner.branch_budget = budget
         return True
 
-    def _advance(self, on_progress: Callable[[int, Row, int], None]) -> None:
-        starts = {lane: len(lane.row.tokens) for lane in self._lanes if not lane.row.finished}
+    def _advance(self, on_progress: OnProgress) -> None:
+        starts = {
+            running: len(running.row.tokens)
+            for running in self._running
+            if not running.row.finished
+        }
         if not starts:
             return
-        for lane in starts:
-            history = self._lanes[lane][1]
-            if self._drafter and history:
-                room = lane.row.request.max_new_tokens - starts[lane] - 1
-                lane.draft = self._drafter.draft(history, min(room, MOST_DRAFTED // len(starts)))
-        if not self._play(list(starts)):
+        for running in starts:
+            lookup = self._running[running][1]
+            if self._drafter and lookup:
+                room = running.row.request.max_new_tokens - starts[running] - 1
+                running.draft = self._drafter.draft(lookup, min(room, MOST_DRAFTED // len(starts)))
+        if not self._iterate(list(starts)):
             self._shrink()
             return
-        for lane, start in starts.items():
-            index, history = self._lanes[lane]
-            on_progress(index, lane.row, start)
-            if self._drafter and history:
-                self._drafter.learn(history, lane.row.tokens[start:])
+        for running, start in starts.items():
+            index, lookup = self._running[running]
+            on_progress(index, running.row, start)
+            if self._drafter and lookup:
+                self._drafter.learn(lookup, running.row.tokens[start:])
         if self._drafter:
-            fed = sum(len(lane.draft) + 1 for lane in starts)
-            kept = sum(len(lane.row.tokens) - start for lane, start in starts.items())
+            fed = sum(len(running.draft) + 1 for running in starts)
+            kept = sum(len(running.row.tokens) - start for running, start in starts.items())
             self._drafter.account(len(starts), fed, kept)
 
-    def _play(self, lanes: list[Lane]) -> bool:
-        """False if memory ran out. The failed round's tensors are free once this returns."""
+    def _iterate(self, rows: list[RunningRow]) -> bool:
+        """False if memory ran out. The failed iteration's tensors are free once this returns."""
         try:
-            self._round.play(lanes)
+            self._iteration.run(rows)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -164,19 +170,19 @@ class Engine:
 
     def _shrink(self) -> None:
         """Halves the batch. Rows that leave keep their text, and are read again later."""
-        if len(self._lanes) == 1:
+        if len(self._running) == 1:
             if self._runner.pass_tokens <= 16:
                 raise TcrError(
                     "Out of memory with a batch of one. Lower max_new_tokens or branch_memory, "
                     "or load the model in a smaller dtype or with parallelize=True."
                 )
             self._runner.pass_tokens //= 4
-        staying = len(self._lanes) // 2
+        staying = len(self._running) // 2
         self._batch_size = max(1, staying)
         logger.warning("Out of memory: going on with a batch of %d.", self._batch_size)
-        for lane in reversed(list(self._lanes)[staying:]):
-            self._queue.appendleft((self._lanes.pop(lane)[0], lane.row))
-            self._runner.close(lane.context, keep_as_donor=False)
+        for running in reversed(list(self._running)[staying:]):
+            self._queue.appendleft((self._running.pop(running)[0], running.row))
+            self._runner.close(running.context, keep_as_donor=False)
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Guesses at the next tokens, made from nothing but the prompts and the text already written.
+"""Speculative decoding with no draft model: guesses come from the prompts and the text so far.
 
 A guess is fed along with the last real token, and kept only if decoding would have chosen it
 anyway. So drafts change the cost and never the text.
@@ -7,7 +7,7 @@ anyway. So drafts change the cost and never the text.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
-from lm_eval_tcr.decoding.guesses import History, Source, Trail
+from lm_eval_tcr.decoding.prompt_lookup import LookupIndex, Source, Suffix
 
 SHARED_ORDERS = (4, 1)
 LONGEST_DRAFT = 24
@@ -31,50 +31,50 @@ class Drafter:
         self._tries: Counter[Hashable] = Counter()
         self._cost, self._kept = 2.0, 1.0
 
-    def history(self, prompt: tuple[int, ...], question: int) -> History:
-        return History(prompt, question, lambda token: self._shape(token) == _DIGIT)
+    def lookup(self, prompt: tuple[int, ...], question: int) -> LookupIndex:
+        return LookupIndex(prompt, question, lambda token: self._shape(token) == _DIGIT)
 
-    def draft(self, history: History, limit: int) -> list[int]:
+    def draft(self, lookup: LookupIndex, limit: int) -> list[int]:
         """Goes on while the next guess is expected to save more than the token that it costs."""
-        trail, saving = history.trail, self._cost / self._kept
+        suffix, saving = lookup.suffix, self._cost / self._kept
         draft: list[int] = []
         while len(draft) < min(limit, LONGEST_DRAFT):
-            guesses = [(self._chance(keys), token) for keys, token in self._guesses(history, trail)]
+            guesses = [(self._chance(keys), token) for keys, token in self._guesses(lookup, suffix)]
             chance, token = max(guesses, default=(0.0, 0))
             saving *= chance
             if saving <= 1:
                 break
             draft.append(token)
-            trail = history.after(trail, token)
+            suffix = lookup.after(suffix, token)
         return draft
 
-    def learn(self, history: History, tokens: list[int]) -> None:
+    def learn(self, lookup: LookupIndex, tokens: list[int]) -> None:
         """Scores every source on written tokens, drafted or not, so drafts can switch back on."""
         if len(self._shared) + len(self._tries) > _MOST_ENTRIES:
             for table in (self._shared, self._favourite, self._hits, self._tries):
                 table.clear()
         for token in tokens:
-            for keys, guess in self._guesses(history, history.trail):
+            for keys, guess in self._guesses(lookup, lookup.suffix):
                 for key in keys:
                     self._tries[key] += 1
                     self._hits[key] += guess == token
             for order in SHARED_ORDERS:
-                gram = tuple(map(self._shape, history.trail.recent[-order:]))
+                gram = tuple(map(self._shape, lookup.suffix.recent[-order:]))
                 counts = self._shared[gram]
                 counts[token] += 1
                 if counts[token] >= counts[self._favourite.get(gram, token)]:
                     self._favourite[gram] = token
-            history.add(token)
+            lookup.add(token)
 
     def account(self, rows: int, fed: int, kept: int) -> None:
         """Keeps a moving average of what a written token costs."""
         self._cost = 0.9 * self._cost + self._pass_cost + self._row_cost * rows + fed
         self._kept = 0.9 * self._kept + kept
 
-    def _guesses(self, history: History, trail: Trail) -> Iterator[tuple[list[Hashable], int]]:
+    def _guesses(self, lookup: LookupIndex, suffix: Suffix) -> Iterator[tuple[list[Hashable], int]]:
         """Each guess, with the situations that it is judged in, from the widest to the closest."""
-        shapes = tuple(map(self._shape, trail.recent[-SHARED_ORDERS[0] :]))
-        guesses: list[tuple[Source, int]] = list(history.guesses(trail))
+        shapes = tuple(map(self._shape, suffix.recent[-SHARED_ORDERS[0] :]))
+        guesses: list[tuple[Source, int]] = list(lookup.guesses(suffix))
         for order in SHARED_ORDERS:
             if (token := self._favourite.get(shapes[-order:])) is not None:
                 guesses.append((("shared", order), token))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel
+from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding import randomness
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.training.bundles import load_bundle
 
 
 @pytest.fixture

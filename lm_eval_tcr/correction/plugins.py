@@ -10,12 +10,14 @@ from typing import Any
 import numpy
 import torch
 
+from lm_eval_tcr.correction.rule import Rule
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.decoding.settings import Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import Gate
 
+BUILT_IN_DETECTORS = ("entropy", "gold")
 _PLAIN = bool | int | float | str | bytes | os.PathLike | None
 _METHODS = {"detector": ("fires",), "corrector": ("gates", "choose")}
 
@@ -24,7 +26,7 @@ def check_parts(settings: Settings) -> None:
     """Finds the classes that are named, so that a mistake shows before a model is loaded."""
     for role in _METHODS:
         given = getattr(settings, role)
-        if isinstance(given, str) and (role == "corrector" or given not in ("entropy", "gold")):
+        if isinstance(given, str) and (role == "corrector" or given not in BUILT_IN_DETECTORS):
             _import(role, given)
 
 
@@ -43,6 +45,12 @@ def load_part(role: str, given: Any) -> Any:
                 f"{role}={part_name(part)} has no `{method}` method; a {role} needs one."
             )
     return part
+
+
+def user_parts(rule: Rule) -> dict[str, Any]:
+    """By role, those that are not built in."""
+    parts = {"detector": rule.detector, "corrector": rule.corrector}
+    return {role: part for role, part in parts.items() if not isinstance(part, str | None)}
 
 
 def part_name(part: Any) -> str:

@@ -10,7 +10,7 @@ import torch
 from examples.margin_trigger import MarginTrigger
 from examples.mean_ablation import MeanAblation
 from lm_eval_tcr import CorrectedModel, Gate, TcrError
-from lm_eval_tcr.decoding.plugins import part_digest
+from lm_eval_tcr.correction.plugins import part_digest
 from lm_eval_tcr.problems import get_family
 from tests import oracles
 from tests.decoding.puppet import script  # noqa: F401

@@ -1,28 +1,11 @@
-"""What goes into the decoding loop, and what comes out."""
+"""A response with its triggers, and the two files that hold them: traces and journals."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter
 
-@dataclass(frozen=True)
-class Request:
-    """One response to write. It holds nothing that a solver computed.
-
-    `key` seeds its random numbers. `task` and `question` are set for a task with a template.
-    """
-
-    prompt: str
-    tokens: tuple[int, ...]
-    max_new_tokens: int
-    key: str
-    stop: tuple[str, ...] = ()
-    think_end: str | None = None
-    task: str | None = None
-    question: str | None = None
-
-    @property
-    def family(self) -> str | None:
-        return self.task and self.task.rpartition("_")[0]
+from lm_eval_tcr.storage.formats import Versioned
 
 
 @dataclass(frozen=True)
@@ -62,5 +45,25 @@ class Response:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Response":
-        triggers = [Trigger(**trigger) for trigger in data["triggers"]]
-        return cls(data["text"], data["tokens"], data["stop_reason"], triggers)
+        return TypeAdapter(cls).validate_python(data)
+
+
+class TraceLine(Versioned):
+    """One response to one of lm-eval's requests. `key` covers all that the request asked for."""
+
+    run: str
+    task: str | None
+    doc_id: int | None
+    doc_hash: str
+    id: str | None
+    repeat: int
+    key: str
+    text: str
+    tokens: list[int]
+    stop_reason: str
+    triggers: list[Trigger]
+
+
+class JournalLine(Versioned):
+    key: str
+    response: Response

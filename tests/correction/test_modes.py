@@ -5,7 +5,7 @@ import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.alignment import Reader, align
-from lm_eval_tcr.decoding.records import Request
+from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import families, get_family
@@ -164,6 +164,6 @@ def test_gold_reads_what_follows_the_thinking(special):
     row = Row(Request("", (0,), 9999, ""), vocabulary, ())
     for token in vocabulary.encode(text):
         row.push(token)
-    readers = [row.reading(n, Reader, lambda: Reader(problem)) for n in range(len(row.marks))]
+    readers = [row.reading(n, Reader, lambda: Reader(problem)) for n in range(len(row.states))]
     assert not any(reader.doomed for reader in readers)
     assert (readers[-1].status, row.response().text) == ("correct", text)

@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 
+from examples.margin_trigger import MarginTrigger
 from lm_eval_tcr import CorrectedModel, TcrError
-from lm_eval_tcr.decoding.parts import EntropyDetector
-from lm_eval_tcr.decoding.settings import Settings
+from lm_eval_tcr.correction.bundle_choice import possible_bundles
+from lm_eval_tcr.correction.bundles import load_bundle, shipped_bundles
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.runtime.gates import Head, check_heads
-from lm_eval_tcr.training.bundle_choice import possible_bundles
-from lm_eval_tcr.training.bundles import load_bundle, shipped_bundles
 from tests import oracles, tiny
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -126,7 +126,7 @@ def test_a_setting_of_the_vote_asks_for_the_vote(llama, tokenizer, tmp_path):
     vote = {"heads": "1:2+0:3", "selector": "ranked", "votes": 3, "scope": "context"}
     for name, value in (vote | {"combine": "majority"}).items():
         assert rule(**{name: value}) == ("majority", 0.9, "ranked", 3, "context")
-    assert rule(detector=EntropyDetector(1.0))[0] == "majority"
+    assert rule(detector=MarginTrigger())[0] == "majority"
     for name, value in vote.items():
         with pytest.raises(TcrError, match=f"takes no `{name}`"):
             rule(combine="rescale", **{name: value})
@@ -147,9 +147,7 @@ def test_by_family_rescales_its_families_and_votes_elsewhere(
         return [(own.tokens, oracles.triggers_of(own)) for own in found]
 
     default, voted = responses(combine="by-family"), responses(combine="majority")
-    assert "not the paper's" not in caplog.text
     assert responses() == default
-    assert caplog.text.count("not the paper's") == (mode == "tcr")
     assert "can do harm" not in caplog.text
     rescaled = responses(combine="rescale")
     assert ("can do harm" in caplog.text) == (mode == "tcr")
@@ -182,7 +180,7 @@ def test_by_family_never_votes_everywhere_unnoticed(llama, tokenizer, tmp_path, 
 
     with pytest.raises(TcrError, match="names no families"):
         load()
-    with pytest.raises(TcrError, match="must be a list"):
+    with pytest.raises(TcrError, match="must be a valid list"):
         load(families="objc")
     load(families=["moas", "objc_2"])
     assert "objc_2, which is not a family" in caplog.text
@@ -199,13 +197,13 @@ def test_a_bundle_for_another_shape_is_refused(llama, tokenizer):
     ("text", "fault"),
     [
         ("{", "Expecting"),
-        ("[]", "can't be read"),
+        ("[]", "not a JSON object"),
         (json.dumps(OWN | {"format": 2}), "format 2"),
         (json.dumps(OWN | {"tau": "low"}), "tau"),
         (json.dumps(OWN | {"taus": 1}), "`taus`"),
         (json.dumps(OWN | {"combine": "rescale"}), "scales are incomplete"),
         (json.dumps(OWN | {"combine": "mean"}), "combine"),
-        (json.dumps({"format": 1}), "lacks 'model'"),
+        (json.dumps({"format": 1}), "`model` is missing"),
     ],
 )
 def test_a_damaged_bundle_is_named(tmp_path, text, fault):

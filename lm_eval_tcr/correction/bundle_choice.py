@@ -2,16 +2,12 @@
 
 import logging
 
-from lm_eval_tcr.decoding.rescaling import Rescale
-from lm_eval_tcr.decoding.selectors import Scorer
-from lm_eval_tcr.decoding.settings import TRAINED_SELECTORS, WITH_SCALES, Settings
+from lm_eval_tcr.correction.bundles import Bundle, load_bundle, shipped_bundles
+from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
-from lm_eval_tcr.runtime.gates import rescaling
-from lm_eval_tcr.training.bundles import FINGERPRINT, SCALES, Bundle, load_bundle, shipped_bundles
-from lm_eval_tcr.training.probe import Probe
+from lm_eval_tcr.storage.bundles import FINGERPRINT
 
 logger = logging.getLogger(__name__)
 
@@ -22,23 +18,23 @@ def possible_bundles(
     """Those that only the weights could rule out. `tuning` is `peft`, `delta` or None."""
     if settings.bundle is not None:
         found = [load_bundle(str(settings.bundle))]
-        if _shape(found[0]) != shape:
+        if found[0].shape != shape:
             raise TcrError(
                 f"The bundle {found[0].name} is for {found[0].model}, with {found[0].layers} "
                 f"layers of {found[0].heads_per_layer} heads, but this model has {shape[0]} of "
                 f"{shape[1]}. Give its own bundle, or `heads`."
             )
-    elif settings.mode in ("base", "dola"):
+    elif settings.mode in PLAIN_MODES:
         return []
     elif settings.heads is not None:
-        if settings.combine in WITH_SCALES:
+        if settings.needs_scales:
             raise TcrError(
                 f"Giving `heads` sets the shipped bundle aside, and combine={settings.combine} "
                 "needs its scales. Add bundle=NAME, or use combine=majority."
             )
         return []
     else:
-        alike = [bundle for bundle in shipped_bundles() if _shape(bundle) == shape]
+        alike = [bundle for bundle in shipped_bundles() if bundle.shape == shape]
         found = [b for b in alike if _is_named(b, model) or FINGERPRINT in b.sha256]
     if tuning and not settings.transfer:
         # Only a bundle that was asked for by name can have been fitted to a fine-tune.
@@ -72,66 +68,6 @@ def choose_bundle(settings: Settings, backbone: Backbone) -> Bundle | None:
         return related[0]
     _none(settings, name, related, fault)
     return None
-
-
-def load_scorer(settings: Settings, bundle: Bundle | None, backbone: Backbone) -> Scorer | None:
-    """The trained selector that `settings`, once filled from the bundle, ask for."""
-    kind = settings.selector
-    if kind not in TRAINED_SELECTORS or (not settings.needs_heads and settings.corrector is None):
-        return None
-    if bundle is None or kind not in bundle.trained or settings.heads != bundle.heads:
-        raise TcrError(
-            f"selector={kind} needs a bundle from `tcr fit --selector {kind}`, and that bundle's "
-            "own heads. Without one, use selector=ranked or random."
-        )
-    weights, digest = bundle.tensors(kind), bundle.sha256[kind]
-    if kind == "probe":
-        if weights["weight"].shape != (len(bundle.heads), backbone.config.hidden_size):
-            raise TcrError(f"The probe of the bundle {bundle.name} is for other heads or widths.")
-        probe = Probe(backbone.config.hidden_size, len(bundle.heads), digest)
-        probe.load(weights)
-        return probe
-    from lm_eval_tcr.training.lora import CachedLoraSelector, LoraSelector
-
-    selector = LoraSelector(bundle.trained[kind]["backbone"], len(bundle.heads), backbone.device)
-    selector.load(weights)
-    return CachedLoraSelector(selector, digest)
-
-
-def load_rescale(settings: Settings, bundle: Bundle | None, tau: float | None) -> Rescale | None:
-    """If `settings`, once filled from the bundle, use its scales. `tau` is the user's own."""
-    if settings.combine not in WITH_SCALES or settings.mode in ("base", "dola"):
-        return None
-    if bundle is None or bundle.scales_tau is None:
-        raise TcrError(
-            f"combine={settings.combine} needs a bundle with scales, and this model has none. "
-            "Train them with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
-        )
-    scales = bundle.tensors(SCALES).get(SCALES)
-    if scales is None or scales.shape != _shape(bundle) or not scales.isfinite().all():
-        raise TcrError(f"The scales of the bundle {bundle.name} are not one number for each head.")
-    if settings.combine == "by-family":
-        _check_families(bundle)
-    tau = bundle.scales_tau if tau is None else tau
-    return Rescale(rescaling(scales), float(tau), bundle.scaled_families)
-
-
-def _check_families(bundle: Bundle) -> None:
-    if not bundle.scaled_families:
-        raise TcrError(
-            f"The bundle {bundle.name} names no families for its scales, so combine=by-family "
-            "would never use them. Use combine=rescale or majority."
-        )
-    if unknown := set(bundle.scaled_families) - set(families()):
-        logger.warning(
-            "The bundle %s has scales for %s, which is not a family here.",
-            bundle.name,
-            min(unknown),
-        )
-
-
-def _shape(bundle: Bundle) -> tuple[int, int]:
-    return bundle.layers, bundle.heads_per_layer
 
 
 def _is_named(bundle: Bundle, model: str) -> bool:

@@ -1,0 +1,1 @@
+"""Which correction a run gets, and its parts: rules, bundles, detectors and selectors."""

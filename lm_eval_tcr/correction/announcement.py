@@ -1,0 +1,35 @@
+"""The line in which a run says which rule it follows, whose it is, and why."""
+
+from lm_eval_tcr.correction.controls import CONTROLS
+from lm_eval_tcr.correction.plugins import part_name
+from lm_eval_tcr.correction.rule import Rule
+
+_PLAIN = {"base": "none (plain decoding)", "dola": "DoLa (Chuang et al., 2024)"}
+
+
+def announcement(rule: Rule) -> str:
+    guided = " Decoding is guided, which is not the paper's protocol." * rule.guided
+    if rule.mode in _PLAIN:
+        return f"Rule: {_PLAIN[rule.mode]}, because you gave mode={rule.mode}.{guided}"
+    author = "the paper's" if rule.is_the_papers else "ours, not the paper's"
+    choice = f"{rule.combine} ({author}), because {rule.reason}"
+    if rule.corrects:
+        line = f"{choice}. It triggers {_trigger(rule)}. At a trigger, {rule.summary()}"
+    else:
+        if rule.corrector is not None:
+            line = f"{part_name(rule.corrector)} (yours), because you gave it as `corrector`"
+        else:
+            control = CONTROLS[rule.mode]
+            line = f"{rule.mode} ({control.author}), because you gave mode={rule.mode}"
+            line += f". At a trigger, {control.summary}"
+        line += f". It triggers {_trigger(rule)}"
+        line += f", as does {choice}" * (rule.detector == "entropy")
+    return f"Rule: {line}.{guided}"
+
+
+def _trigger(rule: Rule) -> str:
+    if rule.detector == "entropy":
+        return rule.trigger_summary()
+    if rule.detector == "gold":
+        return "where the solver sees a first error"
+    return f"where your {part_name(rule.detector)} fires"

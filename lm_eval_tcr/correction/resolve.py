@@ -1,0 +1,69 @@
+"""From what the user gave and what the bundle holds to the one `Rule` that a run follows."""
+
+from dataclasses import fields
+from typing import Any
+
+from lm_eval_tcr.correction.bundles import Bundle
+from lm_eval_tcr.correction.plugins import BUILT_IN_DETECTORS, load_part
+from lm_eval_tcr.correction.rule import DEFAULT_RULE, Rule
+from lm_eval_tcr.correction.rules import rules
+from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
+from lm_eval_tcr.decoding.dola import candidate_layers
+from lm_eval_tcr.errors import TcrError
+
+# These say how knockouts vote, so to give one is to ask for the vote.
+_OF_THE_VOTE = ("heads", "selector", "votes", "scope", "corrector")
+
+
+def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Rule:
+    """A setting beats the bundle, and the bundle beats the default. DoLa needs the `config`."""
+    names = {field.name for field in fields(Rule)}
+    given = {name: value for name, value in settings if name in names and value is not None}
+    combine, reason = _choose_rule(settings, bundle)
+    kind = rules()[combine]
+    offered = kind.defaults_from(bundle, given) if bundle else {}
+    if bundle and settings.skip_basic and settings.heads is None:
+        offered["skipped_heads"] = bundle.basic
+    values: dict[str, Any] = {name: value for name, value in offered.items() if value is not None}
+    values |= given | {"combine": combine, "reason": reason, "bundle": bundle}
+    values["dola_layers"] = candidate_layers(settings.mode, settings.dola_layers, config)
+    if settings.mode in PLAIN_MODES:
+        values["detector"] = None
+        return Rule(**values)
+    if kind.needs_scales and (bundle is None or bundle.scales_tau is None):
+        raise TcrError(
+            f"combine={combine} needs a bundle with scales, and this model has none. "
+            "Train them with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
+        )
+    if settings.scales_tau is not None and "scales_tau" not in offered:
+        raise TcrError(f"combine={combine} takes no `scales_tau`. Its threshold is `tau`.")
+    return kind(**values | dict(kind.fixed) | _parts(settings))
+
+
+def _choose_rule(settings: Settings, bundle: Bundle | None) -> tuple[str, str]:
+    if settings.combine is not None:
+        return settings.combine, f"you gave combine={settings.combine}"
+    if bundle is None and settings.heads is not None:
+        return DEFAULT_RULE, "you gave `heads`, which sets any shipped bundle and its rule aside"
+    if bundle is None or bundle.combine in (None, DEFAULT_RULE):
+        return DEFAULT_RULE, "it is the default"
+    preferred = str(bundle.combine)
+    asking = [name for name in _OF_THE_VOTE if getattr(settings, name) is not None]
+    if settings.detector not in (None, *BUILT_IN_DETECTORS):
+        asking.append("detector")  # It may ask for the selector's heads.
+    if asking:
+        return DEFAULT_RULE, (
+            f"you gave `{asking[0]}`, which changed the rule: without it, the bundle "
+            f"{bundle.name} would use {preferred}"
+        )
+    return preferred, f"the bundle {bundle.name} prefers it (combine=majority is the paper's)"
+
+
+def _parts(settings: Settings) -> dict[str, Any]:
+    detector, corrector = settings.detector, settings.corrector
+    if detector is None:
+        detector = "gold" if settings.mode == "tcr-gold" else "entropy"
+    return {
+        "detector": detector if detector in BUILT_IN_DETECTORS else load_part("detector", detector),
+        "corrector": None if corrector is None else load_part("corrector", corrector),
+    }

@@ -1,0 +1,111 @@
+"""A decoder that follows a `Rule`: it puts the rule's parts into the decoding loop."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from lm_eval_tcr.correction import gold
+from lm_eval_tcr.correction.announcement import announcement
+from lm_eval_tcr.correction.bundle_choice import choose_bundle
+from lm_eval_tcr.correction.controls import CONTROLS
+from lm_eval_tcr.correction.record import record_of
+from lm_eval_tcr.correction.resolve import resolve
+from lm_eval_tcr.correction.selectors import HeadSelector, load_scorer
+from lm_eval_tcr.correction.settings import Settings
+from lm_eval_tcr.decoding import dola
+from lm_eval_tcr.decoding.decoder import Decoder
+from lm_eval_tcr.decoding.policy import Policy
+from lm_eval_tcr.decoding.randomness import default_seed
+from lm_eval_tcr.decoding.request import Request
+from lm_eval_tcr.decoding.scheduler import Resources
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.gates import check_heads
+
+logger = logging.getLogger(__name__)
+
+
+class RuleDecoder(Decoder):
+    def __init__(self, backbone: Backbone, tokenizer: Any, settings: Settings) -> None:
+        self.rule = rule = resolve(settings, choose_bundle(settings, backbone), backbone.config)
+        check_heads(rule.heads, backbone.layer_count, backbone.head_count)
+        self.record()  # Reads the rule's weights, so that a damaged bundle is refused now.
+        self.selector = HeadSelector(rule, load_scorer(rule, backbone))
+        self.detector, self.corrector = self._parts()
+        resources = Resources(
+            branch_bytes=settings.branch_memory,
+            drafts=settings.drafts,
+            fast_linear=settings.fast_linear,
+        )
+        super().__init__(backbone, tokenizer, resources)
+        logger.warning("%s", announcement(rule))
+        unchosen = rule.selector == "random" and settings.selector is None
+        unchosen &= not (rule.bundle and rule.bundle.selector == "random")
+        if rule.corrects and unchosen and len(rule.heads) > 1:
+            logger.warning(
+                "No selector is known for these heads, so they are drawn at random at each "
+                "trigger. Pass selector=ranked to try them in the order given."
+            )
+
+    @property
+    def seed(self) -> int:
+        """Read late, since one model may serve evaluations with several seeds."""
+        return default_seed() if self.rule.seed is None else self.rule.seed
+
+    def record(self) -> dict[str, Any]:
+        return record_of(self.rule, self.seed)
+
+    def policy(self, gen_kwargs: Mapping[str, Any]) -> Policy:
+        rule, given, layers = self.rule, dict(gen_kwargs), self.rule.dola_layers
+        if "dola_layers" in given:
+            layers = dola.candidate_layers(
+                rule.mode, given.pop("dola_layers"), self.backbone.config
+            )
+        if layers and given.get("repetition_penalty") is None:
+            given["repetition_penalty"] = dola.DEFAULT_PENALTY
+        asks_gates = rule.corrects or rule.corrector is not None
+        return Policy(
+            self.sampling(given),
+            self.seed,
+            self.detector,
+            self.corrector,
+            partial(self.selector, self.seed),
+            rule.gated_heads if asks_gates else lambda _: (),
+            rule.entropy == "processed",
+            rule.guided,
+            layers,
+        )
+
+    def check(self, requests: Sequence[Request], context_length: int | None = None) -> None:
+        """Also warns where the bundle was not made for these requests."""
+        super().check(requests, context_length)
+        rule, is_gold = self.rule, self.rule.detector == "gold"
+        for request in requests:
+            if request.task is None and (is_gold or rule.guided):
+                raise TcrError(
+                    f"{'tcr-gold (detector=gold)' if is_gold else 'guided=true'} needs a "
+                    "task with a solution template, such as parity_nl_10, and this one has none. "
+                    "Use mode=tcr without guided."
+                )
+            if is_gold:
+                gold.problem_of(request.family, request.question)
+        if rule.corrects and (caution := rule.caution({request.family for request in requests})):
+            logger.warning("%s", caution)
+        style = rule.bundle and rule.bundle.prompt
+        samples = {request.task: request for request in requests if request.task}.values()
+        if style and not all(style.wrote(self.vocabulary.tokenizer, one) for one in samples):
+            logger.warning(
+                "The bundle was fitted on another prompt format (%s). What it learned may "
+                "not carry over to this one.",
+                style,
+            )
+
+    def _parts(self) -> tuple[Any, Any]:
+        """The detector and the corrector. The rule is both, unless the settings name others."""
+        rule, detector = self.rule, self.rule.detector
+        if detector is None:
+            return None, None
+        if isinstance(detector, str):
+            detector = gold.GoldDetector() if detector == "gold" else rule
+        return detector, CONTROLS.get(rule.mode, rule) if rule.corrector is None else rule.corrector

@@ -1,0 +1,93 @@
+"""The arguments that `tcr-hf` and `CorrectedModel` share, checked before a model is loaded."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+
+from lm_eval_tcr.correction.rules import rules
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.options import Options, Whole
+from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.storage.bundles import SelectorName, Tau
+
+PLAIN_MODES = ("base", "dola")
+Heads = Annotated[Any, BeforeValidator(parse_heads)]
+
+
+class Settings(Options):
+    """What the user gave. `resolve` fills in each None, from the bundle or the rule's default."""
+
+    one_of_them: ClassVar[str] = "a model argument"
+
+    mode: Literal["base", "tcr", "tcr-gold", "sham", "rr", "dola"] = "tcr"
+    bundle: Any = None
+    transfer: bool = False
+    combine: str | None = None
+    heads: Any = None
+    selector: SelectorName | None = None
+    skip_basic: bool = True
+    skipped_heads: dict[str, Heads] | None = None
+    tau: Tau | None = None
+    scales_tau: Tau | None = None
+    entropy: Literal["raw", "processed"] = "raw"
+    votes: Annotated[Whole, Field(ge=1)] | None = None
+    scope: Literal["context", "response", "token"] | None = None
+    detector: Any = None
+    corrector: Any = None
+    guided: bool = False
+    dola_layers: Any = None
+    seed: Whole | None = None
+    # These change the cost, and never the text.
+    drafts: bool = True
+    fast_linear: bool = True
+    branch_memory: Annotated[ByteSize, Field(ge=1)] | None = None
+
+    @field_validator("heads")
+    @classmethod
+    def _parse_heads(cls, heads: Any) -> Any:
+        return None if heads is None else parse_heads(heads)
+
+    @field_validator("branch_memory", mode="wrap")
+    @classmethod
+    def _is_a_size(cls, size: Any, parse: Callable[[Any], Any]) -> Any:
+        try:
+            return parse(f"{size}b" if str(size).lower().endswith("i") else size)  # As in 2Gi.
+        except ValueError:
+            raise TcrError(
+                f"branch_memory={size!r} is not a size. Write it like 2GiB or 500MB."
+            ) from None
+
+    @field_validator("combine")
+    @classmethod
+    def _is_a_rule(cls, name: str | None) -> str | None:
+        if name is not None and name not in rules():
+            raise TcrError(f"combine={name!r} is unknown. Choose from: {', '.join(rules())}.")
+        return name
+
+    @model_validator(mode="after")
+    def _agree(self) -> "Settings":
+        if self.mode in PLAIN_MODES:
+            if (self.detector, self.corrector) != (None, None):
+                raise TcrError(f"mode={self.mode} has no detector or corrector. Use mode=tcr.")
+        elif self.combine is not None:
+            rule = rules()[self.combine]
+            if rule.needs_scales and self.corrector is not None:
+                raise TcrError(
+                    f"combine={self.combine} and `corrector` both choose the token. Keep one."
+                )
+            for name, value in rule.fixed.items():
+                if getattr(self, name) not in (None, value):
+                    raise TcrError(
+                        f"combine={self.combine} takes no `{name}`. Leave it out, or use "
+                        "combine=majority."
+                    )
+        return self
+
+    @property
+    def needs_heads(self) -> bool:
+        return self.mode in ("tcr", "tcr-gold") and self.corrector is None
+
+    @property
+    def needs_scales(self) -> bool:
+        return self.combine is not None and rules()[self.combine].needs_scales

@@ -1,0 +1,180 @@
+"""One iteration of decoding: a forward pass, proposals, the gated models' votes, and the choice."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from lm_eval_tcr.decoding import dola
+from lm_eval_tcr.decoding.policy import Policy
+from lm_eval_tcr.decoding.rows import Row
+from lm_eval_tcr.decoding.scores import Scores, TokenChoice
+from lm_eval_tcr.decoding.step import DecodingStep, StepBatch, StepSource, Vote
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.gates import Gate
+from lm_eval_tcr.runtime.runner import Query, Runner
+from lm_eval_tcr.storage.traces import Trigger
+
+
+@dataclass(eq=False)
+class RunningRow:
+    """A row in the batch, with its KV caches and this iteration's draft."""
+
+    row: Row
+    context: Context
+    draft: list[int]
+
+
+@dataclass
+class _PendingTrigger:
+    """A step at which the detector fired, and whose votes are still to come."""
+
+    running: RunningRow
+    step: DecodingStep
+    choice: TokenChoice
+    gates: list[Gate]
+
+    @property
+    def position(self) -> int:
+        return len(self.running.row.request.tokens) + self.step.position - 1
+
+
+class Iteration:
+    """Advances each row by one token, and by as much of its draft as is accepted."""
+
+    def __init__(self, runner: Runner, policy: Policy) -> None:
+        self._runner, self._policy = runner, policy
+
+    def run(self, rows: list[RunningRow]) -> None:
+        """An iteration that fails leaves every row as it was."""
+        starts = [len(running.row.tokens) for running in rows]
+        try:
+            batch, choices = self._forward(rows)
+            triggers, offset = [], 0
+            for running in rows:
+                triggers += self._propose(running, batch, choices, offset)
+                offset += len(running.draft) + 1
+            corrected = set()
+            for trigger, votes in zip(triggers, self._votes(triggers), strict=True):
+                if trigger.running not in corrected and self._correct(trigger, votes):
+                    corrected.add(trigger.running)
+        except BaseException:
+            for running, start in zip(rows, starts, strict=True):
+                running.row.rewind(start)
+            raise
+
+    def _forward(self, rows: list[RunningRow]) -> tuple[StepBatch, list[TokenChoice]]:
+        policy, backbone = self._policy, self._runner.backbone
+        queries, choices = [], []
+        for running in rows:
+            tokens = running.row.all_tokens
+            running.context.rewrite(tokens + running.draft)
+            positions = list(range(len(tokens) - 1, len(running.context.tokens)))
+            queries.append(Query(running.context, None, positions))
+            choices += [self._choice_at(running, position) for position in positions]
+        with self._runner.computing():
+            states = self._runner.read(queries, policy.dola_layers)
+            logits = backbone.logits(states[:, -1])
+
+        def unembed(hidden: torch.Tensor) -> torch.Tensor:
+            with self._runner.computing():
+                return backbone.unembed(hidden)
+
+        contrast = partial(dola.contrast, states[:, :-1], unembed) if policy.dola_layers else None
+        scores = Scores(logits, choices, policy.sampling, contrast)
+        batch = StepBatch(scores, states[:, -1], policy.processed_entropy, policy.select_heads)
+        return batch, choices
+
+    def _choice_at(self, running: RunningRow, position: int) -> TokenChoice:
+        row, tokens, allowed = running.row, running.context.tokens, None
+        if row.token_guide and (place := row.states[-1].place):
+            allowed = row.token_guide.mask(place, row.eos_token_ids, self._runner.backbone.device)
+        key = (self._policy.seed, row.request.key, position)
+        return TokenChoice(lambda: set(tokens[: position + 1]), allowed, key)
+
+    def _propose(
+        self, running: RunningRow, batch: StepBatch, choices: list[TokenChoice], first: int
+    ) -> list[_PendingTrigger]:
+        """Writes the proposed tokens as if every vote will confirm them, as most do."""
+        row, triggers = running.row, []
+        for offset, drafted in enumerate([*running.draft, None], start=first):
+            step = DecodingStep(StepSource(row, len(row.tokens), batch, offset))
+            proposed = step.proposed
+            if (gates := self._gates_if_triggered(row, step)) is not None:
+                triggers.append(_PendingTrigger(running, step, choices[offset], gates))
+            row.push(proposed)
+            if proposed != drafted or row.finished:
+                break
+        return triggers
+
+    def _gates_if_triggered(self, row: Row, step: DecodingStep) -> list[Gate] | None:
+        """Remembered, so that an iteration repeated for lack of memory asks no part twice."""
+        detector, corrector = self._policy.detector, self._policy.corrector
+        if detector is None or corrector is None:
+            return None
+        memo = row.states[step.position].memo
+        if self not in memo:
+            memo[self] = _checked_gates(corrector.gates(step)) if detector.fires(step) else None
+        return memo[self]
+
+    def _votes(self, triggers: list[_PendingTrigger]) -> list[list[Vote]]:
+        """Runs every gate of every row in one batch, each caught up once to its last trigger."""
+        asked: dict[tuple[RunningRow, Gate], dict[int, TokenChoice]] = {}
+        for trigger in triggers:
+            for gate in trigger.gates:
+                asked.setdefault((trigger.running, gate), {})[trigger.position] = trigger.choice
+        if not asked:
+            return [[] for _ in triggers]
+        queries = [Query(running.context, gate, list(at)) for (running, gate), at in asked.items()]
+        with self._runner.computing():
+            logits = self._runner.backbone.logits(self._runner.read(queries)[:, -1])
+        choices = [choice for by_position in asked.values() for choice in by_position.values()]
+        tokens = Scores(logits, choices, self._policy.sampling).likeliest
+        keys = [(*key, position) for key, by_position in asked.items() for position in by_position]
+        votes = {key: Vote(key[1], logits[i], tokens[i]) for i, key in enumerate(keys)}
+        return [[votes[t.running, gate, t.position] for gate in t.gates] for t in triggers]
+
+    def _correct(self, pending: _PendingTrigger, votes: list[Vote]) -> bool:
+        """Records the trigger, and says whether the proposed token was replaced."""
+        row, step, corrector = pending.running.row, pending.step, self._policy.corrector
+        assert corrector is not None
+        chosen = _checked_token(corrector.choose(step, votes), len(step.logits))
+        text = row.vocabulary.text
+        trigger = Trigger(
+            position=step.position,
+            offset=row.states[step.position].length,
+            entropy=step.entropy,
+            heads=[str(vote.gate) for vote in votes],
+            votes=[text(vote.token) for vote in votes],
+            before=text(step.proposed),
+            after=text(chosen),
+            vote_ids=[vote.token for vote in votes],
+            before_id=step.proposed,
+            after_id=chosen,
+        )
+        if trigger.changed:
+            row.rewind(step.position)
+            row.push(chosen)
+        row.triggers.append(trigger)
+        return trigger.changed
+
+
+def _checked_gates(gates: Sequence[Gate]) -> list[Gate]:
+    listed = list(gates) if hasattr(gates, "__iter__") else [None]
+    if not all(isinstance(gate, Gate) for gate in listed):
+        raise TcrError(f"A corrector's `gates` must return a list of Gate, not {gates!r}.")
+    return listed  # type: ignore[return-value]
+
+
+def _checked_token(token: int, vocabulary_size: int) -> int:
+    try:
+        if 0 <= operator.index(token) < vocabulary_size:
+            return operator.index(token)
+    except TypeError:
+        pass
+    raise TcrError(
+        f"A corrector's `choose` must return a token id below {vocabulary_size}, not {token!r}."
+    )

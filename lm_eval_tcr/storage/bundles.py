@@ -1,0 +1,53 @@
+"""`bundle.json`, which names a model, the heads to correct it with, and their settings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from lm_eval_tcr.storage.formats import Stored, Versioned
+
+# The stems of a bundle's safetensors files. A trained selector's file has the selector's name.
+FINGERPRINT, SCALES = "fingerprint", "scales"
+TRAINED_SELECTORS = ("probe", "lora")
+
+SelectorName = Literal["ranked", "random", "probe", "lora"]
+Tau = Annotated[float, Field(strict=True, ge=0)]
+
+
+class ModelShape(Stored):
+    name: str
+    layers: int
+    heads: int
+
+
+class Scales(Stored):
+    """`families` are those that the scales were trained on."""
+
+    tau: Tau
+    families: list[str] = Field(default_factory=list)
+
+
+class TrainedSelector(Stored):
+    tau: Tau | None
+    backbone: str | None = None
+
+
+class BundleFile(Versioned):
+    """Heads are written as for the `heads` argument."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: ModelShape
+    heads: Any
+    selector: SelectorName | None = None
+    tau: Tau | None = None
+    combine: str | None = None
+    scales: Scales | None = None
+    # By family, those of `heads` without which the model can't do that task at all.
+    basic: dict[str, Any] = Field(default_factory=dict)
+    source: Any = ""
+    # The fields of a `PromptStyle`.
+    prompt: dict[str, Any] | None = None
+    trained: dict[SelectorName, TrainedSelector] = Field(default_factory=dict)
+    # Of each safetensors file, by its stem.
+    sha256: dict[str, str] = Field(default_factory=dict)
