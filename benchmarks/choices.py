@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lm_eval_tcr.analysis.subject import Passes, Subject, Text
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel, Text
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.problems import Problem
@@ -20,7 +20,9 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Choices:
-    def __init__(self, subject: Subject, problems: Sequence[Problem], gates: list[Gate]) -> None:
+    def __init__(
+        self, subject: PromptedModel, problems: Sequence[Problem], gates: list[Gate]
+    ) -> None:
         self._subject = subject
         self._passes = Passes(subject, [min(gate.heads) for gate in gates])
         self._guide = TokenGuide(subject.vocabulary, subject.backbone.config.vocab_size)

@@ -24,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks import random_model, scans
 from benchmarks.gpu_workload import Workload
 from benchmarks.subject import timed
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTraining
@@ -59,7 +59,7 @@ def decoding_rows(work: Workload, bundle: Path) -> dict[str, Row]:
     return {**rows, "junk dola": partial(work.ours, mode="dola")}
 
 
-def fitting_rows(subject: Subject, task: str, plain_heads: int) -> dict[str, Row]:
+def fitting_rows(subject: PromptedModel, task: str, plain_heads: int) -> dict[str, Row]:
     family, hops = parse_task(task)
 
     def scan() -> dict[str, Any]:
@@ -133,7 +133,7 @@ def main() -> None:
         random_model.write_random_scales(model, Path(bundle))
         rows = decoding_rows(work, Path(bundle))
         rows |= fitting_rows(
-            Subject(model, tokenizer), options.scan_task, 2 if options.quick else 20
+            PromptedModel(model, tokenizer), options.scan_task, 2 if options.quick else 20
         )
         for name in [
             name for name in rows if name.startswith(tuple(options.only))

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import rules_tried
 from benchmarks.choices import Choices, Tensors
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundles import Bundle, load_bundle
 from lm_eval_tcr.correction.probe import Probe
 from lm_eval_tcr.decoding.randomness import digest
@@ -38,7 +38,7 @@ def stored(path: Path, compute: Callable[[], Tensors]) -> Tensors:
     return safetensors.torch.load_file(path)
 
 
-def gradient(subject: Subject, task: str) -> Tensors:
+def gradient(subject: PromptedModel, task: str) -> Tensors:
     """Of the loss on all tokens, so that it counts those a head would break too."""
     family, hops = parse_task(task)
     training = ScaleTraining(subject, 1)
@@ -59,7 +59,7 @@ def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
 
 
 def read_task(
-    subject: Callable[[], Subject], bundle: Bundle, task: str, count: int, out: Path
+    subject: Callable[[], PromptedModel], bundle: Bundle, task: str, count: int, out: Path
 ) -> Tensors:
     slopes = stored(out / task / "gradient.safetensors", lambda: gradient(subject(), task))
     gates, (family, hops) = gates_of(bundle, slopes["gradient"]), parse_task(task)
@@ -88,9 +88,9 @@ def main() -> None:
     bundle = load_bundle(options.bundle)
 
     @cache
-    def subject() -> Subject:
+    def subject() -> PromptedModel:
         model = AutoModelForCausalLM.from_pretrained(bundle.model, dtype=torch.float32)
-        return Subject(model, AutoTokenizer.from_pretrained(bundle.model), bundle.prompt)
+        return PromptedModel(model, AutoTokenizer.from_pretrained(bundle.model), bundle.prompt)
 
     out = options.out / digest(bundle.model, bundle.prompt)[:12]
     data = {t: read_task(subject, bundle, t, options.problems, out) for t in options.tasks}

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.subject import Subject as Loaded
+from benchmarks.subject import PromptedModel as Loaded
 from benchmarks.subject import timed
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.collecting import gold_passages
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Head
@@ -29,7 +29,7 @@ from tests import oracles
 TOP = 10
 
 
-def error_sites(subject: Subject, task: str, count: int, shared: bool) -> list[Passage]:
+def error_sites(subject: PromptedModel, task: str, count: int, shared: bool) -> list[Passage]:
     """The first error of each of `count` problems, or as many errors of one solution."""
     family, hops = parse_task(task)
     passes, found = Passes(subject), []
@@ -45,20 +45,22 @@ def error_sites(subject: Subject, task: str, count: int, shared: bool) -> list[P
     raise SystemExit(f"{task} gives too few errors. Use more hops, or fewer --sites.")
 
 
-def best_heads(subject: Subject, passages: list[Passage], heads: list[Head]) -> dict[Head, Any]:
+def best_heads(
+    subject: PromptedModel, passages: list[Passage], heads: list[Head]
+) -> dict[Head, Any]:
     scan = scans.Scan(subject, passages)
     right = {head: scan.outcome(head).right for head in heads}
     return dict(sorted(right.items(), key=lambda item: -fmean(item[1])))
 
 
-def screened_heads(subject: Subject, passages: list[Passage]) -> dict[Head, Any]:
+def screened_heads(subject: PromptedModel, passages: list[Passage]) -> dict[Head, Any]:
     gains: Any = Counter()
     for passage in passages:
         gains.update({1: sum(scans.estimated_gains(subject, passage).values())})
     return best_heads(subject, passages, scans.screen(gains))
 
 
-def compare(subject: Subject, passages: list[Passage], plain_heads: int) -> dict[str, Any]:
+def compare(subject: PromptedModel, passages: list[Passage], plain_heads: int) -> dict[str, Any]:
     model, sites = subject.backbone.model, scans.sites_of(passages)
     texts = [p.prompt + p.tokens[: site.index] for p in passages for site in p.sites]
 
@@ -95,7 +97,7 @@ def main() -> None:
     options = parser.parse_args()
     loaded = Loaded(options.model, "", options.device)
     style = PromptStyle(demonstrations=options.demonstrations)
-    subject = Subject(loaded.model, loaded.tokenizer, style)
+    subject = PromptedModel(loaded.model, loaded.tokenizer, style)
     for task in options.tasks:
         passages = error_sites(subject, task, 2 if options.quick else options.sites, options.shared)
         row = compare(subject, passages, 2 if options.quick else min(20, len(subject.heads)))

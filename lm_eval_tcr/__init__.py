@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from lm_eval_tcr.decoding.step import Corrector, DecodingStep, Detector, Vote
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
-    from lm_eval_tcr.pipelines.baselines import train_baseline
-    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
-    from lm_eval_tcr.pipelines.inspect import inspect_model
+    from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
+    from lm_eval_tcr.pipelines.fit.pipeline import Fit, NothingToFitError
+    from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
     from lm_eval_tcr.runtime.gates import Gate, Head
     from lm_eval_tcr.storage.traces import Response, Trigger
 
@@ -41,9 +41,9 @@ _HOMES = {
     "decoding.step": ("Corrector", "DecodingStep", "Detector", "Vote"),
     "errors": ("TcrError",),
     "harness": ("register",),
-    "pipelines.baselines": ("train_baseline",),
-    "pipelines.fit": ("Fit", "NothingToFitError"),
-    "pipelines.inspect": ("inspect_model",),
+    "pipelines.baseline.pipeline": ("train_baseline",),
+    "pipelines.fit.pipeline": ("Fit", "NothingToFitError"),
+    "pipelines.inspect.pipeline": ("inspect_model",),
     "runtime.gates": ("Gate", "Head"),
 }
 

@@ -7,8 +7,8 @@ from itertools import accumulate, takewhile
 
 from lm_eval_tcr.alignment import FirstError, align
 from lm_eval_tcr.alignment.thinking import with_opening
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel, Text
 from lm_eval_tcr.analysis.sites import Passage, Site
-from lm_eval_tcr.analysis.subject import Passes, Subject, Text
 from lm_eval_tcr.analysis.token_verdicts import Point
 from lm_eval_tcr.decoding import token_ends
 from lm_eval_tcr.decoding.request import Request
@@ -54,16 +54,18 @@ class _Written:
 
 
 def gold_passages(passes: Passes, problems: Sequence[Problem]) -> list[Passage]:
-    subject = passes.subject
-    texts = [_written(subject, problem) for problem in problems]
+    prompted = passes.prompted
+    texts = [_written(prompted, problem) for problem in problems]
     _predict(passes, texts)
-    return [text.passage("gold", list(_gold_sites(subject, text))) for text in texts]
+    return [text.passage("gold", list(_gold_sites(prompted, text))) for text in texts]
 
 
-def sample_responses(subject: Subject, problems: Sequence[Problem]) -> list[list[int] | None]:
+def sample_responses(
+    prompted: PromptedModel, problems: Sequence[Problem]
+) -> list[list[int] | None]:
     """None for one that ran out of tokens before an answer or an error."""
-    requests = [subject.request(problem) for problem in problems]
-    responses = dict(subject.decoder.decode(requests, subject.policy, len(requests)))
+    requests = [prompted.request(problem) for problem in problems]
+    responses = dict(prompted.decoder.decode(requests, prompted.policy, len(requests)))
     return [
         None if _ran_out(problem, request, responses[index]) else responses[index].tokens
         for index, (problem, request) in enumerate(zip(problems, requests, strict=True))
@@ -81,9 +83,9 @@ def response_passages(
     passes: Passes, problems: Sequence[Problem], responses: Sequence[str | list[int]]
 ) -> list[Passage]:
     """Only for responses that are right or have a first error. Each ends at that error."""
-    subject, texts = passes.subject, []
+    prompted, texts = passes.prompted, []
     for problem, response in zip(problems, responses, strict=True):
-        text = _written(subject, problem, response)
+        text = _written(prompted, problem, response)
         result = align(problem, "".join(text.pieces).split(STOP[0])[0])
         if result.error:
             text.error = result.error
@@ -93,18 +95,20 @@ def response_passages(
             texts.append(text)
     if texts:
         _predict(passes, texts)
-    passages = [text.passage("sampled", list(_own_sites(subject, text))) for text in texts]
+    passages = [text.passage("sampled", list(_own_sites(prompted, text))) for text in texts]
     # An error whose right token can't be spelled must not pass for a right response.
     return [p for p, text in zip(passages, texts, strict=True) if p.first_error or not text.error]
 
 
-def _written(subject: Subject, problem: Problem, text: str | list[int] | None = None) -> _Written:
+def _written(
+    prompted: PromptedModel, problem: Problem, text: str | list[int] | None = None
+) -> _Written:
     """With no text, the gold solution."""
-    request = subject.request(problem)
-    row = Row(request, subject.vocabulary, ())
+    request = prompted.request(problem)
+    row = Row(request, prompted.vocabulary, ())
     if text is None:
-        text = subject.solution_tokens(request, problem)
-    for token in subject.tokens_after(request, text) if isinstance(text, str) else text:
+        text = prompted.solution_tokens(request, problem)
+    for token in prompted.tokens_after(request, text) if isinstance(text, str) else text:
         row.push(token)
     return _Written(problem, row)
 
@@ -115,7 +119,7 @@ def _predict(passes: Passes, written: list[_Written]) -> None:
         tokens = row.all_tokens[:-1]
         texts.append(Text(tokens, list(range(len(row.request.tokens) - 1, len(tokens)))))
     likeliest, entropy = [], []
-    for scores in passes.subject.scores(texts, passes.states(texts, [None])[0]):
+    for scores in passes.prompted.scores(texts, passes.states(texts, [None])[0]):
         likeliest += scores.likeliest
         entropy += scores.entropy
     start = 0
@@ -133,22 +137,24 @@ def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, st
         point = point.after(piece)
 
 
-def _gold_sites(subject: Subject, text: _Written) -> Iterator[Site]:
+def _gold_sites(prompted: PromptedModel, text: _Written) -> Iterator[Site]:
     """A token that is not right but only leaves the template is no site."""
     for index, point, piece, ahead in _walk(text, "".join(text.pieces)):
         token, lead = text.likeliest[index], text.lead(index)
-        if token in (right := subject.tokens_that_begin(lead + ahead)):
+        if token in (right := prompted.tokens_that_begin(lead + ahead)):
             kind = point.possible_error_type(piece, ahead)
             if kind or text.entropy[index] > LOWEST_TAU:
                 yield text.site(index, kind, right, token)
             continue
         wrong = text.row.text_if_pushed(index, token)
         if kind := point.error_type(wrong, ahead):
-            right = sorted({text.row.tokens[index], *_repairs(subject, lead + wrong, lead + ahead)})
+            right = sorted(
+                {text.row.tokens[index], *_repairs(prompted, lead + wrong, lead + ahead)}
+            )
             yield text.site(index, kind, right, token)
 
 
-def _own_sites(subject: Subject, text: _Written) -> Iterator[Site]:
+def _own_sites(prompted: PromptedModel, text: _Written) -> Iterator[Site]:
     error, tokens = text.error, text.row.tokens
     endings = text.endings or ["".join(text.pieces)]
     for index, point, piece, ahead in _walk(text, endings[0]):
@@ -157,21 +163,21 @@ def _own_sites(subject: Subject, text: _Written) -> Iterator[Site]:
             right = {
                 token
                 for ending in endings
-                for token in _repairs(subject, lead + piece, lead + ending[point.offset :])
+                for token in _repairs(prompted, lead + piece, lead + ending[point.offset :])
             }
             # "1,234" for 1235 parts from it at the comma, which is no error.
             if right and not (piece == "," and "," in error.found):
                 yield text.site(index, error.type, sorted(right), tokens[index])
         elif kind := point.possible_error_type(piece, ahead):
-            right_tokens = {tokens[index], *subject.tokens_that_begin(lead + ahead)}
+            right_tokens = {tokens[index], *prompted.tokens_that_begin(lead + ahead)}
             yield text.site(index, kind, sorted(right_tokens), tokens[index])
 
 
-def _repairs(subject: Subject, wrong: str, right_text: str) -> list[int]:
+def _repairs(prompted: PromptedModel, wrong: str, right_text: str) -> list[int]:
     """A token that stops short of the difference repairs nothing, unless none reaches it."""
     agreeing = _agreeing(wrong, right_text)
-    reaching = subject.tokens_that_begin(right_text, agreeing + 1)
-    return reaching or subject.tokens_that_begin(right_text[:agreeing], max(agreeing, 1))
+    reaching = prompted.tokens_that_begin(right_text, agreeing + 1)
+    return reaching or prompted.tokens_that_begin(right_text[:agreeing], max(agreeing, 1))
 
 
 def _agreeing(first: str, second: str) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.sites import Site
-from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.runtime.residuals import Residuals
 
 RANDOM_TOKENS = 10
@@ -18,12 +18,12 @@ _LARGEST_LOG_RATIO = 50.0
 
 @dataclass(frozen=True)
 class Lens:
-    subject: Subject
+    prompted: PromptedModel
     final_norm: bool = True
 
     @torch.no_grad()
     def logits(self, vectors: torch.Tensor) -> torch.Tensor:
-        backbone = self.subject.backbone
+        backbone = self.prompted.backbone
         vectors = vectors.to(backbone.device)
         if self.final_norm:
             return backbone.capped(backbone.unembed_in_float32(backbone.norm(vectors))).cpu()
@@ -31,8 +31,8 @@ class Lens:
 
     def head_measures(self, parts: Residuals, site: Site, rng: random.Random) -> dict[str, Any]:
         """Each is [layers, heads], for the written token. `random_tokens` is Eq. 4's control."""
-        others = rng.sample(range(len(self.subject.vocabulary.tokenizer)), RANDOM_TOKENS)
-        tokens, bare = [site.written, *others], Lens(self.subject, final_norm=False)
+        others = rng.sample(range(len(self.prompted.vocabulary.tokenizer)), RANDOM_TOKENS)
+        tokens, bare = [site.written, *others], Lens(self.prompted, final_norm=False)
         layers = []
         for middle, heads in zip(parts.middles, parts.heads, strict=True):
             vectors = torch.cat([middle[None], middle - heads, heads])
@@ -52,17 +52,17 @@ class Lens:
 
     def by_layer(self, parts: Residuals, site: Site) -> dict[str, list[float]]:
         """Of the right tokens, the model's likeliest: the best of several would rank too well."""
-        final = Lens(self.subject).logits(parts.states[-1:])[0]
+        final = Lens(self.prompted).logits(parts.states[-1:])[0]
         right = max(site.right, key=lambda token: float(final[token]))
         return _standing(self.logits(parts.states), right, site.written)
 
     def decode(self, vector: torch.Tensor, right: int, predicted: int) -> dict[str, Any]:
         """A vector's top tokens, and where these two stand."""
         logits = self.logits(vector[None])
-        top = logits[0, : len(self.subject.vocabulary.tokenizer)].topk(TOP_TOKENS)
+        top = logits[0, : len(self.prompted.vocabulary.tokenizer)].topk(TOP_TOKENS)
         tokens = [
             {
-                "text": self.subject.vocabulary.text(token),
+                "text": self.prompted.vocabulary.text(token),
                 "logit": logit,
                 "right": token == right,
                 "predicted": token == predicted,

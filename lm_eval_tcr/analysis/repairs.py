@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lm_eval_tcr.analysis.collecting import gold_passages
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel, Text
 from lm_eval_tcr.analysis.sites import Site
-from lm_eval_tcr.analysis.subject import Passes, Subject, Text
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.gates import Gate, Head
 
@@ -34,7 +34,7 @@ def fresh_records(
     records = []
     for passage, text, *both in zip(passages, texts, *states, strict=True):
         sites = {site.index: site for site in passage.sites if site.type}
-        before, after = (list(_predictions(passes.subject, text, own, sites)) for own in both)
+        before, after = (list(_predictions(passes.prompted, text, own, sites)) for own in both)
         rows = [
             {
                 "type": site.type,
@@ -52,10 +52,10 @@ def fresh_records(
 
 
 def _predictions(
-    subject: Subject, text: Text, states: torch.Tensor, sites: dict[int, Site]
+    prompted: PromptedModel, text: Text, states: torch.Tensor, sites: dict[int, Site]
 ) -> Iterator[_Prediction]:
     index = 0
-    for scores in subject.scores([text], states):
+    for scores in prompted.scores([text], states):
         for entropy, token, row in zip(
             scores.entropy, scores.likeliest, scores.logits, strict=True
         ):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel, Text
 from lm_eval_tcr.analysis.sites import Passage, Site
-from lm_eval_tcr.analysis.subject import Passes, Subject, Text
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.memory import is_out_of_memory
@@ -38,15 +38,15 @@ def sites_of(passages: Iterable[Passage]) -> list[Site]:
 class Scan:
     """Each knockout resumes at its own layer, and serves all the sites of a passage at once."""
 
-    def __init__(self, subject: Subject, passages: Sequence[Passage]) -> None:
-        self._passes = Passes(subject, subject.heads)
+    def __init__(self, prompted: PromptedModel, passages: Sequence[Passage]) -> None:
+        self._passes = Passes(prompted, prompted.heads)
         self._texts, self._sites = texts_of(passages), sites_of(passages)
 
     def outcome(self, head: Head | None) -> Outcome:
         """With `head` knocked out, or of the intact model."""
         (states,) = self._passes.states(self._texts, [head and Gate(head)])
         outcome = Outcome([], [], [])
-        for scores in self._passes.subject.scores(self._texts, states):
+        for scores in self._passes.prompted.scores(self._texts, states):
             sites = self._sites[len(outcome.vote) :][: len(scores.logits)]
             probabilities = scores.logits.softmax(1)
             outcome.written.extend(_mass(probabilities, [[s.written] for s in sites]).tolist())
@@ -55,16 +55,16 @@ class Scan:
         return outcome
 
 
-def estimated_gains(subject: Subject, passage: Passage) -> dict[int, torch.Tensor]:
+def estimated_gains(prompted: PromptedModel, passage: Passage) -> dict[int, torch.Tensor]:
     """To first order, what each knockout adds to the right tokens' probability: [layers, heads].
 
     There is one estimate for the wrong sites of each type, and under 0 one for all correct sites.
     """
-    backbone = subject.backbone
+    backbone = prompted.backbone
     groups = [site.type or 0 if site.wrong else 0 for site in passage.sites]
     scales = torch.ones(backbone.layer_count, backbone.head_count, requires_grad=True)
     advice = "The screen's gradients don't fit in memory. Use fewer hops, or --scan exact."
-    with subject.decoder.evaluating(), only_gates_learn(backbone.model, advice):
+    with prompted.decoder.evaluating(), only_gates_learn(backbone.model, advice):
         logits = backbone.logits_with_scales(passage.context, passage.positions, scales)
         right = _mass(logits.softmax(1), [site.right for site in passage.sites])
         return {

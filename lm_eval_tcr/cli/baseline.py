@@ -54,8 +54,8 @@ def command(
     if "," in str(out.resolve()):
         raise TcrError("lm_eval can't load a path with a comma in it. Give another --out.")
 
-    from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
-    from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
+    from lm_eval_tcr.pipelines.baseline.pipeline import ONE_ADAPTER, train_baseline
+    from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
     from lm_eval_tcr.pipelines.work_folder import check_out
 
     given = {k: v for k, v in context.params.items() if k in BaselineSettings.__annotations__}

@@ -55,7 +55,7 @@ def command(
     ] = None,
 ) -> None:
     """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf."""
-    from lm_eval_tcr.pipelines.fit_settings import STAGES, FitSettings
+    from lm_eval_tcr.pipelines.fit.settings import STAGES, FitSettings
 
     if stage not in STAGES:
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
@@ -90,7 +90,7 @@ def command(
     settings["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
     FitSettings.of(settings)
 
-    from lm_eval_tcr.pipelines.fit import Fit, NothingToFitError
+    from lm_eval_tcr.pipelines.fit.pipeline import Fit, NothingToFitError
     from lm_eval_tcr.pipelines.work_folder import check_out
 
     out = out.expanduser()

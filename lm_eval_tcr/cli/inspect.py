@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from lm_eval_tcr.cli import model_options as options
-from lm_eval_tcr.pipelines.inspect_settings import DEFAULT_BUDGET, InspectSettings
+from lm_eval_tcr.pipelines.inspect.settings import DEFAULT_BUDGET, InspectSettings
 from lm_eval_tcr.storage.paths import check_writable
 
 
@@ -52,7 +52,7 @@ def command(
     }
     InspectSettings.of(settings)
 
-    from lm_eval_tcr.pipelines.inspect import inspect_model
+    from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
     from lm_eval_tcr.pipelines.work_folder import check_out
     from lm_eval_tcr.reporting.inspection_view import section_of
     from lm_eval_tcr.reporting.terminal_view import print_section

@@ -93,8 +93,8 @@ def _run(
         given[name] = options.parse_arguments(option, text) if text else {}
     settings = ReproduceSettings.of({name: own for name, own in given.items() if own is not None})
 
-    from lm_eval_tcr.pipelines.fit import NothingToFitError
-    from lm_eval_tcr.pipelines.reproduce.reproduction import NoTasksError, Reproduction, pick
+    from lm_eval_tcr.pipelines.fit.pipeline import NothingToFitError
+    from lm_eval_tcr.pipelines.reproduce.pipeline import NoTasksError, Reproduction, pick
 
     def say(text: str, stream: Any) -> None:
         if leads:

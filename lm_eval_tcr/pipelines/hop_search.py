@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from lm_eval_tcr.analysis.collecting import gold_passages
-from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family
 from lm_eval_tcr.runtime.caches import common_length
@@ -20,9 +20,9 @@ Trial = dict[str, Any]
 
 def trial(passes: Passes, family: Family, hops: int, seed: int) -> Trial:
     """A few gold solutions: how many have every slot right, and what one costs."""
-    subject = passes.subject
-    problems, work = family.problems(hops, TRIAL_PROBLEMS, "train", seed), subject.decoder.work
-    subject.tokens_that_begin(" ")  # Its table is built once, and is no cost of a problem.
+    prompted = passes.prompted
+    problems, work = family.problems(hops, TRIAL_PROBLEMS, "train", seed), prompted.decoder.work
+    prompted.tokens_that_begin(" ")  # Its table is built once, and is no cost of a problem.
     began, before = time.perf_counter(), work.token_layers
     passages = gold_passages(passes, problems)
     shared = common_length(passages[0].prompt, passages[-1].prompt)
@@ -33,18 +33,20 @@ def trial(passes: Passes, family: Family, hops: int, seed: int) -> Trial:
         "errors": fmean(sum(site.wrong for site in passage.sites) for passage in passages),
         "shared_tokens": shared,
         "own_tokens": fmean(len(p.prompt) + len(p.tokens) for p in passages) - shared,
-        "tokens_read": (work.token_layers - before) / subject.backbone.layer_count,
+        "tokens_read": (work.token_layers - before) / prompted.backbone.layer_count,
         "seconds": time.perf_counter() - began,
     }
 
 
-def search(subject: Subject, family: Family, run_trial: Callable[[int], Trial]) -> list[Trial]:
+def search(
+    prompted: PromptedModel, family: Family, run_trial: Callable[[int], Trial]
+) -> list[Trial]:
     """Climbs until at most half the chains are right. If none is mixed, the last one of the climb.
 
     It starts at the longest demonstration, since on a shorter problem a small model goes on for
     as many steps as it was shown. It descends only from a start at which no chain is right.
     """
-    start = max(family.demo_hops[: subject.style.demonstrations], default=LADDER[0])
+    start = max(family.demo_hops[: prompted.style.demonstrations], default=LADDER[0])
     top = min(family.max_hops, LADDER[-1])
     rungs = sorted({hops for hops in (*LADDER, start) if hops < top} | {top})
 
@@ -53,7 +55,7 @@ def search(subject: Subject, family: Family, run_trial: Callable[[int], Trial]) 
 
     tried: list[Trial] = []
     for hops in filter(usable, (hops for hops in rungs if hops >= min(start, top))):
-        if tried and not _fits(subject, family, hops):
+        if tried and not _fits(prompted, family, hops):
             break
         tried.append(run_trial(hops))
         if 2 * tried[-1]["right"] <= tried[-1]["problems"]:
@@ -66,10 +68,10 @@ def search(subject: Subject, family: Family, run_trial: Callable[[int], Trial]) 
     return [own for own in tried if 0 < own["right"] < own["problems"]][-2:] or [last]
 
 
-def _fits(subject: Subject, family: Family, hops: int) -> bool:
+def _fits(prompted: PromptedModel, family: Family, hops: int) -> bool:
     """Tried with more hops, since some problems are longer than others."""
     try:
-        subject.request(family.draw(min(family.max_hops, hops + 1 + hops // 4), 0))
+        prompted.request(family.draw(min(family.max_hops, hops + 1 + hops // 4), 0))
     except TcrError:
         return False
     return True

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.analysis import scans
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Subject
-from lm_eval_tcr.pipelines.budget import SITES_FROM_ONE_PASSAGE
+from lm_eval_tcr.pipelines.fit.budget import SITES_FROM_ONE_PASSAGE
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.runtime.gates import Head
 
@@ -43,7 +43,7 @@ def sample_name(name: str) -> str:
 class ScanStage:
     """The scan of `passages`, kept under `name`. What `lender` holds is not computed again."""
 
-    subject: Subject
+    prompted: PromptedModel
     work: WorkFolder
     name: str
     passages: list[Passage]
@@ -53,7 +53,7 @@ class ScanStage:
         """The sums of `estimated_gains`."""
 
         def estimate(passage: Passage) -> dict[int, Any]:
-            gains = scans.estimated_gains(self.subject, passage)
+            gains = scans.estimated_gains(self.prompted, passage)
             return {kind: gain.tolist() for kind, gain in gains.items()}
 
         units = {
@@ -69,7 +69,7 @@ class ScanStage:
     def outcomes(self, heads: Sequence[Head]) -> tuple[scans.Outcome, dict[str, scans.Outcome]]:
         """The intact model's, and each knockout's."""
         self.work.once(sample_name(self.name), lambda: [p.to_json() for p in self.passages])
-        scan = cache(lambda: scans.Scan(self.subject, self.passages))
+        scan = cache(lambda: scans.Scan(self.prompted, self.passages))
         units = {
             self._file(head): partial(lambda head: asdict(scan().outcome(head)), head)
             for head in (None, *heads)
@@ -78,7 +78,7 @@ class ScanStage:
         return intact, dict(zip(map(str, heads), others, strict=True))
 
     def lent_heads(self) -> list[Head]:
-        return [h for h in self.subject.heads if self.lender and self.lender.has(self._file(h))]
+        return [h for h in self.prompted.heads if self.lender and self.lender.has(self._file(h))]
 
     def _file(self, head: Head | None) -> str:
         return f"scans/{self.name}/" + (f"{head.layer}-{head.head}" if head else "intact")

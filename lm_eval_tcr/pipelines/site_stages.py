@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from lm_eval_tcr.analysis import collecting, scans
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.roles import head_roles
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.randomness import keyed_integer
-from lm_eval_tcr.pipelines.budget import Plan
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.budget import Plan
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage, scan_sample
 from lm_eval_tcr.pipelines.work_folder import Unit, WorkFolder
 from lm_eval_tcr.problems import Problem, get_family
@@ -45,14 +45,14 @@ def _in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 @dataclass(frozen=True)
 class SiteStages:
-    subject: Subject
+    prompted: PromptedModel
     settings: FitSettings
     plan: Plan
     work: WorkFolder
 
     def collect(self) -> list[str]:
         """The names of the units."""
-        passes, plan = Passes(self.subject), self.plan
+        passes, plan = Passes(self.prompted), self.plan
         draws = [
             (name, trial["hops"], split, math.ceil(count / len(trials)))
             for name, trials in plan.trials.items()
@@ -111,18 +111,18 @@ class SiteStages:
         passages = scan_sample(learnable, key_types, self.plan.scan_sites)
         if not passages:
             return {}
-        stage, heads = ScanStage(self.subject, self.work, name, passages), self.subject.heads
+        stage, heads = ScanStage(self.prompted, self.work, name, passages), self.prompted.heads
         if self.settings.scan == "screened":
             heads = scans.screen(stage.gains(), self.plan.screened_share, self.plan.first_layers)
         (intact, outcomes), sites = stage.outcomes(heads), scans.sites_of(passages)
         return {
-            f"{name}/{kind}": head_roles(kind, sites, intact, outcomes, len(self.subject.heads))
+            f"{name}/{kind}": head_roles(kind, sites, intact, outcomes, len(self.prompted.heads))
             for kind in sorted({site.type or 0 for site in sites if site.wrong})
         }
 
     def label(self, units: list[str], heads: list[str], key_types: dict[str, list[int]]) -> None:
         candidates = parse_heads(heads)
-        passes = Passes(self.subject, candidates, len(candidates))
+        passes = Passes(self.prompted, candidates, len(candidates))
 
         def labelled(unit: str) -> list[dict[str, Any]]:
             passages = [
@@ -145,7 +145,7 @@ class SiteStages:
         if source != "sampled" or split_of(problems[0].question) == "validation":
             passages += collecting.gold_passages(passes, problems)
         if self.settings.samples:
-            responses = collecting.sample_responses(self.subject, problems)
+            responses = collecting.sample_responses(self.prompted, problems)
             kept = [index for index, own in enumerate(responses) if own is not None]
             passages += collecting.response_passages(
                 passes, [problems[index] for index in kept], [responses[i] or [] for i in kept]

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import Passes
 from lm_eval_tcr.analysis.scans import texts_of
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Passes
 from lm_eval_tcr.runtime.gates import Gate, Head
 
 _SHUFFLE_BUFFER = 1024
@@ -56,7 +56,7 @@ def label(
     texts = texts_of(passages)
     hidden, *gated = passes.states(texts, [None, *map(Gate, heads)])
     votes = [
-        [token for scores in passes.subject.scores(texts, states) for token in scores.likeliest]
+        [token for scores in passes.prompted.scores(texts, states) for token in scores.likeliest]
         for states in gated
     ]
     return {"hidden": hidden.float().cpu(), "votes": torch.tensor(votes).T.contiguous()}

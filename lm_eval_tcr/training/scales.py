@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.scans import only_gates_learn
-from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.runner import Query, Runner
@@ -26,12 +26,12 @@ _WARM_UP_STEPS = 4
 class ScaleTraining:
     """Adam on the cross-entropy of gold solutions, with a rate that falls to 0 at `steps`."""
 
-    def __init__(self, subject: Subject, steps: int) -> None:
-        self._subject, self._steps = subject, steps
-        backbone = subject.backbone
+    def __init__(self, prompted: PromptedModel, steps: int) -> None:
+        self._prompted, self._steps = prompted, steps
+        backbone = prompted.backbone
         self.scales = torch.ones(backbone.layer_count, backbone.head_count, requires_grad=True)
         self._optimiser = torch.optim.Adam([self.scales], betas=(0.8, 0.98))
-        self._runner = Runner(backbone, kernels=subject.kernels, work=subject.decoder.work)
+        self._runner = Runner(backbone, kernels=prompted.kernels, work=prompted.decoder.work)
         # One prompt of each family stays open, and lends its demonstrations to the others.
         self._donors: dict[str, Context] = {}
 
@@ -50,7 +50,7 @@ class ScaleTraining:
 
     def add_gradients(self, problems: Sequence[Problem]) -> list[float]:
         groups: list[list[Span]] = [[]]
-        with self._subject.decoder.evaluating():
+        with self._prompted.decoder.evaluating():
             spans = self._after_prompts(problems)
             for span in spans:
                 if groups[-1] and sum(map(len, [*groups[-1], span])) > _TOKENS_AT_ONCE:
@@ -74,8 +74,8 @@ class ScaleTraining:
         """Reads the prompts, and returns the positions that predict each solution."""
         spans, queries = [], []
         for problem in problems:
-            request = self._subject.request(problem)
-            tokens = [*request.tokens, *self._subject.solution_tokens(request, problem)]
+            request = self._prompted.request(problem)
+            tokens = [*request.tokens, *self._prompted.solution_tokens(request, problem)]
             start, stop = len(request.tokens) - 1, len(tokens) - 1
             context = self._runner.open(tokens, start)
             queries.append(Query(context, None, [start - 1]))
@@ -85,7 +85,7 @@ class ScaleTraining:
         return spans
 
     def _forward_and_back(self, spans: list[Span]) -> list[float]:
-        backbone = self._subject.backbone
+        backbone = self._prompted.backbone
         targets = [token for span in spans for token in span.context.tokens[span.start + 1 :]]
         wanted = torch.tensor(targets, device=backbone.device)
         advice = "Training the heads' scales needs more memory. Use fewer hops, or --scales 0."

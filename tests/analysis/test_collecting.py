@@ -4,7 +4,7 @@ import pytest
 
 from lm_eval_tcr.alignment import align
 from lm_eval_tcr.analysis import collecting
-from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.token_verdicts import Point
 from lm_eval_tcr.problems import families, get_family
 from tests import oracles, tiny
@@ -14,14 +14,14 @@ MOAS = get_family("moas").read("17 + 48 - 25 = ? Please think step-by-step.")
 
 @pytest.fixture(scope="module")
 def passes(tokenizer):
-    return Passes(Subject(tiny.tiny_model("llama"), tokenizer))
+    return Passes(PromptedModel(tiny.tiny_model("llama"), tokenizer))
 
 
 @pytest.mark.parametrize("name", list(families()))
 def test_every_value_is_a_site_of_its_own_type(passes, name):
     family = get_family(name)
     problem, offset, checked = family.draw(3, 0), 0, 0
-    point = Point.start(problem, passes.subject.vocabulary)
+    point = Point.start(problem, passes.prompted.vocabulary)
     for step in problem.trace:
         for text, slot in [(step.gap, None), *step.pieces()]:
             kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
@@ -47,12 +47,12 @@ def test_every_value_is_a_site_of_its_own_type(passes, name):
 )
 def test_the_type_of_a_wrong_token(passes, before, token, kind):
     end = MOAS.solution.index(before) + len(before)
-    point = Point.start(MOAS, passes.subject.vocabulary).after(MOAS.solution[:end])
+    point = Point.start(MOAS, passes.prompted.vocabulary).after(MOAS.solution[:end])
     assert point.error_type(token, MOAS.solution[end:]) == kind
 
 
 def test_gold_sites_hold_what_a_plain_pass_predicts(passes):
-    subject = passes.subject
+    prompted = passes.prompted
     problems = get_family("moas").problems(3, 3, "train")
     passages = collecting.gold_passages(passes, problems)
     assert any(passage.first_error for passage in passages)
@@ -60,12 +60,12 @@ def test_gold_sites_hold_what_a_plain_pass_predicts(passes):
         assert "".join(passage.pieces) == problem.solution
         for site in passage.sites:
             before = passage.prompt + passage.tokens[: site.index]
-            logits = oracles.next_logits(subject.backbone.model, before)
+            logits = oracles.next_logits(prompted.backbone.model, before)
             assert site.written == site.likeliest == int(logits.argmax())
             assert site.entropy == pytest.approx(oracles.entropy(logits), abs=1e-4)
             rest = "".join(passage.pieces[site.index :])
-            assert all(rest.startswith(subject.vocabulary.text(token)) for token in site.right)
-            assert site.wrong != rest.startswith(subject.vocabulary.text(site.written))
+            assert all(rest.startswith(prompted.vocabulary.text(token)) for token in site.right)
+            assert site.wrong != rest.startswith(prompted.vocabulary.text(site.written))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_gold_sites_hold_what_a_plain_pass_predicts(passes):
     ],
 )
 def test_a_responses_site_is_its_first_wrong_token(passes, old, new, before, written, right):
-    response, text = MOAS.solution.replace(old, new), passes.subject.vocabulary.text
+    response, text = MOAS.solution.replace(old, new), passes.prompted.vocabulary.text
     (passage,) = collecting.response_passages(passes, [MOAS], [response])
     site = passage.sites[-1]
     assert passage.first_error == site
@@ -103,12 +103,12 @@ def test_a_value_that_stands_twice_in_a_hop_is_closed_as_its_own_place_is():
 
 
 def test_a_token_that_runs_past_the_right_one_is_mended_by_it(passes):
-    (token,) = collecting._repairs(passes.subject, "12", "1 + 5")
-    assert passes.subject.vocabulary.text(token) == "1"
+    (token,) = collecting._repairs(passes.prompted, "12", "1 + 5")
+    assert passes.prompted.vocabulary.text(token) == "1"
 
 
 def test_another_tokenisation_is_no_error_and_other_text_gives_no_passage(passes):
-    by_character = [t for char in MOAS.solution for t in passes.subject.vocabulary.encode(char)]
+    by_character = [t for char in MOAS.solution for t in passes.prompted.vocabulary.encode(char)]
     lost = "1. Start with 17.\nI would rather sing a song about the sea.\nLa la la."
     (passage,) = collecting.response_passages(passes, [MOAS, MOAS], [by_character, lost])
     assert passage.sites

@@ -6,9 +6,9 @@ import torch
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.analysis.collecting import gold_passages
 from lm_eval_tcr.analysis.lens import Lens
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.repairs import fresh_records
 from lm_eval_tcr.analysis.sites import Site
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.backbone import Backbone
@@ -52,12 +52,12 @@ def test_a_model_whose_heads_do_not_add_up_is_refused():
 
 
 def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
-    subject, head = Subject(any_model, tokenizer), Head(1, 3)
-    with knocked_out(subject.backbone, head):
-        (parts,) = residuals_at(subject.backbone, TOKENS, [19])
+    prompted, head = PromptedModel(any_model, tokenizer), Head(1, 3)
+    with knocked_out(prompted.backbone, head):
+        (parts,) = residuals_at(prompted.backbone, TOKENS, [19])
     with oracles.columns_zeroed(any_model, head):
         logits = oracles.next_logits(any_model, TOKENS)
-    standing, order = Lens(subject).by_layer(parts, SITE), logits.argsort(descending=True).tolist()
+    standing, order = Lens(prompted).by_layer(parts, SITE), logits.argsort(descending=True).tolist()
     assert standing["predicted_rank"][-1] == order.index(30) + 1
     assert standing["right_rank"][-1] == min(order.index(7), order.index(9)) + 1
     expected = float(logits.softmax(0)[[7, 9]].max())
@@ -68,9 +68,9 @@ def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
 @pytest.mark.parametrize("final_norm", [True, False])
 @torch.no_grad()
 def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
-    subject = Subject(llama, tokenizer)
-    (parts,) = residuals_at(subject.backbone, TOKENS, [19])
-    found = Lens(subject, final_norm).head_measures(parts, SITE, random.Random(1))
+    prompted = PromptedModel(llama, tokenizer)
+    (parts,) = residuals_at(prompted.backbone, TOKENS, [19])
+    found = Lens(prompted, final_norm).head_measures(parts, SITE, random.Random(1))
     entering = llama(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1][0, -1]
     middle = entering + attention_output(llama, 1)
     with oracles.columns_zeroed(llama, (1, 2)):
@@ -93,14 +93,14 @@ def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
 
 def test_the_lens_of_a_half_precision_model_is_not_rounded(llama, tokenizer):
     vectors = torch.randn(3, 32, generator=torch.Generator().manual_seed(0))
-    half = Lens(Subject(llama.bfloat16(), tokenizer)).logits(vectors)
-    torch.testing.assert_close(half, Lens(Subject(llama.float(), tokenizer)).logits(vectors))
+    half = Lens(PromptedModel(llama.bfloat16(), tokenizer)).logits(vectors)
+    torch.testing.assert_close(half, Lens(PromptedModel(llama.float(), tokenizer)).logits(vectors))
 
 
 def test_fresh_records_equal_plain_passes(llama, tokenizer):
-    subject, head = Subject(llama, tokenizer, PromptStyle(demonstrations=0)), Head(2, 1)
+    prompted, head = PromptedModel(llama, tokenizer, PromptStyle(demonstrations=0)), Head(2, 1)
     problems = get_family("moas").problems(2, 2, "validation")
-    passes = Passes(subject, [head])
+    passes = Passes(prompted, [head])
     record = fresh_records(passes, problems, head)[1]
     (passage,) = gold_passages(passes, problems[1:])
     assert len(record["entropy"]) == len(passage.tokens)

@@ -3,9 +3,9 @@ import torch
 
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.cover import cover
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.roles import head_roles
 from lm_eval_tcr.analysis.sites import Passage, Site
-from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.runtime.gates import Head
 from tests import oracles
 
@@ -23,7 +23,7 @@ def passage(start):
 @pytest.mark.parametrize("memory", [None, 1])
 def test_the_scan_equals_one_pass_for_each_head_and_site(any_model, tokenizer, memory):
     passages = [passage(100), passage(200)]
-    scan = scans.Scan(Subject(any_model, tokenizer), passages)
+    scan = scans.Scan(PromptedModel(any_model, tokenizer), passages)
     scan._passes._memory = memory or scan._passes._memory
     for head in (Head(0, 1), Head(2, 0), Head(3, 3)):
         with oracles.columns_zeroed(any_model, head):
@@ -38,7 +38,7 @@ def test_the_scan_equals_one_pass_for_each_head_and_site(any_model, tokenizer, m
 
 def test_the_gradient_is_the_slope_of_a_small_scaling(llama, tokenizer):
     one, head, step = passage(100), Head(1, 2), 1e-2
-    gains = scans.estimated_gains(Subject(llama, tokenizer), one)
+    gains = scans.estimated_gains(PromptedModel(llama, tokenizer), one)
     assert sorted(gains) == [0, 1, 2]
 
     def right(scale):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_eval_tcr.analysis import scans
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.gates import Head
@@ -18,7 +18,7 @@ PROBLEMS = get_family("llc").problems(2, 2, "train")
 
 def test_the_scan_equals_one_pass_for_each_head_and_site(model, tokenizer):
     passages = [passage(100), passage(200)]
-    scan = scans.Scan(Subject(model, tokenizer), passages)
+    scan = scans.Scan(PromptedModel(model, tokenizer), passages)
     texts = [p.prompt + p.tokens[: site.index] for p in passages for site in p.sites]
     for head in (Head(0, 1), Head(2, 0), Head(3, 3)):
         with oracles.columns_zeroed(model, head):
@@ -28,12 +28,14 @@ def test_the_scan_equals_one_pass_for_each_head_and_site(model, tokenizer):
         assert outcome.right == pytest.approx(expected[:, [5, 6]].sum(1).tolist(), rel=2e-3, abs=0)
 
 
-def plain_gradient(subject):
-    model = subject.backbone.model
-    scales = torch.ones(subject.backbone.layer_count, subject.backbone.head_count).requires_grad_()
+def plain_gradient(prompted):
+    model = prompted.backbone.model
+    scales = torch.ones(
+        prompted.backbone.layer_count, prompted.backbone.head_count
+    ).requires_grad_()
     for problem in PROBLEMS:
-        request = subject.request(problem)
-        solution = subject.tokens_after(request, problem.solution)
+        request = prompted.request(problem)
+        solution = prompted.tokens_after(request, problem.solution)
         tokens = torch.tensor([*request.tokens, *solution], device=model.device)
         with oracles.rescaled(model, scales, request.tokens):
             logits = model(input_ids=tokens[None, :-1], logits_to_keep=len(solution)).logits[0]
@@ -43,14 +45,16 @@ def plain_gradient(subject):
 
 
 def test_the_scales_get_the_plain_gradient_and_learn(model, half_model, tokenizer, record_property):
-    subjects = [Subject(m, tokenizer, PromptStyle(demonstrations=1)) for m in (model, half_model)]
+    subjects = [
+        PromptedModel(m, tokenizer, PromptStyle(demonstrations=1)) for m in (model, half_model)
+    ]
     exact, rounded = map(plain_gradient, subjects)
     bars = [1e-3, 2 * float((rounded - exact).norm() / exact.norm())]
-    for subject, bar in zip(subjects, bars, strict=True):
-        training = ScaleTraining(subject, steps=6)
+    for prompted, bar in zip(subjects, bars, strict=True):
+        training = ScaleTraining(prompted, steps=6)
         training.add_gradients(PROBLEMS)
         error = float((training.scales.grad - exact).norm() / exact.norm())
         losses = [sum(training.step(number, PROBLEMS)) for number in range(6)]
-        record_property(str(subject.backbone.model.dtype), (error, bar, losses[0], losses[-1]))
+        record_property(str(prompted.backbone.model.dtype), (error, bar, losses[0], losses[-1]))
         assert error < bar
         assert losses[-1] < losses[0]

@@ -12,13 +12,13 @@ import torch
 from typer.testing import CliRunner
 
 from lm_eval_tcr import CorrectedModel, Fit, TcrError
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.cli import model_options
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.decoding.prompting import PromptStyle
-from lm_eval_tcr.pipelines.baseline_data import FitFolder, solution_lessons
-from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
-from lm_eval_tcr.pipelines.baselines import train_baseline
+from lm_eval_tcr.pipelines.baseline.data import FitFolder, solution_lessons
+from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
+from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.fingerprint import weights_digest
@@ -123,7 +123,9 @@ def test_lofit_keeps_the_heads_with_the_largest_scales_and_learns(llama, tokeniz
 @pytest.mark.parametrize(("chat", "ending"), [(False, "\n\nProblem:"), (True, "</s>bot:")])
 def test_lofit_learns_whole_solutions_of_the_train_split(llama, tokenizer, chat, ending):
     style = PromptStyle(chat, "Be exact.", 1)
-    lessons = solution_lessons(Subject(llama, tokenizer, style), ["llc_3", "moas_2"], 2, seed=4)
+    lessons = solution_lessons(
+        PromptedModel(llama, tokenizer, style), ["llc_3", "moas_2"], 2, seed=4
+    )
     problems = [*get_family("llc").problems(3, 2, "train", 4)]
     problems += get_family("moas").problems(2, 2, "train", 4)
     for lesson, problem in zip(lessons, problems, strict=True):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lm_eval_tcr.correction.bundles import load_bundle
-from lm_eval_tcr.pipelines.card import card
+from lm_eval_tcr.pipelines.fit.card import card
 
 
 def fit_of(name):

@@ -16,8 +16,9 @@ from lm_eval_tcr import CorrectedModel, Fit, NothingToFitError, TcrError
 from lm_eval_tcr.analysis.scans import Scan
 from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
-from lm_eval_tcr.pipelines import budget, hop_search
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines import hop_search
+from lm_eval_tcr.pipelines.fit import budget
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
@@ -301,9 +302,9 @@ def test_bad_settings(settings):
 def test_the_search_stops_where_the_model_starts_to_fail(model, tokenizer):
     def hops_found(right):
         trial = lambda hops: {"hops": hops, "problems": 8, "right": right(hops)}  # noqa: E731
-        return [t["hops"] for t in hop_search.search(subject, get_family("moas"), trial)]
+        return [t["hops"] for t in hop_search.search(prompted, get_family("moas"), trial)]
 
-    subject = hop_search.Subject(model, tokenizer)
+    prompted = hop_search.PromptedModel(model, tokenizer)
     assert hops_found(lambda hops: min(8, max(0, 12 - hops))) == [6, 8]
     assert hops_found(lambda hops: 0) == [5]
     assert hops_found(lambda hops: 3 * (hops <= 3)) == [3]

@@ -7,7 +7,8 @@ from lm_eval_tcr import Fit, TcrError, inspect_model
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
-from lm_eval_tcr.pipelines import inspect_measures, inspect_plan
+from lm_eval_tcr.pipelines.inspect import measures as inspect_measures
+from lm_eval_tcr.pipelines.inspect import plan as inspect_plan
 from lm_eval_tcr.reporting import inspections, page
 from lm_eval_tcr.runtime.gates import parse_heads
 from tests import oracles, tiny

@@ -4,8 +4,8 @@ import pytest
 
 from lm_eval_tcr import CorrectedModel, Fit, TcrError
 from lm_eval_tcr.correction.bundles import load_bundle
-from lm_eval_tcr.pipelines import scale_stage
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit import scale_stage
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.training.scales import ScaleTraining
 from tests import oracles
@@ -55,7 +55,7 @@ def test_the_bundle_records_the_rule_that_validates_better(
 def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monkeypatch):
     def stage(work):
         hops = {"clf": [2, 3], "moas": [2]}
-        return scale_stage.ScaleStage(fit._subject, type(fit._work)(fit._out / work), hops, 5, 0)
+        return scale_stage.ScaleStage(fit._prompted, type(fit._work)(fit._out / work), hops, 5, 0)
 
     whole, stopped, step, seen = stage("work/whole"), stage("work/stopped"), ScaleTraining.step, []
     about = whole.train()

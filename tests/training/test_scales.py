@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.training.scales import ScaleTraining
@@ -12,15 +12,15 @@ PROBLEMS = [own for name in ("moas", "objc") for own in get_family(name).problem
 
 
 def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, tokenizer):
-    subject = Subject(any_model, tokenizer, PromptStyle(demonstrations=1))
-    training = ScaleTraining(subject, 1)
+    prompted = PromptedModel(any_model, tokenizer, PromptStyle(demonstrations=1))
+    training = ScaleTraining(prompted, 1)
     scales = (0.5 + torch.rand(4, 4, generator=torch.Generator().manual_seed(0))).requires_grad_()
     training.scales.data.copy_(scales.data)
     losses = training.add_gradients(PROBLEMS[::2]) + training.add_gradients(PROBLEMS[1::2])
     assert all(weight.grad is None for weight in any_model.parameters())
     for problem, loss in zip(PROBLEMS[::2] + PROBLEMS[1::2], losses, strict=True):
-        request = subject.request(problem)
-        prompt, solution = list(request.tokens), subject.solution_tokens(request, problem)
+        request = prompted.request(problem)
+        prompt, solution = list(request.tokens), prompted.solution_tokens(request, problem)
         with oracles.rescaled(any_model, scales, prompt):
             logits = any_model(input_ids=torch.tensor([prompt + solution])).logits[0]
         plain = F.cross_entropy(
@@ -32,6 +32,6 @@ def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, t
 
 
 def test_training_lowers_the_loss(llama, tokenizer):
-    training = ScaleTraining(Subject(llama, tokenizer, PromptStyle(demonstrations=0)), 12)
+    training = ScaleTraining(PromptedModel(llama, tokenizer, PromptStyle(demonstrations=0)), 12)
     losses = [sum(training.step(number, PROBLEMS[:2])) for number in range(12)]
     assert losses[-1] < 0.99 * losses[0]

@@ -9,7 +9,7 @@ from lm_eval_tcr.correction.resolve import resolve
 from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.runs.cells import METHODS
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce import hop_choice
 from lm_eval_tcr.pipelines.reproduce.grid import Grid
 from lm_eval_tcr.pipelines.reproduce.methods import Methods

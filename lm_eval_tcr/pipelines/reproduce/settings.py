@@ -8,7 +8,7 @@ from typing import Any
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE, MAX_PROBLEMS, read_generation
 from lm_eval_tcr.pipelines import setting_checks as checks
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce import protocols
 from lm_eval_tcr.problems import families
 from lm_eval_tcr.runs.cells import METHODS

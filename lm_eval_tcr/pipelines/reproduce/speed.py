@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSize
@@ -27,20 +27,20 @@ class Speed:
         return _COSTS.get(method, 1) * (size.read / self.reading + size.written / self.writing)
 
 
-def measure(subject: Subject, family: Family, batch_size: int | str) -> Speed:
+def measure(prompted: PromptedModel, family: Family, batch_size: int | str) -> Speed:
     rows = batch_size if isinstance(batch_size, int) else _ROWS_OF_AUTO
-    if subject.backbone.device.type == "cpu":
+    if prompted.backbone.device.type == "cpu":
         rows = min(rows, _ROWS_ON_A_PROCESSOR)
     # Numbered, so that they share no start that would be read only once.
     prompts = (f"{n}. {family.draw(family.demo_hops[0], n).question}" for n in range(rows))
-    tokenizer = subject.vocabulary.tokenizer
+    tokenizer = prompted.vocabulary.tokenizer
     requests = [PromptStyle().request(tokenizer, own, _TIMED_TOKENS) for own in prompts]
     began, times = time.perf_counter(), []
 
     def note(_index: int, row: Row, start: int) -> None:
         times.extend([time.perf_counter()] * (len(row.tokens) - start))
 
-    list(subject.decoder.decode(requests, subject.policy, rows, note))
+    list(prompted.decoder.decode(requests, prompted.policy, rows, note))
     reading = sum(len(request.tokens) for request in requests) / (times[0] - began)
     written = len(times) - rows
     return Speed(reading, written / (times[-1] - times[0]) if written > 0 else reading)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import big_gsm
@@ -30,8 +30,8 @@ class TaskSize:
 
 
 class TaskSizes:
-    def __init__(self, settings: ReproduceSettings, subject: Subject, context: int) -> None:
-        self._settings, self._subject, self._context = settings, subject, context
+    def __init__(self, settings: ReproduceSettings, prompted: PromptedModel, context: int) -> None:
+        self._settings, self._prompted, self._context = settings, prompted, context
         self._sizes: dict[str, TaskSize] = {}
 
     def knows(self, task: str) -> bool:
@@ -69,18 +69,18 @@ class TaskSizes:
     def _lengths(
         self, prompts: Sequence[Problem | str], budget: int | None = None
     ) -> tuple[float, float]:
-        subject, settings = self._subject, self._settings
+        prompted, settings = self._prompted, self._settings
         budget = settings.generation.get("max_gen_toks", budget)
-        tokenizer = subject.vocabulary.tokenizer
-        requests = [subject.style.request(tokenizer, own, budget) for own in prompts]
-        subject.decoder.check(requests, self._context)
+        tokenizer = prompted.vocabulary.tokenizer
+        requests = [prompted.style.request(tokenizer, own, budget) for own in prompts]
+        prompted.decoder.check(requests, self._context)
         first, last = (list(requests[end].tokens) for end in (0, -1))
         shared = common_length(first, last) if requests[1:] else 0
         thinks = "think_end_token" in settings.model_args
         written = (
             _SHARE_OF_BUDGET * request.max_new_tokens
             if thinks or isinstance(own, str)
-            else min(request.max_new_tokens, len(subject.vocabulary.encode(own.solution)))
+            else min(request.max_new_tokens, len(prompted.vocabulary.encode(own.solution)))
             for own, request in zip(prompts, requests, strict=True)
         )
         return fmean(len(request.tokens) for request in requests) - shared, fmean(written)

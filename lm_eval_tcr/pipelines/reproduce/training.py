@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundle_choice import choose_bundle
 from lm_eval_tcr.correction.bundles import Bundle, load_bundle
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
-from lm_eval_tcr.pipelines.baselines import ONE_ADAPTER, train_baseline
-from lm_eval_tcr.pipelines.fit import Fit
+from lm_eval_tcr.pipelines.baseline.pipeline import ONE_ADAPTER, train_baseline
+from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.fit.pipeline import Fit
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
@@ -35,7 +35,7 @@ def check_baselines(settings: ReproduceSettings) -> None:
 @dataclass(frozen=True)
 class Training:
     settings: ReproduceSettings
-    subject: Subject
+    prompted: PromptedModel
     model: Any
     out: Path
 
@@ -58,16 +58,16 @@ class Training:
         asked = Settings(
             mode="sham", bundle=named, transfer=settings.model_args.get("transfer", False)
         )
-        found = choose_bundle(asked, self.subject.backbone)
+        found = choose_bundle(asked, self.prompted.backbone)
         return found if named or (found and found.trained) else self._none_yet()
 
     def fit(self, tasks: list[str]) -> Bundle:
-        options = self.settings.of_the_fit(tasks) | vars(self.subject.style)
+        options = self.settings.of_the_fit(tasks) | vars(self.prompted.style)
         work = WorkFolder(self.fit_folder / "work")
         if work.has("fit") and "max_new_tokens" not in self.settings.fit_args:
             # A fit that was begun with the tasks' own budgets goes on with them.
             options["max_new_tokens"] = work.settings("fit").get("max_new_tokens")
-        Fit(self.model, self.subject.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
+        Fit(self.model, self.prompted.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
         cells.write_stored(self.fit_folder / _RECORD, {"options": self._fit_options})
         return load_bundle(self.fit_folder)
 
@@ -86,8 +86,10 @@ class Training:
         given = self._baseline_options(kind)
         options: dict[str, Any] = {"fit": bundle and bundle.folder}
         if kind == "lofit":
-            options = {"tasks": self.settings.of_the_fit(tasks)["tasks"]} | vars(self.subject.style)
-        tokenizer, folder = self.subject.vocabulary.tokenizer, self._folder(kind)
+            options = {"tasks": self.settings.of_the_fit(tasks)["tasks"]} | vars(
+                self.prompted.style
+            )
+        tokenizer, folder = self.prompted.vocabulary.tokenizer, self._folder(kind)
         result = train_baseline(self.model, tokenizer, kind, folder, **options | given)
         cells.write_stored(folder / _RECORD, {"options": given, "model_args": result["model_args"]})
 

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from lm_eval_tcr.analysis.collecting import gold_passages
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.scans import sites_of
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import hop_search
-from lm_eval_tcr.pipelines.budget import GRADIENTS, KNOCKOUT, SITES_FROM_ONE_PASSAGE
-from lm_eval_tcr.pipelines.inspect_settings import InspectSettings
+from lm_eval_tcr.pipelines.fit.budget import GRADIENTS, KNOCKOUT, SITES_FROM_ONE_PASSAGE
+from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import sample_name, scan_sample
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 
@@ -45,9 +45,9 @@ class InspectPlan:
 
 
 def make_plan(
-    subject: Subject, settings: InspectSettings, work: WorkFolder, fit: WorkFolder | None
+    prompted: PromptedModel, settings: InspectSettings, work: WorkFolder, fit: WorkFolder | None
 ) -> InspectPlan:
-    passes, family, tried = Passes(subject), settings.family, []
+    passes, family, tried = Passes(prompted), settings.family, []
 
     def run_trial(hops: int) -> hop_search.Trial:
         trial = partial(hop_search.trial, passes, family, hops, settings.seed)
@@ -56,7 +56,7 @@ def make_plan(
 
     lent = _lent_sample(settings, fit) if fit else []
     hops = sorted({passage.hops for passage in lent}) or [settings.hops or 0]
-    trial = run_trial(hops[-1]) if hops[-1] else hop_search.search(subject, family, run_trial)[-1]
+    trial = run_trial(hops[-1]) if hops[-1] else hop_search.search(prompted, family, run_trial)[-1]
     spent = sum(own["seconds"] for own in tried)
     speed = sum(own["tokens_read"] for own in tried) / spent
     room = (60 * settings.budget - spent) * speed
@@ -72,7 +72,7 @@ def make_plan(
 
     for sites, share, first_layers in SIZES[: 1 if settings.scan == "exact" else None]:
         sample = lent or _sample(read, kind, sites)
-        heads = _heads_scanned(subject, settings, share, first_layers)
+        heads = _heads_scanned(prompted, settings, share, first_layers)
         whole = sum(len(passage.context) for passage in sample)
         distinct = whole - (len(sample) - 1) * trial["shared_tokens"]
         cost = heads * KNOCKOUT * distinct + 2 * (GRADIENTS + 1) * whole
@@ -114,11 +114,13 @@ def describe(plan: InspectPlan, settings: InspectSettings) -> str:
     return "\n".join(lines)
 
 
-def _heads_scanned(subject: Subject, settings: InspectSettings, share: float, layers: int) -> float:
+def _heads_scanned(
+    prompted: PromptedModel, settings: InspectSettings, share: float, layers: int
+) -> float:
     """Before the repair, for errors and for correct sites; and once more after it."""
     if settings.scan == "exact":
-        return 2 * len(subject.heads)
-    return 3 * share * len(subject.heads) + 2 * layers * subject.backbone.head_count
+        return 2 * len(prompted.heads)
+    return 3 * share * len(prompted.heads) + 2 * layers * prompted.backbone.head_count
 
 
 def _lent_sample(settings: InspectSettings, fit: WorkFolder) -> list[Passage]:

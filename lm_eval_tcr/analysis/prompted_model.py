@@ -35,7 +35,7 @@ class Text(NamedTuple):
     prompt_length: int = 1
 
 
-class Subject:
+class PromptedModel:
     def __init__(
         self,
         model: Any,
@@ -123,20 +123,22 @@ class Passes:
     the last `gates_kept` gates too.
     """
 
-    def __init__(self, subject: Subject, heads: Sequence[Head] = (), gates_kept: int = 1) -> None:
-        self.subject, self._gates_kept = subject, gates_kept
+    def __init__(
+        self, prompted: PromptedModel, heads: Sequence[Head] = (), gates_kept: int = 1
+    ) -> None:
+        self.prompted, self._gates_kept = prompted, gates_kept
         layers = {head.layer for head in heads}
         self._runner = Runner(
-            subject.backbone, layers, kernels=subject.kernels, work=subject.decoder.work
+            prompted.backbone, layers, kernels=prompted.kernels, work=prompted.decoder.work
         )
-        self._memory = _SHARE_OF_FREE_MEMORY * subject.backbone.free_bytes()
+        self._memory = _SHARE_OF_FREE_MEMORY * prompted.backbone.free_bytes()
         self._texts: list[Text] = []
         self._contexts: list[Context] = []
 
     def states(self, texts: Sequence[Text], gates: Sequence[Gate | None]) -> list[torch.Tensor]:
         """For each gate, the final hidden states at the positions of all the texts."""
         parts = []
-        with self.subject.decoder.evaluating(), self._runner.computing():
+        with self.prompted.decoder.evaluating(), self._runner.computing():
             for group in self._groups(texts):
                 if group != self._texts:
                     self._open(group)
@@ -144,7 +146,7 @@ class Passes:
         return [torch.cat(column) for column in zip(*parts, strict=True)]
 
     def _groups(self, texts: Sequence[Text]) -> Iterator[list[Text]]:
-        size = self.subject.backbone.cache_bytes
+        size = self.prompted.backbone.cache_bytes
         each = size(1, residuals=len(self._runner.resume_layers)) + self._gates_kept * size(1)
         longest = max(len(text.tokens) for text in texts)
         count = max(1, int(self._memory // (each * longest)) - 1)
@@ -154,7 +156,7 @@ class Passes:
         for context in self._contexts:
             self._runner.close(context)
         lengths = [len(text.tokens) for text in (*texts, *self._texts[-1:])]
-        self._runner.branch_budget = self._gates_kept * self.subject.backbone.cache_bytes(
+        self._runner.branch_budget = self._gates_kept * self.prompted.backbone.cache_bytes(
             sum(lengths)
         )
         self._texts = texts

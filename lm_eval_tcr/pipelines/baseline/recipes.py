@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundles import files_of
-from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
-from lm_eval_tcr.pipelines.baseline_steps import Steps
+from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.baseline.steps import Steps
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import sample_weights
 from lm_eval_tcr.storage.bundles import FINGERPRINT, BundleFile
 from lm_eval_tcr.training import losses
 from lm_eval_tcr.training.adapters import adapted, adapter_files, attention_lora
-from lm_eval_tcr.training.lessons import Lesson, add_gradients
 from lm_eval_tcr.training.lofit import HeadVectors
 from lm_eval_tcr.training.probe import TrainableProbe
+from lm_eval_tcr.training.texts import TrainingText, add_gradients
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Trained:
     heads: str | None = None
 
 
-def lofit(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
-    backbone = subject.backbone
+def lofit(prompted: PromptedModel, settings: BaselineSettings, steps: Steps) -> Trained:
+    backbone = prompted.backbone
     of_tokens = partial(add_gradients, backbone, loss=partial(_token_loss, backbone))
-    scales = HeadVectors(backbone, subject.heads, scales=True, seed=settings.seed)
+    scales = HeadVectors(backbone, prompted.heads, scales=True, seed=settings.seed)
 
-    def with_penalty(batch: list[Lesson]) -> float:
+    def with_penalty(batch: list[TrainingText]) -> float:
         scales.add_penalty(settings.l1)
         return of_tokens(batch)
 
@@ -46,14 +46,14 @@ def lofit(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained
     return Trained(offsets.as_adapter(), {"scales": first, "offsets": second}, heads)
 
 
-def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
+def exp1(prompted: PromptedModel, settings: BaselineSettings, steps: Steps) -> Trained:
     """The tuned model both writes the response and feeds the classifier."""
-    fit, base = settings.fitted, subject.backbone
+    fit, base = settings.fitted, prompted.backbone
     assert fit is not None
     probe = TrainableProbe(base.config.hidden_size, len(fit.bundle.heads))
     probe.standardise(fit.examples())
 
-    def head_loss(lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
+    def head_loss(lesson: TrainingText, states: torch.Tensor) -> torch.Tensor:
         scores = probe.of_states(states.float().cpu())
         return losses.LOSSES[fit.loss](scores, lesson.labels(scores))
 
@@ -81,8 +81,8 @@ def exp1(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
     )
 
 
-def exp3(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
-    base = subject.backbone
+def exp3(prompted: PromptedModel, settings: BaselineSettings, steps: Steps) -> Trained:
+    base = prompted.backbone
     with adapted(base.model, attention_lora(base), settings.seed) as tuned:
         backbone = Backbone(tuned)
         of_tokens = partial(add_gradients, backbone, loss=partial(_token_loss, backbone))
@@ -90,12 +90,12 @@ def exp3(subject: Subject, settings: BaselineSettings, steps: Steps) -> Trained:
         return Trained(adapter_files(tuned), {"adapter": curve})
 
 
-RECIPES: dict[str, Callable[[Subject, BaselineSettings, Steps], Trained]] = {
+RECIPES: dict[str, Callable[[PromptedModel, BaselineSettings, Steps], Trained]] = {
     recipe.__name__: recipe for recipe in (lofit, exp1, exp3)
 }
 
 
-def _token_loss(backbone: Backbone, lesson: Lesson, states: torch.Tensor) -> torch.Tensor:
+def _token_loss(backbone: Backbone, lesson: TrainingText, states: torch.Tensor) -> torch.Tensor:
     """With one right token, this is the cross-entropy."""
     logits = backbone.logits(states)
     return losses.softmax(logits, lesson.labels(logits))

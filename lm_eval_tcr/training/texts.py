@@ -12,7 +12,7 @@ from lm_eval_tcr.runtime.caches import Context, Span, common_length
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingText:
     """At each of `positions`, any of the classes in `right` is wanted: tokens, or heads."""
 
     task: str
@@ -29,14 +29,14 @@ class Lesson:
 
 
 # From a lesson and the final states at its positions, to a loss for each position.
-Loss = Callable[[Lesson, torch.Tensor], torch.Tensor]
+Loss = Callable[[TrainingText, torch.Tensor], torch.Tensor]
 
 
 def schedule(
-    lessons: Sequence[Lesson], epochs: int, size: int, in_sites: bool, seed: int
-) -> list[list[Lesson]]:
+    lessons: Sequence[TrainingText], epochs: int, size: int, in_sites: bool, seed: int
+) -> list[list[TrainingText]]:
     """Each step's batch: `size` texts, or whole texts until they have `size` sites."""
-    batches: list[list[Lesson]] = []
+    batches: list[list[TrainingText]] = []
     for epoch in range(epochs):
         room = 0
         for lesson in random.Random(f"{seed}/{epoch}").sample(lessons, len(lessons)):
@@ -48,14 +48,14 @@ def schedule(
     return batches
 
 
-def tokens_read(batch: Sequence[Lesson]) -> int:
+def tokens_read(batch: Sequence[TrainingText]) -> int:
     return sum(
         shared + sum(len(lesson.tokens) - shared for lesson in group)
         for shared, group in _by_shared_start(batch)
     )
 
 
-def add_gradients(backbone: Backbone, batch: Sequence[Lesson], loss: Loss) -> float:
+def add_gradients(backbone: Backbone, batch: Sequence[TrainingText], loss: Loss) -> float:
     """Of the mean loss over all the batch's positions, which is returned.
 
     Texts go forward and back one at a time. What they send back to the keys and values of their
@@ -81,7 +81,7 @@ def add_gradients(backbone: Backbone, batch: Sequence[Lesson], loss: Loss) -> fl
     return total
 
 
-def _by_shared_start(batch: Sequence[Lesson]) -> Iterator[tuple[int, list[Lesson]]]:
+def _by_shared_start(batch: Sequence[TrainingText]) -> Iterator[tuple[int, list[TrainingText]]]:
     """Each family's lessons, and how many tokens they share before any that is predicted from."""
     families = defaultdict(list)
     for lesson in batch:

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.scans import only_gates_learn
-from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.baseline_card import card, describe_plan
-from lm_eval_tcr.pipelines.baseline_data import solution_lessons
-from lm_eval_tcr.pipelines.baseline_recipes import RECIPES
-from lm_eval_tcr.pipelines.baseline_settings import BaselineSettings
-from lm_eval_tcr.pipelines.baseline_steps import Steps
+from lm_eval_tcr.pipelines.baseline.card import card, describe_plan
+from lm_eval_tcr.pipelines.baseline.data import solution_lessons
+from lm_eval_tcr.pipelines.baseline.recipes import RECIPES
+from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.baseline.steps import Steps
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.storage.text_files import write_whole
-from lm_eval_tcr.training.lessons import Lesson, schedule, tokens_read
 from lm_eval_tcr.training.lofit import SHARE_OF_HEADS
+from lm_eval_tcr.training.texts import TrainingText, schedule, tokens_read
 
 FORMAT = 1
 ONE_ADAPTER = (
@@ -42,14 +42,14 @@ def train_baseline(
     settings, folder = BaselineSettings.of(kind, options), Path(out).expanduser()
     check_out(folder, "baseline")
     _check_model(model)
-    subject = Subject(model, tokenizer, settings.style)
-    identity = subject.identity()
+    prompted = PromptedModel(model, tokenizer, settings.style)
+    identity = prompted.identity()
     del identity["sampling"]
     if settings.fitted:
-        settings.fitted.check_model(subject, identity["tokenizer"])
+        settings.fitted.check_model(prompted, identity["tokenizer"])
     if kind == "lofit":
-        settings.heads = _head_count(settings.heads, len(subject.heads))
-    lessons = _lessons(subject, settings)
+        settings.heads = _head_count(settings.heads, len(prompted.heads))
+    lessons = _lessons(prompted, settings)
     recorded = settings.of_the_training()
     if kind == "exp1" and settings.fitted:
         recorded["loss"] = settings.fitted.loss
@@ -61,8 +61,8 @@ def train_baseline(
         )
         plan = _plan(lessons, batches, stages=2 if kind == "lofit" else 1)
         print(describe_plan(recorded, plan), file=sys.stderr)
-        with subject.decoder.evaluating(), only_gates_learn(model, _OUT_OF_MEMORY):
-            trained = RECIPES[kind](subject, settings, Steps(work, batches, settings.seed))
+        with prompted.decoder.evaluating(), only_gates_learn(model, _OUT_OF_MEMORY):
+            trained = RECIPES[kind](prompted, settings, Steps(work, batches, settings.seed))
         report = {"format": FORMAT, "model": model.name_or_path, "fingerprint": identity["weights"]}
         report |= {"settings": recorded, "plan": plan}
         report |= {"heads": trained.heads, "losses": trained.losses}
@@ -87,20 +87,22 @@ def _head_count(asked: int | None, available: int) -> int:
     return asked or max(1, math.floor(SHARE_OF_HEADS * available + 0.5))
 
 
-def _lessons(subject: Subject, settings: BaselineSettings) -> list[Lesson]:
+def _lessons(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
     if settings.fitted and settings.kind != "lofit":
         return settings.fitted.lessons(settings.tasks, settings.problems, settings.kind == "exp1")
-    return solution_lessons(subject, settings.tasks, settings.problems, settings.seed)
+    return solution_lessons(prompted, settings.tasks, settings.problems, settings.seed)
 
 
-def _digest(lessons: list[Lesson]) -> str:
+def _digest(lessons: list[TrainingText]) -> str:
     whole = hashlib.sha256()
     for lesson in lessons:
         whole.update(repr((lesson.tokens.tolist(), list(lesson.positions), lesson.right)).encode())
     return whole.hexdigest()
 
 
-def _plan(lessons: list[Lesson], batches: list[list[Lesson]], stages: int) -> dict[str, Any]:
+def _plan(
+    lessons: list[TrainingText], batches: list[list[TrainingText]], stages: int
+) -> dict[str, Any]:
     tasks: dict[str, dict[str, int]] = {}
     for lesson in lessons:
         own = tasks.setdefault(lesson.task, {"texts": 0, "sites": 0})

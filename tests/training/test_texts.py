@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
 from lm_eval_tcr.training import losses
-from lm_eval_tcr.training.lessons import Lesson, add_gradients, schedule, tokens_read
 from lm_eval_tcr.training.lofit import HeadVectors
+from lm_eval_tcr.training.texts import TrainingText, add_gradients, schedule, tokens_read
 from tests import tiny
 
 START = list(range(5, 25))
 BATCH = [
-    Lesson("a_2", torch.tensor([*START, 30, 31, 32]), [20, 22], [[7], [8]]),
-    Lesson("b_c_2", torch.tensor(range(40, 55)), [14], [[9]]),
-    Lesson("a_3", torch.tensor([*START, 33, 34]), [18, 19, 21], [[10], [11], [12]]),
+    TrainingText("a_2", torch.tensor([*START, 30, 31, 32]), [20, 22], [[7], [8]]),
+    TrainingText("b_c_2", torch.tensor(range(40, 55)), [14], [[9]]),
+    TrainingText("a_3", torch.tensor([*START, 33, 34]), [18, 19, 21], [[10], [11], [12]]),
 ]
 
 
@@ -70,7 +70,7 @@ def test_a_family_reads_its_shared_start_once():
 
 
 def test_each_epoch_has_every_lesson_once_in_batches_of_texts_or_sites():
-    lessons = [Lesson(f"a_{n}", torch.zeros(9), [1, 2, 3], []) for n in range(10)]
+    lessons = [TrainingText(f"a_{n}", torch.zeros(9), [1, 2, 3], []) for n in range(10)]
     for in_sites, sizes in ((False, [4, 4, 2]), (True, [2] * 5)):
         batches = schedule(lessons, 2, 4, in_sites, seed=0)
         assert list(map(len, batches)) == sizes * 2

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lm_eval_tcr.analysis.subject import Subject
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
@@ -54,12 +54,12 @@ class Reproduction:
         self._evaluator = own = Evaluator(settings)
         prompt = bool(settings.chat), settings.system or "", settings.demonstrations
         style = PromptStyle(*prompt, own.plain.chat_template_args, bool(settings.multiturn))
-        self._subject = Subject(own.model, own.tokenizer, style, settings.sampling)
+        self._prompted = PromptedModel(own.model, own.tokenizer, style, settings.sampling)
         if self._team.agreed(self._work.has(_COMMAND)):
             self._claim()
-        self._sizes = TaskSizes(settings, self._subject, own.plain.max_length)
+        self._sizes = TaskSizes(settings, self._prompted, own.plain.max_length)
         self._trials = HopTrials(settings, own, self._sizes, self._work)
-        self._training = Training(settings, self._subject, own.model, out)
+        self._training = Training(settings, self._prompted, own.model, out)
         self._methods = Methods(settings, self._training.bundle(), self._training.baselines())
         self._runs = CellRuns(out, own, self._methods, self._sizes)
         self._open = [name for name in settings.tasks if family_and_hops(name)[1] is None]
@@ -107,7 +107,7 @@ class Reproduction:
 
     def run(self, wanted: list[Cell]) -> None:
         # On an accelerator, a batch that is half full takes about as long as a full one.
-        on_processor = self._subject.backbone.device.type == "cpu"
+        on_processor = self._prompted.backbone.device.type == "cpu"
         smallest = max(SMALLEST_PIECE, 0 if on_processor else self._evaluator.batch_size)
         pieces = divided(self._pieces(wanted), self._team.processes, smallest)
         titles = (f"Piece {number + 1} of {len(pieces)}" for number in range(len(pieces)))
@@ -183,18 +183,18 @@ class Reproduction:
     @cached_property
     def _speed(self) -> speed.Speed:
         family, _ = family_and_hops(self._settings.tasks[0])
-        return speed.measure(self._subject, family, self._settings.batch_size)
+        return speed.measure(self._prompted, family, self._settings.batch_size)
 
     def _claim(self) -> None:
         """What all cells share. Tasks, methods, seeds and the number of problems may change."""
         settings, plain = self._settings, self._evaluator.plain
         own = {name: getattr(settings, name) for name in ("protocol", "split", "data_seed")}
         own |= {"guided": settings.guided, "generation": settings.generation}
-        own |= self._subject.style.to_json() | self._subject.identity()
+        own |= self._prompted.style.to_json() | self._prompted.identity()
         for name in ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype"):
             own[name] = str(getattr(plain, name))
         self._work.claim(_COMMAND, own, plain.model)
-        self._work.warn_of_older_errors(_COMMAND, self._subject.vocabulary)
+        self._work.warn_of_older_errors(_COMMAND, self._prompted.vocabulary)
 
     def _layout(self, grid: Grid, wanted: list[Cell]) -> dict[str, Any]:
         settings = self._settings
@@ -204,7 +204,7 @@ class Reproduction:
         # Cells of earlier commands stay in the report, so their departures must too.
         earlier = cells.read_stored(path)["departures"] if path.exists() else []
         return layout | {
-            "prompt": str(self._subject.style),
+            "prompt": str(self._prompted.style),
             "departures": list(dict.fromkeys(earlier + settings.departures())),
             "thinks": "think_end_token" in settings.model_args,
             "searches": self._searches,

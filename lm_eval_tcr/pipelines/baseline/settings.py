@@ -6,7 +6,7 @@ from typing import Any
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import setting_checks as checks
-from lm_eval_tcr.pipelines.baseline_data import FitFolder
+from lm_eval_tcr.pipelines.baseline.data import FitFolder
 from lm_eval_tcr.problems import families, get_family, parse_task
 
 _OF_THE_SELECTOR = {"epochs": 3, "batch_size": 16, "rate": 1e-4}

@@ -11,16 +11,16 @@ from typing import Any
 
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.lens import Lens
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.repairs import fresh_records
 from lm_eval_tcr.analysis.roles import head_roles, top_count
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines import inspect_measures as measures
-from lm_eval_tcr.pipelines.inspect_plan import UNIT, InspectPlan, describe, make_plan
-from lm_eval_tcr.pipelines.inspect_settings import InspectSettings
+from lm_eval_tcr.pipelines.inspect import measures
+from lm_eval_tcr.pipelines.inspect.plan import UNIT, InspectPlan, describe, make_plan
+from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.reporting import inspections
@@ -64,29 +64,29 @@ class _Inspection:
         self.fit = WorkFolder(settings.fit / "work") if settings.fit else None
         # A penalty would make errors of tokens that the model itself finds likeliest.
         penalty = self.fit.settings("fit")["sampling"]["repetition_penalty"] if self.fit else 1.0
-        self.subject = subject = Subject(
+        self.prompted = prompted = PromptedModel(
             model, tokenizer, style, {"repetition_penalty": penalty}, settings.seed
         )
-        self.lens = Lens(subject, settings.final_norm)
+        self.lens = Lens(prompted, settings.final_norm)
         self.given_head, self.given_writer = map(self._head, (settings.knock_out, settings.decode))
-        request = subject.request(settings.family.draw(settings.hops or 1, 0))
-        with subject.decoder.evaluating():
+        request = prompted.request(settings.family.draw(settings.hops or 1, 0))
+        with prompted.decoder.evaluating():
             # A model that the lens can't read is refused now, and not after the scans.
             opening = list(request.tokens[:8])
-            residuals_at(subject.backbone, opening, [len(opening) - 1])
-        self.identity = settings.of_the_data() | subject.identity()
+            residuals_at(prompted.backbone, opening, [len(opening) - 1])
+        self.identity = settings.of_the_data() | prompted.identity()
         self.identity["fit"] = self.fit and self._checked(self.fit)
         work.claim("inspect", self.identity, model)
-        work.warn_of_older_errors("inspect", subject.vocabulary)
-        planning = lambda: asdict(make_plan(subject, settings, work, self.fit))  # noqa: E731
+        work.warn_of_older_errors("inspect", prompted.vocabulary)
+        planning = lambda: asdict(make_plan(prompted, settings, work, self.fit))  # noqa: E731
         self.plan = InspectPlan(**work.once("plan", planning))
         self.passages = self.plan.passages
 
     def run(self) -> dict[str, Any]:
-        backbone, kind = self.subject.backbone, self.plan.type
+        backbone, kind = self.prompted.backbone, self.plan.type
         if self.work.leads:
             print(describe(self.plan, self.settings), file=sys.stderr)
-        stage = ScanStage(self.subject, self.work, self.name, self.passages, self.fit)
+        stage = ScanStage(self.prompted, self.work, self.name, self.passages, self.fit)
         roles, outcomes = self._roles(stage, self.given_head)
         head = self.given_head or self._head(next(iter(roles["repairing"]), None))
         repaired = self._repaired(outcomes[str(head)]) if head else []
@@ -123,7 +123,7 @@ class _Inspection:
     def _head(self, text: str | None) -> Head | None:
         if text is None:
             return None
-        heads, backbone = parse_heads(text), self.subject.backbone
+        heads, backbone = parse_heads(text), self.prompted.backbone
         check_heads(heads, backbone.layer_count, backbone.head_count)
         if len(heads) > 1:
             raise TcrError(f"{text} names {len(heads)} heads. Give one, as in 0:7.")
@@ -132,9 +132,9 @@ class _Inspection:
     def _checked(self, fit: WorkFolder) -> str:
         """A digest of the fit's settings, which must be ours wherever its scans depend on them."""
         theirs, ours = fit.settings("fit"), json.loads(json.dumps(self.identity))
-        fit.warn_of_older_errors("fit", self.subject.vocabulary)
+        fit.warn_of_older_errors("fit", self.prompted.vocabulary)
         shared = {key: ours.get(key) for key in _SHARED_WITH_A_FIT}
-        found = fit.difference("fit", shared, self.subject.backbone.model)
+        found = fit.difference("fit", shared, self.prompted.backbone.model)
         if (version := theirs.get("task versions", {}).get(self.name)) != ours["task version"]:
             found = found or f"task version: {version!r}, not {ours['task version']!r}"
         if found:
@@ -147,14 +147,14 @@ class _Inspection:
     def _roles(
         self, stage: ScanStage, also: Head | None = None
     ) -> tuple[dict[str, Any], dict[str, scans.Outcome]]:
-        plan, heads = self.plan, self.subject.heads
+        plan, heads = self.plan, self.prompted.heads
         if self.settings.scan == "screened":
             gains = {kind: own for kind, own in stage.gains().items() if kind in (0, plan.type)}
             screened = scans.screen(gains, plan.screened_share, plan.first_layers, for_correct=1)
             heads = sorted({*screened, *stage.lent_heads(), *filter(None, [also])})
         intact, outcomes = stage.outcomes(heads)
         sites = scans.sites_of(stage.passages)
-        return head_roles(plan.type, sites, intact, outcomes, len(self.subject.heads)), outcomes
+        return head_roles(plan.type, sites, intact, outcomes, len(self.prompted.heads)), outcomes
 
     def _repaired(self, outcome: scans.Outcome) -> list[Passage]:
         """The error sites that the knockout repairs, each with the token that it writes."""
@@ -175,11 +175,11 @@ class _Inspection:
         if not repaired:
             return None
         name = f"{self.name}-without-{head.layer}-{head.head}"
-        with knocked_out(self.subject.backbone, head):
-            roles, _ = self._roles(ScanStage(self.subject, self.work, name, repaired))
+        with knocked_out(self.prompted.backbone, head):
+            roles, _ = self._roles(ScanStage(self.prompted, self.work, name, repaired))
         effects = {own: effect["on_correct"] for own, effect in roles["effects"].items()}
         rising = [h for h in effects if h not in before["basic"] and effects[h] > 0]
-        top = sorted(rising, key=lambda own: -effects[own])[: top_count(len(self.subject.heads))]
+        top = sorted(rising, key=lambda own: -effects[own])[: top_count(len(self.prompted.heads))]
         return {"sites": roles["correct_sites"], "correct": top, "effects": effects}
 
     def _lens_passages(self) -> list[Passage]:
@@ -223,7 +223,7 @@ class _Inspection:
     ) -> dict[str, Any] | None:
         """Figure 5, on the first error that is repaired. Only a later layer feels a knockout."""
         strength = writing["errors"]["maps"]["eq4"]
-        later = (own for own in self.subject.heads if own.layer > head.layer)
+        later = (own for own in self.prompted.heads if own.layer > head.layer)
         best = max(later, key=lambda own: strength[own.layer][own.head], default=None)
         writer = self.given_writer or best
         if writer is None or writer.layer <= head.layer or not repaired:
@@ -237,7 +237,7 @@ class _Inspection:
         (site,) = [own for own in passage.sites if own.index == index]
         decoded: dict[str, Any] = {"head": str(writer), "text": "".join(passage.pieces[:index])}
         for name, missing in (("before", None), ("after", head)):
-            with knocked_out(self.subject.backbone, missing):
+            with knocked_out(self.prompted.backbone, missing):
                 (parts,) = self._residuals(passage.with_sites([site]))
             decoded[name] = self.lens.decode(
                 parts.heads[writer], mended.sites[0].written, site.written
@@ -245,12 +245,12 @@ class _Inspection:
         return decoded
 
     def _residuals(self, passage: Passage) -> list[Any]:
-        with self.subject.decoder.evaluating():
-            return residuals_at(self.subject.backbone, passage.context, passage.positions)
+        with self.prompted.decoder.evaluating():
+            return residuals_at(self.prompted.backbone, passage.context, passage.positions)
 
     def _fresh(self, head: Head | None) -> list[dict[str, Any]]:
         """Validation problems, which neither the scan nor the choice of the head has seen."""
-        passes, plan = Passes(self.subject, [head] if head else []), self.plan
+        passes, plan = Passes(self.prompted, [head] if head else []), self.plan
         folder = f"fresh-{head.layer}-{head.head}" if head else "fresh"
         units = [
             (f"{folder}/{hops}-{n}", partial(fresh_records, passes, problems[n : n + UNIT], head))

@@ -11,7 +11,7 @@ import torch
 
 from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.correction.rule import DEFAULT_TAU
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.site_stages import part_of
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.training import measures

@@ -11,17 +11,20 @@ import torch
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.training import optimising
 from lm_eval_tcr.training.descent import Descent
-from lm_eval_tcr.training.lessons import Lesson
+from lm_eval_tcr.training.texts import TrainingText
 
 
 @dataclass(frozen=True)
 class Steps:
     work: WorkFolder
-    batches: list[list[Lesson]]
+    batches: list[list[TrainingText]]
     seed: int
 
     def run(
-        self, name: str, groups: list[dict[str, Any]], backward: Callable[[list[Lesson]], float]
+        self,
+        name: str,
+        groups: list[dict[str, Any]],
+        backward: Callable[[list[TrainingText]], float],
     ) -> list[float]:
         """Trains the parameters of `groups` in place, and returns the loss before each step."""
         descent, total = Descent(groups, self.seed, "a lower --rate"), len(self.batches)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from lm_eval_tcr.analysis.scans import FIRST_LAYERS, SCREENED_SHARE
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.hop_search import Trial
 
 # Error sites of each key type, the screened share and the first layers, from most to least.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.sites import Passage
-from lm_eval_tcr.analysis.subject import Subject
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
@@ -20,32 +20,34 @@ from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.storage.bundles import FINGERPRINT
 from lm_eval_tcr.training.examples import Example, examples_of
-from lm_eval_tcr.training.lessons import Lesson
+from lm_eval_tcr.training.texts import TrainingText
 
 _ANY_ANSWER = "An answer."
 
 
-def solution_lessons(subject: Subject, tasks: list[str], count: int, seed: int) -> list[Lesson]:
+def solution_lessons(
+    prompted: PromptedModel, tasks: list[str], count: int, seed: int
+) -> list[TrainingText]:
     """Every token of each gold solution, and of what ends it."""
-    lessons, ending = [], _ending(subject)
+    lessons, ending = [], _ending(prompted)
     for task in tasks:
         family, hops = parse_task(task)
         for problem in family.stream(hops, count, "train", seed):
-            request = subject.request(problem)
-            response = subject.tokens_after(request, problem.solution + ending)
+            request = prompted.request(problem)
+            response = prompted.tokens_after(request, problem.solution + ending)
             tokens = torch.tensor([*request.tokens, *response[:-1]], dtype=torch.int32)
             positions = range(len(request.tokens) - 1, len(tokens))
-            lessons.append(Lesson(task, tokens, positions, [[token] for token in response]))
+            lessons.append(TrainingText(task, tokens, positions, [[token] for token in response]))
     return lessons
 
 
-def _ending(subject: Subject) -> str:
+def _ending(prompted: PromptedModel) -> str:
     """What follows a demonstration's solution. A model that is never shown it may not stop."""
-    if not subject.style.chat:
+    if not prompted.style.chat:
         return "\n" + STOP[0]
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": _ANY_ANSWER}]
-    text = subject.vocabulary.tokenizer.apply_chat_template(
-        turns, tokenize=False, **subject.style.chat_template_args
+    text = prompted.vocabulary.tokenizer.apply_chat_template(
+        turns, tokenize=False, **prompted.style.chat_template_args
     )
     return text.partition(_ANY_ANSWER)[2].rstrip()
 
@@ -86,13 +88,15 @@ class FitFolder:
             )
         return sorted(sites)
 
-    def check_model(self, subject: Subject, tokenizer_digest: str) -> None:
-        fault = difference(self.bundle.tensors(FINGERPRINT), sample_weights(subject.backbone.model))
+    def check_model(self, prompted: PromptedModel, tokenizer_digest: str) -> None:
+        fault = difference(
+            self.bundle.tensors(FINGERPRINT), sample_weights(prompted.backbone.model)
+        )
         if not fault and self._work.settings("fit")["tokenizer"] != tokenizer_digest:
             fault = "tokens, or another chat template"
-        if not fault and (found := self._work.difference("fit", {}, subject.backbone.model)):
+        if not fault and (found := self._work.difference("fit", {}, prompted.backbone.model)):
             fault = f"settings ({found})"
-        self._work.warn_of_older_errors("fit", subject.vocabulary)
+        self._work.warn_of_older_errors("fit", prompted.vocabulary)
         if fault:
             raise TcrError(
                 f"The fit in {self.path} is of {self.bundle.model}, and this model has other "
@@ -109,7 +113,7 @@ class FitFolder:
                     if part_of(example.passage, self._held_out) == "train":
                         yield from filter(len, [example.repairable()])
 
-    def lessons(self, tasks: list[str], most: int | None, of_heads: bool) -> list[Lesson]:
+    def lessons(self, tasks: list[str], most: int | None, of_heads: bool) -> list[TrainingText]:
         """Up to `most` texts of each task. Wanted are the repairing heads, or the right tokens."""
         lessons, taken = [], Counter[str]()
         for example in self.examples():
@@ -119,7 +123,7 @@ class FitFolder:
                 heads = [row.nonzero()[:, 0].tolist() for row in example.labels]
                 right = heads if of_heads else [site.right for site in passage.sites]
                 tokens = torch.tensor(passage.context, dtype=torch.int32)
-                lessons.append(Lesson(task, tokens, passage.positions, right))
+                lessons.append(TrainingText(task, tokens, passage.positions, right))
         return lessons
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.scans import texts_of
-from lm_eval_tcr.analysis.subject import Passes, Subject
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.pipelines.selector_stages import SelectorStages
+from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
@@ -30,7 +30,7 @@ from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTraining
 class ScaleStage:
     """`problems` is for each family, whose hop counts share them."""
 
-    subject: Subject
+    prompted: PromptedModel
     work: WorkFolder
     hops: dict[str, list[int]]
     problems: int
@@ -44,7 +44,7 @@ class ScaleStage:
         """Writes the scales, and returns what they were trained on, and the loss on the way."""
         problems = self._in_order()
         batches = [problems[i:][:BATCH_PROBLEMS] for i in range(0, len(problems), BATCH_PROBLEMS)]
-        training, losses = ScaleTraining(self.subject, len(batches)), []
+        training, losses = ScaleTraining(self.prompted, len(batches)), []
         checkpoint, saved = f"{self.name}-checkpoint", time.monotonic()
         if self.work.tensor_file(checkpoint).exists():
             state = self.work.read_tensors(checkpoint)
@@ -71,11 +71,11 @@ class ScaleStage:
         `elsewhere` is their effect on all the validation problems of the fit's other families.
         """
         gate = rescaling(self.work.read_tensors(self.name)[SCALES])
-        passes, units = Passes(self.subject), labels.units_of("check")
+        passes, units = Passes(self.prompted), labels.units_of("check")
 
         def votes(unit: str) -> list[int]:
             texts = texts_of(own.passage for own in labels.gold_examples(unit) if own)
-            scores = self.subject.scores(texts, passes.states(texts, [gate])[0]) if texts else ()
+            scores = self.prompted.scores(texts, passes.states(texts, [gate])[0]) if texts else ()
             return [token for own in scores for token in own.likeliest]
 
         jobs = ((f"{self.name}-votes/{unit}", partial(votes, unit)) for unit in units)

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.analysis.cover import cover
-from lm_eval_tcr.analysis.subject import Passes, Subject
+from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.correction.bundles import files_of
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines import budget, hop_search
-from lm_eval_tcr.pipelines.card import card, out_of_tokens_notice
-from lm_eval_tcr.pipelines.fit_settings import FitSettings
-from lm_eval_tcr.pipelines.scale_stage import ScaleStage
-from lm_eval_tcr.pipelines.selector_stages import SelectorStages
+from lm_eval_tcr.pipelines import hop_search
+from lm_eval_tcr.pipelines.fit import budget
+from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice
+from lm_eval_tcr.pipelines.fit.scale_stage import ScaleStage
+from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.site_stages import SiteStages
 from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
 from lm_eval_tcr.problems import get_family
@@ -48,11 +49,11 @@ class Fit:
         self._out = Path(out).expanduser()
         check_out(self._out, "fit")
         self._style = PromptStyle.of(own)
-        self._subject = Subject(
+        self._prompted = PromptedModel(
             model, tokenizer, self._style, own.gen_kwargs, own.seed, own.max_new_tokens
         )
         for name, hops in (*own.hops.items(), *own.scale_hops.items()):
-            self._subject.request(get_family(name).draw(max(hops, default=1), 0))
+            self._prompted.request(get_family(name).draw(max(hops, default=1), 0))
         # The backbone is fetched now, so that nothing later needs a network.
         self._lora_cost = (
             _size(self._learner("lora", 1).module) / _size(model) if "lora" in own.selectors else 0
@@ -60,12 +61,12 @@ class Fit:
         run = hashlib.sha256()
         for problem, text in own.run_responses():
             run.update(digest(problem.question, text).encode())
-        self._identity = own.of_the_data() | self._subject.identity()
+        self._identity = own.of_the_data() | self._prompted.identity()
         self._identity["run"] = None if own.run is None else run.hexdigest()
         self._warned = False
         self._work = WorkFolder(self._out / "work")
         self._work.claim("fit", self._identity, model)
-        self._work.warn_of_older_errors("fit", self._subject.vocabulary)
+        self._work.warn_of_older_errors("fit", self._prompted.vocabulary)
 
     def collect(self) -> dict[str, Any]:
         """For each family: its sites by type, and its key types."""
@@ -142,7 +143,7 @@ class Fit:
         }
         report = {
             "format": BundleFile.VERSION,
-            "model": self._subject.backbone.model.name_or_path,
+            "model": self._prompted.backbone.model.name_or_path,
             "fingerprint": self._identity["weights"],
             "heads": "+".join(self.cover()),
             "settings": {key: value for key, value in self._identity.items() if key != "weights"}
@@ -167,7 +168,7 @@ class Fit:
 
     @property
     def _model(self) -> dict[str, Any]:
-        backbone = self._subject.backbone
+        backbone = self._prompted.backbone
         shape = {"layers": backbone.layer_count, "heads": backbone.head_count}
         return {"name": backbone.model.name_or_path} | shape
 
@@ -179,7 +180,7 @@ class Fit:
         return plan
 
     def _make_plan(self) -> budget.Plan:
-        passes, tried, chosen = Passes(self._subject), [], {}
+        passes, tried, chosen = Passes(self._prompted), [], {}
         with self._work.progress("Trying hop counts", len(self._settings.hops), 0) as bar:
             for name, given in self._settings.hops.items():
 
@@ -191,17 +192,17 @@ class Fit:
                     return tried[-1]
 
                 chosen[name] = list(map(run_trial, given)) or hop_search.search(
-                    self._subject, get_family(name), run_trial
+                    self._prompted, get_family(name), run_trial
                 )
                 bar.update()
-        shape = self._subject.backbone.layer_count, self._subject.backbone.head_count
+        shape = self._prompted.backbone.layer_count, self._prompted.backbone.head_count
         return budget.make_plan(
             self._settings, chosen, tried, shape, self._lora_cost, self._work.processes
         )
 
     @cached_property
     def _sites(self) -> SiteStages:
-        return SiteStages(self._subject, self._settings, self._plan, self._work)
+        return SiteStages(self._prompted, self._settings, self._plan, self._work)
 
     @cached_property
     def _units(self) -> list[str]:
@@ -223,14 +224,16 @@ class Fit:
             for name, trials in plan.trials.items()
             if name not in own.held_out
         }
-        return ScaleStage(self._subject, self._work, hops, problems, own.seed) if problems else None
+        return (
+            ScaleStage(self._prompted, self._work, hops, problems, own.seed) if problems else None
+        )
 
     def _name(self, kind: str) -> str:
         backbone = f"-{digest(self._settings.backbone)[:8]}" if kind == "lora" else ""
         return f"selectors/{kind}-{self._settings.loss}{backbone}"
 
     def _learner(self, kind: str, heads: int) -> Learner:
-        backbone = self._subject.backbone
+        backbone = self._prompted.backbone
         if kind == "probe":
             return TrainableProbe(backbone.config.hidden_size, heads)
         from lm_eval_tcr.training.lora import TrainableLoraSelector
@@ -240,7 +243,7 @@ class Fit:
         )
 
     def _write_bundle(self, report: dict[str, Any]) -> None:
-        backbone, first = self._subject.backbone, self._settings.selectors[0]
+        backbone, first = self._prompted.backbone, self._settings.selectors[0]
         tensors = {kind: self._work.read_tensors(self._name(kind)) for kind in report["selectors"]}
         tensors[FINGERPRINT] = sample_weights(backbone.model)
         rule = {}

@@ -1,0 +1,1 @@
+"""`tcr baseline`: the paper's trained baselines."""

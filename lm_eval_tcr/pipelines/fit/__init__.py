@@ -1,0 +1,1 @@
+"""`tcr fit`: from a model to a bundle."""

@@ -1,0 +1,1 @@
+"""`tcr inspect`: the heads behind one type of error."""
