@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint setup try-wheel
+.PHONY: demo test test-fast lint setup try-wheel
 
 demo: $(READY)
 	for mode in base tcr; do \
@@ -20,6 +20,9 @@ demo: $(READY)
 # Without cached bytecode, each process that a test starts would compile torch again.
 test: $(READY)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-fast: $(READY)
+	PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,8 +11,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Threads that share cores with other workers wait for each other.
 
 
+def pytest_itemcollected(item):
+    if "smollm" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
-def _own_journal_folder(tmp_path, monkeypatch):
+def _separate_journal_folder(tmp_path, monkeypatch):
     """No test may resume from another's journal, or from the user's."""
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))

@@ -49,12 +49,12 @@ def output_replaced(model, head, replace, positions=slice(None)):
 def rescaled(model, scales, prompt):
     """Each head times its factor, from the prompt's last token on."""
     with ExitStack() as stack:
-        for layer, own in enumerate(scales):
+        for layer, factors in enumerate(scales):
             attention = attention_of(model, layer)
 
-            def hook(_, inputs, own=own, width=attention.head_dim):
+            def hook(_, inputs, factors=factors, width=attention.head_dim):
                 before, after = inputs[0].tensor_split([len(prompt) - 1], dim=1)
-                return (torch.cat([before, after * own.repeat_interleave(width).to(after)], 1),)
+                return (torch.cat([before, after * factors.repeat_interleave(width).to(after)], 1),)
 
             stack.enter_context(attention.o_proj.register_forward_pre_hook(hook))
         yield

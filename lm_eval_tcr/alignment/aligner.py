@@ -52,9 +52,9 @@ def _shows_reasoning(question: str, response: str) -> bool:
         for sentence in _SENTENCE.findall(text, 0, 20_000)
         if not _NOT_REASONING.search(sentence)
     }
-    own = sum(sentence not in asked for sentence in sentences)
+    added = sum(sentence not in asked for sentence in sentences)
     # Where no sentence is marked as the answer, one of them is it.
-    return own > (0 if re.search(r"\b(?:therefore|thus|hence)\b", text, re.I) else 1)
+    return added > (0 if re.search(r"\b(?:therefore|thus|hence)\b", text, re.I) else 1)
 
 
 def _final_answer(

@@ -105,11 +105,11 @@ def without_open_markup(text: str) -> str:
 def candidate_parts(text: str, question: str) -> Iterator[str]:
     """The stretches of text that may answer this problem and not another, likeliest first."""
     text = _END_OF_TURN.split(text, maxsplit=1)[0]
-    own, *headed = _PROBLEM_HEADING.split(text)
-    yield _after_last_fresh_start(own)
+    unheaded, *headed = _PROBLEM_HEADING.split(text)
+    yield _after_last_fresh_start(unheaded)
     # After work of its own, a heading starts an invented problem. Before any, it starts a
     # recited example or a restatement of the question.
-    if headed and not _WORK.search(own):
+    if headed and not _WORK.search(unheaded):
         asked = _letters_and_digits(question.strip().rpartition("Problem:")[2])
         restated = (part for part in headed if asked and asked in _letters_and_digits(part))
         yield _after_last_fresh_start(next(restated, headed[-1]))

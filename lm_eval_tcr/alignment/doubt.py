@@ -44,11 +44,11 @@ def still_possible(judge: Judge, due: int, lead: Lead, unread: tuple[int, ...]) 
     if not unread:
         return ()
     trace = judge.problem.trace
-    own = _right_until(judge, trace[due], lead)
+    reach = _right_until(judge, trace[due], lead)
     return tuple(
         count
         for count in unread
-        if due + count < len(trace) and _right_until(judge, trace[due + count], lead) >= own
+        if due + count < len(trace) and _right_until(judge, trace[due + count], lead) >= reach
     )
 
 
@@ -71,7 +71,7 @@ def is_out_of_order(judge: Judge, due: int, lead: Lead) -> bool:
     hops = [index for index in range(due, len(trace)) if trace[index].stage == trace[due].stage]
     for last in {*hops[1:2], *hops[1:][-1:]}:  # two have changed places, or all run backwards
         pairs = zip(trace[due].values.values(), trace[last].values.values(), strict=False)
-        differences = sum(own != other for own, other in pairs)
+        differences = sum(value != other for value, other in pairs)
         if differences >= _BEYOND_CHANCE and _runs_back(judge, last, due, lead):
             return True
     return False

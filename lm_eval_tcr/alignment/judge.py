@@ -81,15 +81,15 @@ class Judge:
 
     def step(self, step: TracedStep, lead: Lead) -> Verdict | int | None:
         """Read the text as `step`, or as another variant of it."""
-        own = self.patterns.by_macro[step.form.name]
+        wordings = self.patterns.by_macro[step.form.name]
         readings: list[tuple[Match, int | None]] = []
-        for pattern in own:
+        for pattern in wordings:
             match = self.match(pattern, lead.body, step)
             if match.is_full and not match.first_wrong and self._ends_line(match.end):
                 return match.end
             readings.append((match, None))
         for pattern in self.patterns.rivals[step.form.name]:
-            shared = pattern.shared_with(own[0])
+            shared = pattern.shared_with(wordings[0])
             readings.append((self.match(pattern, lead.body, step, shared), shared))
         for match, parting in readings:
             if match.state == State.OPEN and parting is None and not match.first_wrong:
@@ -138,16 +138,16 @@ class Judge:
         if not certain:
             return None
         # The span takes in a number that both variants go on from: "4 + 1 = 5" against "4".
-        own = self.patterns.by_macro[step.form.name][0]
+        template = self.patterns.by_macro[step.form.name][0]
         while parting and (
-            parting in (len(own.elements), len(match.pattern.elements))
+            parting in (len(template.elements), len(match.pattern.elements))
             or match.pattern.continues_a_sum(parting)
-            or own.continues_a_sum(parting)
+            or template.continues_a_sum(parting)
         ):
             parting -= 1
         start = _start_of(match.pattern, parting, self.text, lead.body, step)
         gold = step.text.translate(lexicon.PLAIN)
-        gold_start = _start_of(own, parting, gold, _body_of(gold), step)
+        gold_start = _start_of(template, parting, gold, _body_of(gold), step)
         expected = step.text[gold_start:].removesuffix(".")
         found = self.text[start : match.end]
         end = match.end + (

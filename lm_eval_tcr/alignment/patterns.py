@@ -216,7 +216,7 @@ class Patterns:
             form.name: [
                 pattern
                 for pattern in patterns
-                if not any(pattern.same_as(own) for own in self.by_macro[form.name])
+                if not any(pattern.same_as(known) for known in self.by_macro[form.name])
             ]
             for stage, patterns in zip(grammar.stages, self.by_stage, strict=True)
             for form in stage.forms

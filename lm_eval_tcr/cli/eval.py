@@ -1,7 +1,5 @@
 """`tcr eval`: the `lm_eval` command with everything registered."""
 
-import sys
-
 import typer
 
 # Every argument, --help included, belongs to lm-eval.
@@ -13,10 +11,6 @@ SETTINGS = {
 
 def command(context: typer.Context) -> None:
     """Run lm_eval with tcr-hf and the tasks registered, for where start-up hooks are off."""
-    from lm_eval.__main__ import cli_evaluate
+    from lm_eval_tcr.harness.registration import run_command
 
-    from lm_eval_tcr.harness import register
-
-    register()
-    sys.argv = ["lm_eval", *context.args]
-    cli_evaluate()
+    run_command(context.args)

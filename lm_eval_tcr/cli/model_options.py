@@ -40,11 +40,11 @@ Demonstrations = Annotated[int, typer.Option(min=0, help="Worked examples before
 
 
 def parse_arguments(option: str, text: str) -> dict[str, Any]:
-    from lm_eval.utils import simple_parse_args_string
+    from lm_eval_tcr.harness.command import as_dict
 
     if stray := [item for item in text.split(",") if item.strip() and "=" not in item]:
         raise TcrError(f"{option} takes name=value pairs joined by commas, not {stray[0]!r}.")
-    return {name.strip(): value for name, value in simple_parse_args_string(text).items()}
+    return {name.strip(): value for name, value in as_dict(text).items()}
 
 
 def checked_generation(text: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class PromptStyle:
     @classmethod
     def of(cls, settings: Any) -> "PromptStyle":
         """From settings that have all its fields."""
-        return cls(**{own.name: getattr(settings, own.name) for own in fields(cls)})
+        return cls(**{item.name: getattr(settings, item.name) for item in fields(cls)})
 
     @property
     def in_one_turn(self) -> bool:

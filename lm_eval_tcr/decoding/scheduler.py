@@ -31,7 +31,7 @@ CACHE_SHARE_OF_FREE_MEMORY = 0.7
 MOST_DRAFTED = 512
 # What a pass and each row in it are taken to cost, in tokens fed. A CPU's real costs are
 # about double, but then drafts overshoot. A GPU's are an estimate.
-CPU_COSTS, ACCELERATOR_COSTS = (14.0, 1.0), (200.0, 2.0)
+CPU_COSTS, GPU_COSTS = (14.0, 1.0), (200.0, 2.0)
 
 OnProgress = Callable[[int, Row, int], None]
 
@@ -65,7 +65,7 @@ class Scheduler:
         self._branch_bytes = resources.branch_bytes
         self._iteration = Iteration(self._runner, policy)
         self._batch_size = resources.batch_size
-        costs = CPU_COSTS if backbone.device.type == "cpu" else ACCELERATOR_COSTS
+        costs = CPU_COSTS if backbone.device.type == "cpu" else GPU_COSTS
         self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
         self._running: dict[RunningRow, tuple[int, LookupIndex | None]] = {}
         self._queue: deque[tuple[int, Request | Row]] = deque()

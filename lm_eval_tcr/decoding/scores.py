@@ -23,7 +23,7 @@ class TokenChoice:
 class Scores:
     """Each result is computed for all positions when one first needs it.
 
-    That way an accelerator is waited for once for each result, and never once for each row.
+    That way a GPU is waited for once for each result, and never once for each row.
     """
 
     def __init__(

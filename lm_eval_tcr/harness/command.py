@@ -43,3 +43,10 @@ def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
         if not (file and "batch_size" in config.load_yaml_config(file)):
             config.batch_size = None
     return config
+
+
+def as_dict(arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """Reads `name=value,name=value` as lm-eval does."""
+    from lm_eval.utils import simple_parse_args_string
+
+    return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.backends import class_names
-from lm_eval_tcr.harness.command import MODEL_NAME
+from lm_eval_tcr.harness.command import MODEL_NAME, as_dict
 from lm_eval_tcr.harness.task_settings import (
     BIG_GSM_FILE,
     SETTING_NAMES,
@@ -26,7 +26,7 @@ def check_run(run: dict[str, Any]) -> bool:
     if our_model and run.get("gen_kwargs"):
         from lm_eval_tcr.decoding.sampling import check_generation
 
-        check_generation(_as_dict(run["gen_kwargs"]))
+        check_generation(as_dict(run["gen_kwargs"]))
     try:
         from lm_eval_tcr.harness import catalogue
 
@@ -41,12 +41,6 @@ def check_run(run: dict[str, Any]) -> bool:
     if uses:
         _check_uses(run, uses, manager)
     return our_model or bool(uses)
-
-
-def _as_dict(arguments: Any) -> dict[str, Any]:
-    from lm_eval.utils import simple_parse_args_string
-
-    return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments
 
 
 def _refuse_misspelt_tasks(names: list[str], manager: Any) -> None:
@@ -69,8 +63,8 @@ def _check_uses(run: dict[str, Any], uses: list[tuple[str, dict[str, Any]]], man
         _refuse_ignored_metadata(metadata, manager.metadata or {})
         metadata = manager.metadata or {}
     _check_tasks(names, metadata)
-    warn_of_unread_settings(metadata, _as_dict(run.get("model_args") or {}))
-    read_generation(_as_dict(run.get("gen_kwargs") or {}))
+    warn_of_unread_settings(metadata, as_dict(run.get("model_args") or {}))
+    read_generation(as_dict(run.get("gen_kwargs") or {}))
     if run.get("num_fewshot") is not None:
         _check_demonstrations(names, whole_number("num_fewshot", run["num_fewshot"], 0))
 
@@ -85,8 +79,8 @@ def _our_tasks(
         for member in spec:
             yield from _our_tasks(member, index, settings, within)
     elif isinstance(spec, dict) and not brings_own_data(spec):
-        own = {key: value for key, value in spec.items() if key not in ("task", "group")}
-        yield from _our_tasks(spec.get("task", spec.get("group")), index, settings | own, within)
+        given = {key: value for key, value in spec.items() if key not in ("task", "group")}
+        yield from _our_tasks(spec.get("task", spec.get("group")), index, settings | given, within)
     elif isinstance(spec, str) and spec not in within:
         entry = index.get(spec)
         if entry and entry.kind.name == "TAG":

@@ -39,6 +39,15 @@ def register() -> None:
             raise TcrError(_misfit(error)) from error
 
 
+def run_command(arguments: list[str]) -> None:
+    """The `lm_eval` command, whether or not the start-up hook is on."""
+    from lm_eval.__main__ import cli_evaluate
+
+    register()
+    sys.argv = ["lm_eval", *arguments]
+    cli_evaluate()
+
+
 def extend_or_warn(module_name: str) -> None:
     """The hook's way in, once lm-eval's module has loaded. It never raises."""
     try:

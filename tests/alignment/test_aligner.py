@@ -236,6 +236,7 @@ def test_status_without_an_error(status, name, old, new):
     assert (result.status, result.error) == (status, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("style", STYLES)
 def test_style_changes_no_verdict(name, style):

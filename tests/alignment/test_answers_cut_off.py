@@ -22,6 +22,7 @@ def test_a_gold_solution_gives_its_answer(name):
             assert read(problem, problem.solution, problem.question) == problem.answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hops", [1, 2, 3, 11])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_prefix_that_stops_before_the_conclusion_has_an_answer(name, hops):

@@ -34,6 +34,7 @@ def test_every_piece_agrees_with_reading_the_prefix_afresh(name):
                 assert getattr(reader, field) == getattr(whole, field), text[:at]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_right_response_in_any_style_is_never_doomed(name):
     problem = get_family(name).draw(2, 0)
@@ -44,6 +45,7 @@ def test_a_right_response_in_any_style_is_never_doomed(name):
             assert not reader.doomed and reader.error is None, text[: at + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moas", "parity_nl", "llc"])
 @pytest.mark.parametrize("loop", ["9", " ", "*", "1. ", "no ", "\n", "1,000", "So. ", "\\", "'"])
 @pytest.mark.parametrize("head", [0, 150, -20])
@@ -100,6 +102,7 @@ def test_the_follower_goes_on_past_errors_and_digressions():
     assert Follower(get_family("moas").grammar).feed(text).slot == "result"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("size", [1, 7, 10_000])
 @pytest.mark.parametrize("remark", ["", " That was not hard." * 9], ids=["bare", "remark"])

@@ -46,6 +46,7 @@ def reworded(problem, rng):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_right_chain_with_steps_in_other_words_has_no_error(name):
     rng = random.Random(0)
@@ -105,8 +106,8 @@ def test_a_right_step_put_another_way_is_no_error(name, old, new):
 def test_another_opening_hides_no_error(name, opening):
     problem = get_family(name).draw(3, 1)
     for case in corruptions(problem):
-        if case.start > len(own := problem.trace[0].text):
-            error = align(problem, opening + case.response[len(own) :].lstrip()).error
+        if case.start > len(first := problem.trace[0].text):
+            error = align(problem, opening + case.response[len(first) :].lstrip()).error
             assert error and (error.type, error.hop) == (case.type.number, case.hop), case.response
 
 

@@ -100,7 +100,7 @@ def test_thinking_that_starts_among_the_steps_gives_no_answer():
 @pytest.mark.parametrize("later", ["<think>So", "<think>Hm.</think>The answer is 3."])
 @pytest.mark.parametrize("between", ["\nProblem:\n1 + 2 = ?\n", "<|im_end|>"])
 def test_thinking_about_another_problem_hides_nothing(between, later):
-    for own in ("27 - 5 = 22. The answer is 22.", PROBLEM.solution):
-        text = own + between + later
+    for visible in ("27 - 5 = 22. The answer is 22.", PROBLEM.solution):
+        text = visible + between + later
         assert align(PROBLEM, text).answer == read_answer(text, "integer") == "22"
         assert not ends_in_thinking(text)

@@ -7,6 +7,8 @@ QUICK_TCR = """
 from lm_eval.tasks._index import TaskIndex
 TaskIndex._iter_yaml_files = staticmethod(lambda root: [])
 from lm_eval_tcr.cli.main import main
+
+pytestmark = pytest.mark.slow
 main()
 """
 

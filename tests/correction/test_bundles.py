@@ -144,7 +144,7 @@ def test_by_family_rescales_its_families_and_votes_elsewhere(
     def responses(**given):
         corrected = CorrectedModel(llama, tokenizer, bundle=bundle, mode=mode, **given)
         found = corrected.generate(prompts, demonstrations=0, max_new_tokens=12)
-        return [(own.tokens, oracles.triggers_of(own)) for own in found]
+        return [(response.tokens, oracles.triggers_of(response)) for response in found]
 
     default, voted = responses(combine="by-family"), responses(combine="majority")
     assert responses() == default

@@ -25,6 +25,7 @@ def with_wrong_total(problem):
     return f"{head} = {'7' if tail[0] != '7' else '8'}{tail[1:]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guided", [False, True])
 @pytest.mark.parametrize("family", families())
 def test_gold_changes_nothing_on_a_correct_response(llama, tokenizer, script, family, guided):  # noqa: F811
@@ -47,6 +48,7 @@ def test_gold_fires_at_the_first_error_and_the_heads_say_what(llama, tokenizer, 
     assert trigger.offset == align(problem, wrong).error.start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("combine", ["rescale", "by-family"])
 @pytest.mark.parametrize("family", families())
 def test_scales_leave_the_ending_to_the_model(llama, tokenizer, script, tmp_path, family, combine):  # noqa: F811

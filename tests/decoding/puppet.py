@@ -19,14 +19,14 @@ def script(monkeypatch, tokenizer):
             written = tokenizer.decode(tokens).rpartition(prompt_end)[2]
             if not text.startswith(written) and (gated or "").startswith(written):
                 text = gated
-            own = tokenizer.encode(text, add_special_tokens=False)
+            scripted = tokenizer.encode(text, add_special_tokens=False)
             done = len(tokenizer.encode(written, add_special_tokens=False))
             if text.startswith(written):
-                while not tokenizer.decode(own[:done]).startswith(written):
+                while not tokenizer.decode(scripted[:done]).startswith(written):
                     done += 1
-                while done and tokenizer.decode(own[: done - 1]).startswith(written):
+                while done and tokenizer.decode(scripted[: done - 1]).startswith(written):
                     done -= 1
-            return own[done] if done < len(own) else tokenizer.eos_token_id
+            return scripted[done] if done < len(scripted) else tokenizer.eos_token_id
 
         def read(_, queries, taps=()):
             return torch.tensor(

@@ -55,6 +55,7 @@ def plain_generate(model, tokens, count, **settings):
     return output[0, len(tokens) :].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
 def test_base_equals_generate(any_model, tokenizer, penalty):
     responses = CorrectedModel(any_model, tokenizer, mode="base").generate(
@@ -69,6 +70,7 @@ def test_base_equals_generate(any_model, tokenizer, penalty):
     assert len({token for response in responses for token in response.tokens}) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scope", "penalty"), [("context", 1.0), ("response", 1.0), ("token", 1.3)]
 )
@@ -101,13 +103,16 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 
 
+@pytest.mark.slow
 def test_rescale_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, tmp_path):
     scales = 0.8 + 0.4 * torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
     tau = statistics.median(
         oracles.entropy(oracles.next_logits(any_model, prompts[0][:n])) for n in range(20, 40)
     )
-    expected = [oracles.rescale(any_model, own, scales, tau, COUNT, tiny.EOS) for own in prompts]
+    expected = [
+        oracles.rescale(any_model, prompt, scales, tau, COUNT, tiny.EOS) for prompt in prompts
+    ]
     fired = [trigger for _, triggers in expected for trigger in triggers]
     assert 0 < sum(before != after for _, _, before, after in fired) < len(fired) < 3 * COUNT
     drafts_from([prompt + tokens for prompt, (tokens, _) in zip(prompts, expected, strict=True)])
@@ -148,6 +153,7 @@ OTHER_MODES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("do_sample", [False, True])
 @pytest.mark.parametrize(
     ("any_model", "settings"),
@@ -173,6 +179,7 @@ def test_a_drafted_batch_equals_its_rows_alone(
     assert fast._decoder.work.passes < plain._decoder.work.passes / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     json.loads(record_dola.RECORD.read_text(encoding="ascii")),

@@ -13,7 +13,9 @@ from tests import oracles, tiny
 HEADS = {"heads": "0:1+2:3+3:0", "selector": "ranked"}
 
 
-@pytest.fixture(scope="module", params=["bytes", "spaces", "smollm"])
+@pytest.fixture(
+    scope="module", params=["bytes", "spaces", pytest.param("smollm", marks=pytest.mark.slow)]
+)
 def token_guide(request):
     if request.param == "smollm":
         tokenizer = AutoTokenizer.from_pretrained(tiny.SMALL_REAL_MODEL)
@@ -38,6 +40,7 @@ def walk(token_guide, guide, text):
     return choices, len(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", families())
 def test_the_usual_tokenisation_is_the_one_written_and_allowed(token_guide, family):
     for hops in (1, 11):
@@ -48,6 +51,7 @@ def test_the_usual_tokenisation_is_the_one_written_and_allowed(token_guide, fami
             assert 0 < choices < tokens - 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "do_sample"),
     [(mode, False) for mode in ("base", "tcr", "dola")]
@@ -82,6 +86,7 @@ def test_written_text_never_triggers_and_entropy_is_taken_before_the_mask(llama,
     assert corrected._decoder.work.passes == 2 * len(response.triggers) < 2 * len(response.tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"guided": True}, {"drafts": True}, {"detector": "slots"}])
 def test_no_solver_value_reaches_the_guide_a_draft_or_a_part(
     llama, tokenizer, monkeypatch, settings

@@ -25,8 +25,8 @@ def test_shared_text_is_read_once_by_the_model_and_by_each_branch(llama, tokeniz
     corrected = CorrectedModel(llama, tokenizer, **TCR | {"tau": 0})
     outcome(corrected, max_new_tokens=1, batch_size=batch_size)
     shared = len(tokenizer.encode(SHARED))
-    own = sum(len(tokenizer.encode(prompt)) - shared for prompt in PROMPTS)
-    assert corrected._decoder.work.token_layers == (shared + own) * (4 + 4 + 2 + 1)
+    unshared = sum(len(tokenizer.encode(prompt)) - shared for prompt in PROMPTS)
+    assert corrected._decoder.work.token_layers == (shared + unshared) * (4 + 4 + 2 + 1)
 
 
 def test_each_token_costs_each_head_one_partial_pass_at_most(llama, tokenizer):

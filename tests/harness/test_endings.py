@@ -53,18 +53,18 @@ def reciting(tokenizer, monkeypatch):
     """Makes `hf` or `tcr-hf` with a model that writes the given text, and counts its tokens."""
 
     def make(kind, text, special=(), prompt_end="", **arguments):
-        own = copy.deepcopy(tokenizer)
-        own.add_tokens(list(special), special_tokens=True)
-        own.chat_template += prompt_end
-        tokens = [*own.encode(text, add_special_tokens=False), tiny.EOS]
-        model = tiny.tiny_model("llama", layers=1, vocab_size=len(own))
+        marked = copy.deepcopy(tokenizer)
+        marked.add_tokens(list(special), special_tokens=True)
+        marked.chat_template += prompt_end
+        tokens = [*marked.encode(text, add_special_tokens=False), tiny.EOS]
+        model = tiny.tiny_model("llama", layers=1, vocab_size=len(marked))
         if kind == "hf":
             model.generate = lambda input_ids, max_length, **_: torch.cat(
                 [input_ids, torch.tensor([tokens])], 1
             )[:, :max_length]
-            return HFLM(model, tokenizer=own, **arguments), len(tokens)
+            return HFLM(model, tokenizer=marked, **arguments), len(tokens)
         monkeypatch.undo()
-        lm, starts = TcrLM(model, tokenizer=own, mode="base", journal=False, **arguments), {}
+        lm, starts = TcrLM(model, tokenizer=marked, mode="base", journal=False, **arguments), {}
 
         def read(_, queries, taps=()):
             places = [
@@ -76,12 +76,13 @@ def reciting(tokenizer, monkeypatch):
 
         monkeypatch.setattr(Runner, "read", read)
         one_hot = torch.nn.functional.one_hot
-        monkeypatch.setattr(Backbone, "logits", lambda _, h: 20.0 * one_hot(h[:, 0], len(own)))
+        monkeypatch.setattr(Backbone, "logits", lambda _, h: 20.0 * one_hot(h[:, 0], len(marked)))
         return lm, len(tokens)
 
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hf", "tcr-hf"])
 @pytest.mark.parametrize("style", FORMATS)
 def test_thinking_counts_only_once_it_has_ended(reciting, kind, style, caplog):
@@ -98,6 +99,7 @@ def test_thinking_counts_only_once_it_has_ended(reciting, kind, style, caplog):
     assert (whole.exact_match, whole.chain_correct, whole.out_of_tokens) == (1, 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hf", "tcr-hf"])
 @pytest.mark.parametrize("end", ["</think>", tiny.VOCABULARY + 1, "<done>"])
 def test_think_end_token_removes_only_thinking_that_ended(reciting, kind, end):
@@ -131,6 +133,7 @@ def test_the_cache_remembers_how_a_response_ended(reciting, tmp_path):
     assert (again.text, again.exact_match, again.out_of_tokens) == (first.text, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["Solution:\n", "Answer:\n", "Problem 2:"])
 def test_an_answered_problem_stops_at_a_restart_as_hf_is_cut_there(reciting, label):
     running_on = f"{PROBLEM.solution}\n\n{label}{PROBLEM.solution}"
@@ -143,6 +146,7 @@ def test_an_answered_problem_stops_at_a_restart_as_hf_is_cut_there(reciting, lab
     assert (response.text, response.stop_reason) == (f"{PROBLEM.solution}\n\n{label}", "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

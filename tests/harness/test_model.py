@@ -176,7 +176,7 @@ def test_a_prompt_that_does_not_fit_is_refused(saved_model):
         run(saved_model, "max_length=100")
 
 
-def test_an_unset_dtype_is_float32_on_a_slow_processor(tmp_path, tokenizer, monkeypatch, caplog):
+def test_an_unset_dtype_is_float32_on_a_slow_cpu(tmp_path, tokenizer, monkeypatch, caplog):
     tiny.tiny_model("llama").bfloat16().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     load = {"pretrained": str(tmp_path), "heads": "0:1", "device": "cpu", "batch_size": 2}

@@ -83,6 +83,7 @@ def test_other_errors_keep_their_traceback(monkeypatch):
         cli_evaluate()
 
 
+@pytest.mark.slow
 def test_the_stock_command_runs_a_config_file(tmp_path):
     (tmp_path / "run.yaml").write_text(
         "model: dummy\ntasks: [parity_nl_7]\nmetadata: {num_problems: 2}\n", encoding="utf-8"

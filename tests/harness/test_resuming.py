@@ -35,6 +35,7 @@ def outcome(folder):
     return (folder / "results.json").read_text(encoding="utf-8"), trace
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_two_machines_as_if_nothing_had_happened(saved_model, tmp_path):
     """The two "machines" are two launches on the loopback address, each with local rank 0."""
     killed = start(*MODULE, saved_model, tmp_path / "resumed", 6)

@@ -35,6 +35,7 @@ def edit(path, old, new):
     os.utime(path, ns=(0, path.stat().st_mtime_ns + 10**9))
 
 
+@pytest.mark.slow
 def test_the_scaffold_keeps_the_contract_and_runs_at_any_hop_count(files):
     result = tcr("check")
     assert (result.exit_code, result.stdout) == (0, "stock: ok, 6 error types\n")
@@ -45,6 +46,7 @@ def test_the_scaffold_keeps_the_contract_and_runs_at_any_hop_count(files):
     assert "from the train split" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_example_pack_keeps_the_contract(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
     assert tcr("check", "swaps").stdout == "swaps: ok, 7 error types\n"
@@ -169,6 +171,7 @@ def test_a_pack_cannot_replace_a_built_in_family(files, caplog):
     assert "already has a family mdm" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "old", "new", "failed", "task"),
     [
@@ -193,6 +196,7 @@ def test_check_shows_the_smallest_failing_problem(files, part, old, new, failed,
     assert task is None or f"The smallest failing problem, of {task}:" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_docs_python_runs_and_the_guide_shows_the_example_pack(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
     docs = EXAMPLE.parents[1] / "docs"

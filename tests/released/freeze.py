@@ -158,12 +158,14 @@ def freeze(release):
             expected["readings"][name] = reading()
     with working_directory(release, "reproduction"):
         expected["unfinished report"] = jobs.reproduce("--report")
-    expected["resumed"] = {name: cost_of(own[0], release, name) for name, own in MOMENTS.items()}
+    expected["resumed"] = {
+        name: cost_of(value[0], release, name) for name, value in MOMENTS.items()
+    }
     repeatable = ("fit", *jobs.BASELINES, "inspection", "use_cache")
     expected["repeated"] = {job: cost_of(job, release) for job in repeatable}
     lines = [
         f"{json.dumps(part)}: {{\n"
-        + ",\n".join(f" {json.dumps(name)}: {json.dumps(own)}" for name, own in entries.items())
+        + ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
         + "\n}"
         for part, entries in expected.items()
     ]

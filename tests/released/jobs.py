@@ -67,11 +67,11 @@ def rows(path):
 def figures(data):
     """The numbers of a report, in their places."""
     if isinstance(data, dict):
-        kept = {key: figures(own) for key, own in data.items() if not UNSTABLE.search(key)}
-        return {key: own for key, own in kept.items() if own is not None} or None
+        kept = {key: figures(value) for key, value in data.items() if not UNSTABLE.search(key)}
+        return {key: value for key, value in kept.items() if value is not None} or None
     if isinstance(data, list):
-        kept = [figures(own) for own in data]
-        return kept if any(own is not None for own in kept) else None
+        kept = [figures(value) for value in data]
+        return kept if any(value is not None for value in kept) else None
     return data if isinstance(data, int | float) else None
 
 
@@ -98,7 +98,7 @@ def evaluate(model_args, sampled=True, **arguments):
 
     short = {"max_gen_toks": 6}
     questions = datasets.Dataset.from_list([{"q": "Say hi"}, {"q": "Call the coin"}])
-    own = {
+    users_task = {
         "task": "own",
         "custom_dataset": lambda **_: {"test": questions},
         "test_split": "test",
@@ -108,7 +108,7 @@ def evaluate(model_args, sampled=True, **arguments):
         "metric_list": [{"metric": "length", "aggregation": "mean", "higher_is_better": True}],
         "process_results": lambda doc, responses: {"length": len(responses[0])},
     }
-    tasks = [own, {"task": TASK, "generation_kwargs": short, "num_fewshot": 1}]
+    tasks = [users_task, {"task": TASK, "generation_kwargs": short, "num_fewshot": 1}]
     if sampled:
         sampling = short | {"do_sample": True, "temperature": 0.7}
         tasks.append({"task": "llc_2", "generation_kwargs": sampling, "repeats": 2})
@@ -122,7 +122,7 @@ def evaluate(model_args, sampled=True, **arguments):
         bootstrap_iters=0,
         **arguments,
     )
-    return {task: [row["resps"] for row in own] for task, own in results["samples"].items()}
+    return {task: [row["resps"] for row in rows] for task, rows in results["samples"].items()}
 
 
 def journalled(name):

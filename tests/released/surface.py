@@ -78,16 +78,16 @@ def _class(cls):
 
 def signature(function):
     parameters = {}
-    for position, own in enumerate(inspect.signature(function).parameters.values()):
-        kind = own.kind.name
-        name = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(kind, own.name)
-        about = {"required": own.default is own.empty and name == own.name}
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        kind = parameter.kind.name
+        name = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(kind, parameter.name)
+        about = {"required": parameter.default is parameter.empty and name == parameter.name}
         if kind in POSITIONAL:
             about["position"] = position
         if kind == "POSITIONAL_ONLY":
             name = f"#{position}"
-        if own.default is not own.empty:
-            about["default"] = re.sub(" at 0x[0-9a-f]+", "", repr(own.default))
+        if parameter.default is not parameter.empty:
+            about["default"] = re.sub(" at 0x[0-9a-f]+", "", repr(parameter.default))
         parameters[name] = about
     return parameters
 
@@ -108,18 +108,18 @@ def _commands():
 def command_line(command):
     """Each argument by its position, and each flag under every spelling."""
     parameters, position = {}, 0
-    for own in command.params:
-        about = {"required": own.required}
-        if not own.required:
-            about["default"] = None if own.default is None else str(own.default)
-        if own.multiple or own.nargs == -1:
+    for parameter in command.params:
+        about = {"required": parameter.required}
+        if not parameter.required:
+            about["default"] = None if parameter.default is None else str(parameter.default)
+        if parameter.multiple or parameter.nargs == -1:
             about["many"] = True
-        if own.param_type_name == "argument":
+        if parameter.param_type_name == "argument":
             parameters[f"#{position}"] = about
             position += 1
         else:
-            parameters |= dict.fromkeys(own.opts, about | {"switch": own.is_flag})
-            parameters |= dict.fromkeys(own.secondary_opts, about | {"switch": "off"})
+            parameters |= dict.fromkeys(parameter.opts, about | {"switch": parameter.is_flag})
+            parameters |= dict.fromkeys(parameter.secondary_opts, about | {"switch": "off"})
     return parameters
 
 

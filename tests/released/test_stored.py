@@ -32,7 +32,7 @@ def _no_housekeeping():
 def differences(expected, found, path=""):
     """More keys are no difference, and nor is another processor's rounding."""
     if isinstance(expected, dict) and isinstance(found, dict):
-        pairs = [(key, own, found.get(key, "(missing)")) for key, own in expected.items()]
+        pairs = [(key, value, found.get(key, "(missing)")) for key, value in expected.items()]
     elif isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
         pairs = list(zip(range(len(found)), expected, found, strict=True))
     else:
@@ -99,7 +99,7 @@ def test_every_response_in_a_journal_is_taken_from_it(release, name):
     with working_directory(release, name):
         count = plant_responses("**/journal/*/*.jsonl")
         responses = jobs.WORK[name]()["responses"]
-    planted = {task: json.dumps(own).count(PLANTED) for task, own in responses.items()}
+    planted = {task: json.dumps(value).count(PLANTED) for task, value in responses.items()}
     assert sum(planted.values()) == count
     assert all(planted.values())
 

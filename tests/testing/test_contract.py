@@ -9,6 +9,7 @@ from lm_eval_tcr.testing import PROPERTIES, check_family, corruptions, problems
 from tests.problems.figures import BUILT_IN, figure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("holds", PROPERTIES[1:], ids=lambda holds: holds.__name__)
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
@@ -17,6 +18,7 @@ def test_property(name, holds, data):
     holds(data.draw(problems(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_whole_check_passes_up_to_the_hop_limit(name):
     assert check_family(get_family(name), examples=5) == []
