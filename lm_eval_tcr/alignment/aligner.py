@@ -75,7 +75,20 @@ def _final_answer(
 
 
 def align(problem: Problem, response: str) -> Alignment:
-    """Read a response against the solver's trace."""
+    """Read a response against the solver's trace.
+
+    Besides markup and the way a number or a list is written, these are not errors:
+    - articles, and "Then," or "Next," before a step that doesn't start with a name;
+    - leaving out the starting point, a heading with no value in it, a step's last fixed words, or
+      a link that only names a variable again, as in "hr = 49 + 4" for "hr = hr + 4 = 49 + 4";
+    - the template's `rewordings`, and a remark with no number in it at the end of a step's line;
+    - a conclusion in other words, within 800 characters of the last step;
+    - a retraction after the conclusion, which changes the answer but not the status.
+
+    A wrong value counts only once the text around it shows that it stands in that slot. A right
+    step put another way, such as "65 + (-25)", is `off_template`. So is a response with no step,
+    unless it is empty, begins the template or announces steps: then it is `incomplete`.
+    """
     response = response[: restart(problem.family.grammar, response)]
     reader = Reader(problem).feed(response)
     visible = reader._visible

@@ -1,7 +1,19 @@
-"""Reads the final answer that a response states. The rules are set out in docs/align.md.
+"""Reads the final answer that a response states.
 
 A value counts only where the text presents it as the answer. There is no "last number"
 fallback, because that would score a response that was cut off.
+
+1. Only the text after the thinking block is read.
+2. A heading such as "Problem:" after the response's own working starts an invented problem, which
+   is ignored. Text before a retraction, such as "I made a mistake", is dropped.
+3. The strongest statement wins, and of equals the last. A declaration ("The answer is 40", a box,
+   an answer tag, "#### 40") beats a conclusion ("Therefore, the total is 40"), which beats an
+   outcome ("The total is 40", or a bare "40").
+4. A step of a list, a running result, a plan, a question, "40 or 41", and a value whose box or
+   quote is still open are no statements.
+
+Numbers are exact at any length, and may have thousands separators or be words up to ninety-nine.
+Fractions and powers of ten are not read. Where there are two choices, "not tails" reads as heads.
 """
 
 from collections.abc import Sequence

@@ -153,7 +153,10 @@ def _machine(grammar: Grammar, hops: int) -> _Machine:
 
 
 class Guide:
-    """A state of the automaton. Equal states are one object, so they hash and compare quickly."""
+    """A state of the automaton: `step` reads a character, and `next_chars` are those allowed.
+
+    Equal states are one object, so they hash and compare quickly.
+    """
 
     finished: bool  # the text may end here
     slot: str | None  # the slot that is open, or that the next character may open

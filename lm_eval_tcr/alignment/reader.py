@@ -54,7 +54,8 @@ class _Reading:
 class Reader:
     """Reads a growing response against a problem's trace. Immutable: `feed` gives a new one.
 
-    However the text is cut into pieces, the result is that of `align` on the whole of it.
+    However the text is cut into pieces, the result is that of `align` on the whole of it. If
+    the prompt opens a thinking block, feed its opening marker first.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -82,5 +83,9 @@ class Reader:
 
     @property
     def doomed(self) -> bool:
-        """Whether an error is certain so long as the text keeps to the template."""
+        """Whether an error is certain so long as the text keeps to the template.
+
+        It turns true at the first such character, and false again if the text then leaves the
+        template before the error is confirmed.
+        """
         return self._visible.reading.verdict.doomed

@@ -8,7 +8,13 @@ Status = Literal["correct", "error", "off_template", "incomplete"]
 
 @dataclass(frozen=True)
 class FirstError:
-    """The first wrong value. `start` and `end` are a half-open span of the raw response."""
+    """The first wrong value. `start` and `end` are a half-open span of the raw response.
+
+    The span counts code points. `hop` is 0 before the first hop, and the last hop for a value in
+    the conclusion or in MDM's additions. An early conclusion has the first hop that it leaves out,
+    and an extra step the last hop plus 1; their span is that conclusion or step. The span of a
+    step's wrong variant starts where the variants part.
+    """
 
     type: int
     name: str

@@ -1,6 +1,7 @@
 """The gold detector, which fires when the proposed token would make the first error.
 
-This is the only part of decoding that runs a solver, and all it passes on is one bit.
+This is the only part of decoding that runs a solver, and all it passes on is one bit. It is
+silent off the template, and after an error that stands.
 """
 
 import string

@@ -47,7 +47,7 @@ def stderr_for_metric(original: Callable[..., Any], metric: Any, *args: Any, **k
     """Give our `nanmean` the standard error of the scores that count.
 
     lm-eval's own `nanmean` gets a bootstrap, which takes seconds for each task and returns NaN if
-    any one resample holds only NaN.
+    any one resample holds only NaN. Ours is the standard deviation over the root of their number.
     """
     return nanmean_stderr if metric is nanmean else original(metric, *args, **kwargs)
 

@@ -174,7 +174,11 @@ class Family:
         return chosen
 
     def read(self, question: str) -> Problem | None:
-        """The problem that a question states, or None if it isn't one of this family's."""
+        """The problem that a question states, or None if it isn't one of this family's.
+
+        Any names, words and whole numbers may stand in it. Letter case, spacing, quote and dash
+        style, `$` signs and the prompt's labels are passed over, but no other change of wording.
+        """
         reader = self._question_reader
         try:
             if (facts := reader.read(question)) is None:

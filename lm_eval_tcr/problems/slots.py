@@ -53,11 +53,13 @@ class Kind:
 
 
 INTEGER = Kind("integer")
-INTEGERS = Kind("integers")
-WORD = Kind("word")
-NAME = Kind("name")
+INTEGERS = Kind("integers")  # A list in one slot, which the template prints with `join`.
+WORD = Kind("word")  # One word, or a run of letters.
+NAME = Kind("name")  # Up to six words, the first and last capitalised.
+# Up to six words. Use values that don't hold one another: "red ball" where "ball" is right makes a
+# response `off_template`, and is no error.
 WORDS = Kind("words")
-SYMBOLS = Kind("symbols")
+SYMBOLS = Kind("symbols")  # A run such as "../", with no space, quote, bracket, comma, colon or *.
 
 
 def choice(*options: str, synonyms: Mapping[str, str] | None = None) -> Kind:

@@ -1,4 +1,16 @@
-"""SmolLM2 responses with model-labelled first errors; docs/errors.md says how they were made."""
+"""SmolLM2 responses with model-labelled first errors: 59 of the 312 that docs/errors.md counts.
+
+They answer validation problems, with two demonstrations (1.7B: one). The prompts had the paper's
+blank line before step 1, which makes these models leave the template more often. 135M and 360M ran
+with chat and plain prompts, greedy and sampled (temperature 0.7, top-p 0.95). 1.7B ran plain and
+greedy, on two families. The labeller had read the rules, and for 172 rows the aligner's code too.
+
+The odd rows were held out. Of their seven disagreements, one was a slip in a label, four labels
+called a conclusion with no steps `less_hops`, one left an extra step's number out of its span, and
+one response had Roman step numbers, which the aligner now reads. The even rows agreed in 144 of 156
+at first look, and 7 of their 131 readable chains are `off_template`. Of ten further sampled chat
+responses by 1.7B, eight agree; the other two reword every step, and get `off_template`.
+"""
 
 import json
 from pathlib import Path
