@@ -69,14 +69,15 @@ def test_each_step_writes_what_the_page_says(run, caplog):
     table = run(plain)
     assert "exact_match" in table and "chain_correct" in table
 
-    assert re.search(rf"{TASK}: \d of 2 answers right", run(align))
+    counts = run(align)
+    assert re.search(rf"{TASK}: \d of 2 answers right.*\nchains: \d correct, \d error", counts)
 
     run(inspect)
     assert "Processing heads" in read("runs/heads/report.html")
 
     summary = run(fit)
     assert summary.strip() == read("runs/bundle/README.md").strip()
-    assert "fixed" in summary and "broken" in summary
+    assert re.search(r"fixes \d+ tokens and breaks \d+", summary)
 
     caplog.clear()
     run(corrected)
