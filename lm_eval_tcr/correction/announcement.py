@@ -10,7 +10,7 @@ _PLAIN = {"base": "none (plain decoding)", "dola": "DoLa (Chuang et al., 2024)"}
 def announcement(rule: Rule) -> str:
     guided = " Decoding is guided, which is not the paper's protocol." * rule.guided
     if rule.mode in _PLAIN:
-        return f"Rule: {_PLAIN[rule.mode]}, because you gave mode={rule.mode}.{guided}"
+        return f"Rule: {_PLAIN[rule.mode]}, because the mode is {rule.mode}.{guided}"
     author = "the paper's" if rule.is_the_papers else "ours, not the paper's"
     choice = f"{rule.combine} ({author}), because {rule.reason}"
     if rule.corrects:

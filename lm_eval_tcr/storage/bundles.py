@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from lm_eval_tcr.storage.formats import Stored, Versioned
 
 # The stems of a bundle's safetensors files. A trained selector's file has the selector's name.
+# `scales.safetensors` holds one tensor, `scales`, of layers by heads.
 FINGERPRINT, SCALES = "fingerprint", "scales"
 TRAINED_SELECTORS = ("probe", "lora")
 

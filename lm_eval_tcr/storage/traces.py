@@ -10,7 +10,10 @@ from lm_eval_tcr.storage.formats import Versioned
 
 @dataclass(frozen=True)
 class Trigger:
-    """One intervention. `position` counts the response's tokens and `offset` its characters."""
+    """One intervention. `position` counts the response's tokens and `offset` its characters.
+
+    `heads` names each gate that voted, as in `14:7`, or `480 rescaled` for the learned scales.
+    """
 
     position: int
     offset: int

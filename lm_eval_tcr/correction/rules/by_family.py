@@ -37,7 +37,8 @@ class ByFamily(Rule):
         return f"{self._rescale.summary()} in {named}, and elsewhere {self._majority.summary()}"
 
     def trigger_summary(self) -> str:
-        return f"{self._rescale.trigger_summary()} where there are scales, else {self.tau:g}"
+        inside = self._rescale.trigger_summary()
+        return f"{inside} in the families that have scales, and above {self.tau:g} elsewhere"
 
     @classmethod
     def defaults_from(cls, bundle: "Bundle", given: Mapping[str, Any]) -> dict[str, Any]:
