@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from lm_eval_tcr import stats
-from lm_eval_tcr.runs.comparison import _needed
+from lm_eval_tcr.runs.comparison import Change, problems_needed
 
 
 def changes(fixed, broken, n):
@@ -26,29 +26,29 @@ def test_mcnemar_and_wilson_equal_scipys():
 @pytest.mark.parametrize("seed", range(8))
 def test_clusters_get_scipys_exact_permutation_test(seed):
     rng = np.random.default_rng(seed)
-    own = rng.binomial(3, 0.7, 11) / 3 - rng.binomial(2, 0.4, 11) / 2
+    values = rng.binomial(3, 0.7, 11) / 3 - rng.binomial(2, 0.4, 11) / 2
     exact = scipy.stats.permutation_test(
-        (own,), np.sum, permutation_type="samples", n_resamples=np.inf
+        (values,), np.sum, permutation_type="samples", n_resamples=np.inf
     )
-    assert stats.sign_flip(list(own)) == pytest.approx(exact.pvalue)
-    assert stats.paired_test(list(own))[0] >= exact.pvalue - 1e-9
+    assert stats.sign_flip(list(values)) == pytest.approx(exact.pvalue)
+    assert stats.paired_test(list(values))[0] >= exact.pvalue - 1e-9
 
 
 @pytest.mark.parametrize(("n", "accuracy"), [(100, 0.02), (100, 0.05), (30, 0.05), (100, 0.5)])
 def test_one_response_against_many_is_no_gain(n, accuracy):
     rng = np.random.default_rng(0)
     draws = rng.binomial(10, accuracy, (600, n)) / 10 - rng.binomial(1, accuracy, (600, n))
-    assert np.mean([stats.paired_test(list(own))[0] < 0.05 for own in draws]) <= 0.06
+    assert np.mean([stats.paired_test(list(values))[0] < 0.05 for values in draws]) <= 0.06
 
 
 def test_other_numbers_get_students_test_and_interval():
-    own = list(np.random.default_rng(0).normal(0.3, 2, 40))
-    expected = scipy.stats.ttest_1samp(own, 0)
-    assert stats.paired_test(own, of_shares=False) == (
+    values = list(np.random.default_rng(0).normal(0.3, 2, 40))
+    expected = scipy.stats.ttest_1samp(values, 0)
+    assert stats.paired_test(values, of_shares=False) == (
         pytest.approx(expected.pvalue),
         "paired t",
     )
-    assert stats.student(own) == pytest.approx(tuple(expected.confidence_interval()))
+    assert stats.student(values) == pytest.approx(tuple(expected.confidence_interval()))
 
 
 def test_the_interval_is_bonett_and_prices():
@@ -66,7 +66,7 @@ def test_holm():
 @pytest.mark.parametrize("chances", [(0.02, 0.0), (0.1, 0.04), (0.25, 0.25), (0.5, 0.05)])
 def test_coverage(n, chances):
     draws = np.random.default_rng(n).multinomial(n, [*chances, 1 - sum(chances)], 2000)
-    ends = np.array([stats.paired_interval(changes(up, down, n)) for up, down, _ in draws])
+    ends = np.array([stats.paired_interval(changes(up, dvalues, n)) for up, dvalues, _ in draws])
     truth = chances[0] - chances[1]
     covered = ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean()
     assert 0.935 <= covered <= (0.97 if n * chances[1] >= 20 else 1)
@@ -77,20 +77,19 @@ def test_repeats_of_a_problem_are_not_independent_draws():
     rng, clustered, naive, rejected = np.random.default_rng(0), [], [], []
     for _ in range(1500):
         first, second = (rng.random((60, 5)) < rng.beta(0.3, 0.3, (60, 1)) for _ in range(2))
-        own = second.astype(float) - first
-        for values, hits in ((own.mean(1), clustered), (own.ravel(), naive)):
+        gaps = second.astype(float) - first
+        for values, hits in ((gaps.mean(1), clustered), (gaps.ravel(), naive)):
             low, high = stats.paired_interval(list(values))
             hits.append(low <= 0 <= high)
-        rejected.append(stats.paired_test(list(own.mean(1)))[0] < 0.05)
+        rejected.append(stats.paired_test(list(gaps.mean(1)))[0] < 0.05)
     assert np.mean(naive) < 0.8 < 0.935 <= np.mean(clustered) <= 0.975
     assert np.mean(rejected) <= 0.06
 
 
 @pytest.mark.parametrize("counts", [(8, 4), (20, 10), (3, 0)])
 def test_the_problems_needed_give_the_stated_power(counts):
-    row = {"delta": (counts[0] - counts[1]) / 100, "share": True, "n": 100}
-    n = _needed(row, changes(*counts, 100), 1)["problems"]
+    n, _ = problems_needed(Change(0, 0, changes(*counts, 100), is_share=True), tests=1)
     chances = [count / 100 for count in counts]
-    up, down, _ = np.random.default_rng(0).multinomial(n, [*chances, 1 - sum(chances)], 4000).T
-    power = (2 * scipy.stats.binom.cdf(np.minimum(up, down), up + down, 0.5) < 0.05).mean()
+    up, dvalues, _ = np.random.default_rng(0).multinomial(n, [*chances, 1 - sum(chances)], 4000).T
+    power = (2 * scipy.stats.binom.cdf(np.minimum(up, dvalues), up + dvalues, 0.5) < 0.05).mean()
     assert 0.77 <= power <= 0.94

@@ -23,9 +23,9 @@ def command(
     """Find the first error in each response, and count the errors by type."""
     from lm_eval_tcr.reporting.error_view import marked_error, task_summary, type_table
     from lm_eval_tcr.reporting.terminal import console, printable
-    from lm_eval_tcr.runs.records import BadRow
-    from lm_eval_tcr.runs.responses import read_verdicts
-    from lm_eval_tcr.runs.verdicts import Tally
+    from lm_eval_tcr.runs.judging import Tally
+    from lm_eval_tcr.runs.reading import read_verdicts
+    from lm_eval_tcr.storage.records import BadRow
 
     if as_json and summary:
         raise TcrError("--json prints rows and --summary prints counts; choose one")
@@ -40,7 +40,7 @@ def command(
             continue
         tallies.setdefault(verdict.task, Tally(verdict.response.task.family)).add(verdict)
         if as_json:
-            print(json.dumps(verdict.row()))
+            print(json.dumps(verdict.to_json()))
         elif verdict.error is not None and not summary:
             out.print(marked_error(verdict, verdict.error, out.width), soft_wrap=True)
     for task, tally in () if as_json else tallies.items():

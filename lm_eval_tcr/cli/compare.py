@@ -31,14 +31,14 @@ def command(
     from lm_eval_tcr.reporting.terminal import printable
     from lm_eval_tcr.reporting.terminal_view import print_section
     from lm_eval_tcr.runs.comparison import compare
-    from lm_eval_tcr.runs.pooling import read_runs
+    from lm_eval_tcr.runs.reading import read_runs
 
     first, second = read_runs([run_a, run_b], filter_name)
     result = compare(first, second, metric, any_prompt)
     for notice in (*first.notices, *second.notices, *(result.notices if as_json else ())):
         print(printable(notice), file=sys.stderr)
     if as_json:
-        print(json.dumps(result.tasks, indent=1))
+        print(json.dumps({task: row.to_json() for task, row in result.tasks.items()}, indent=1))
     else:
         print_section(comparison_section([result]))
     sys.stdout.flush()

@@ -16,7 +16,7 @@ from lm_eval_tcr.harness.metrics import EXACT_MATCH, out_of_tokens
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.loading import BIG_GSM
-from lm_eval_tcr.runs.records import BadRow, read_records
+from lm_eval_tcr.storage.records import BadRow, read_records
 
 HUB_NAME = "LightChen2333/BigGSM"
 VERSION = 1

@@ -21,7 +21,7 @@ from lm_eval_tcr.pipelines.scan_stage import ScanStage, scan_sample
 from lm_eval_tcr.pipelines.work_folder import Unit, WorkFolder
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.problems.family import split_of
-from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT
+from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training.examples import label
 

@@ -1,116 +1,111 @@
 """A comparison in tables, a chart and plain words."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lm_eval_tcr.reporting import figures
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
-from lm_eval_tcr.runs.comparison import Comparison
-from lm_eval_tcr.runs.samples import OUT_OF_TOKENS
+from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table, metric_label
+from lm_eval_tcr.runs.comparison import Change, Comparison, TaskComparison
+from lm_eval_tcr.runs.run import Run
 from lm_eval_tcr.stats import Estimate
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_SETTINGS = 8
+Rows = list[tuple[str, TaskComparison]]
+
+
+def pair_title(first: Run, second: Run) -> str:
+    return f"A = {first.name}, B = {second.name}"
 
 
 def comparison_section(comparisons: list[Comparison]) -> Section:
     """Of one pair of runs, under one or more metrics."""
     first, second = comparisons[0].first, comparisons[0].second
-    notices = dict.fromkeys(notice for own in comparisons for notice in own.notices)
+    name, title = f"{second.name}-against-{first.name}", pair_title(first, second)
+    notices = dict.fromkeys(notice for c in comparisons for notice in c.notices)
+    notes = [title, *notices]
+    rows = [(task, row) for c in comparisons for task, row in c.tasks.items()]
     blocks: list[Block] = [*map(Notice, notices)]
-    tasks = {task: row for own in comparisons for task, row in own.tasks.items()}
-    settings = dict.fromkeys(line for row in tasks.values() for line in row["settings"])
-    if settings:
-        extra = len(settings) - _MOST_SETTINGS
-        more = f"; and {extra} more" * (extra > 0)
-        blocks.append(f"Settings that differ: {'; '.join(list(settings)[:_MOST_SETTINGS])}{more}.")
-    name, title = f"{second.name}-against-{first.name}", f"A = {first.name}, B = {second.name}"
-    rows = [(task, row) for own in comparisons for task, row in own.tasks.items()]
-    blocks.append(replace(_main_table(name, rows), notes=[title, *notices]))
-    blocks += [_verdict(own, task, row) for own in comparisons for task, row in own.tasks.items()]
-    if shares := [(task, row) for task, row in rows if row["share"]]:
+    if settings := list(dict.fromkeys(line for _, row in rows for line in row.settings)):
+        if len(settings) > _MOST_SETTINGS:
+            settings[_MOST_SETTINGS:] = [f"and {len(settings) - _MOST_SETTINGS} more"]
+        blocks.append(f"Settings that differ: {'; '.join(settings)}.")
+    blocks.append(replace(_main_table(name, rows), notes=notes))
+    blocks += [_in_words(t, row, len(c.tasks)) for c in comparisons for t, row in c.tasks.items()]
+    if shares := [(task, row) for task, row in rows if row.change.is_share]:
         caption = "The change from A to B, with its 95% interval."
-        blocks.append(Chart(name, caption, partial(_forest, shares, title)))
-    for table in filter(None, (_details(name, tasks), _out_of_tokens(name, tasks))):
-        blocks.append(replace(table, notes=[title, *notices]))
+        blocks.append(Chart(name, caption, lambda: _draw(shares, title)))
+    for table in (_errors(name, dict(rows)), _out_of_tokens(name, dict(rows))):
+        if table.rows:
+            blocks.append(replace(table, notes=notes))
     return Section(title, blocks)
 
 
-def _cells(change: dict[str, Any], digits: int = 3) -> list[Cell]:
-    style: dict[str, Any] = {} if change["share"] else {"scale": 1, "digits": digits}
-    sides: list[Cell] = [Estimate(change[side], **style) for side in "ab"]
-    return [*sides, Estimate(change["delta"], change["ci"], signed=True, **style)]
+def _draw(rows: Rows, title: str) -> "Figure":
+    """`tcr compare` draws nothing, and so need not wait for matplotlib to load."""
+    from lm_eval_tcr.reporting.figures.of_runs import changes
+
+    return changes(rows, title)
 
 
-def _main_table(name: str, rows: list[tuple[str, dict[str, Any]]]) -> Table:
+def _cells(change: Change, digits: int = 3) -> list[Cell]:
+    style: dict[str, Any] = {} if change.is_share else {"scale": 1, "digits": digits}
+    delta = Estimate(change.delta, change.interval, signed=True, **style)
+    return [Estimate(change.first, **style), Estimate(change.second, **style), delta]
+
+
+def _main_table(name: str, rows: Rows) -> Table:
     header = ["task", "metric", "n", "A", "B", "change", "fixed", "broken", "p", "p, Holm"]
-    cells = [
+    cells: list[list[Cell]] = [
         [
-            task,
-            row["metric"] + f" ({row['filter']})" * (row["filter"] != "none"),
-            row["n"],
-            *_cells(row),
-            *(row[key] for key in ("fixed", "broken", "p_value", "p_adjusted")),
+            *(task, metric_label(row.metric, row.filter), row.problems, *_cells(row.change)),
+            *(row.fixed, row.broken, row.p_value, row.p_adjusted),
         ]
         for task, row in rows
     ]
-    tests = " or ".join(dict.fromkeys(row["test"] for _, row in rows))
+    tests = " or ".join(dict.fromkeys(row.test for _, row in rows))
     caption = f"Shares in %, with 95% intervals; n problems; {tests} test, two-sided."
-    if any(max(row["responses"]) > row["n"] for _, row in rows):
+    if any(max(row.responses) > row.problems for _, row in rows):
         caption += " A problem's responses are averaged, and count once."
     return Table(name, caption, header, cells)
 
 
-def _verdict(comparison: Comparison, task: str, row: dict[str, Any]) -> str:
-    about = f"{task}, {row['metric']}:"
-    if row["significant"]:
-        better = (row["delta"] > 0) == row["higher_is_better"]
-        tasks = len(comparison.tasks)
-        corrected = f", after correcting for {tasks} tasks" * (tasks > 1)
-        return f"{about} B is {'better' if better else 'worse'} than A{corrected}."
-    text = f"{about} {row['n']:,} problem{'s' * (row['n'] > 1)} can't tell the runs apart."
-    if needed := row["needed"]:
-        size = needed["for_change"]
-        change = f"{100 * size:.3g} points" if row["share"] else f"{size:.2g}"
-        about_as_many = int(float(f"{needed['problems']:.2g}"))
-        enough = needed["problems"] <= row["n"]
-        fate = "probably have shown" if enough else f"take about {about_as_many:,} to show"
+def _in_words(task: str, row: TaskComparison, tasks: int) -> str:
+    subject = f"{task}, {row.metric}:"
+    if row.significant:
+        is_better = (row.change.delta > 0) == row.higher_is_better
+        corrected = f", after correcting for {tasks} tasks" if tasks > 1 else ""
+        return f"{subject} B is {'better' if is_better else 'worse'} than A{corrected}."
+    noun = "problems" if row.problems > 1 else "problem"
+    text = f"{subject} {row.problems:,} {noun} can't tell the runs apart."
+    if row.needed:
+        needed, size = row.needed
+        change = f"{100 * size:.3g} points" if row.change.is_share else f"{size:.2g}"
+        rounded = int(float(f"{needed:.2g}"))
+        is_enough = needed <= row.problems
+        fate = "probably have shown" if is_enough else f"take about {rounded:,} to show"
         text += f" A true change of {change} would {fate}."
     return text
 
 
-def _details(name: str, tasks: dict[str, dict[str, Any]]) -> Table | None:
+def _errors(name: str, tasks: dict[str, TaskComparison]) -> Table:
     rows: list[list[Cell]] = []
     for task, row in tasks.items():
-        seen = {kind: own for kind, own in row["errors"].items() if own["a"] or own["b"]}
-        rows += [[task, kind, *_cells(own)] for kind, own in seen.items()]
-        if row["length"]:
-            rows.append([task, "length in characters", *_cells(row["length"], digits=0)])
+        for metric, change in row.errors.items():
+            if change.first or change.second:
+                rows.append([task, metric, *_cells(change)])
+        if row.length:
+            rows.append([task, "length in characters", *_cells(row.length, digits=0)])
     caption = "First errors in % of responses, and length. The 95% intervals are not corrected."
-    header = ["task", "measure", "A", "B", "change"]
-    return Table(f"{name}-errors", caption, header, rows) if rows else None
+    return Table(f"{name}-errors", caption, ["task", "measure", "A", "B", "change"], rows)
 
 
-def _out_of_tokens(name: str, tasks: dict[str, dict[str, Any]]) -> Table | None:
-    shares = ((task, row[OUT_OF_TOKENS]) for task, row in tasks.items())
+def _out_of_tokens(name: str, tasks: dict[str, TaskComparison]) -> Table:
     rows: list[list[Cell]] = [
-        [task, *_cells(own)] for task, own in shares if own and (own["a"] or own["b"])
+        [task, *_cells(change)]
+        for task, row in tasks.items()
+        if (change := row.out_of_tokens) and (change.first or change.second)
     ]
     caption = "Responses that ran out of tokens before an answer, in %."
-    header = ["task", "A", "B", "change"]
-    return Table(f"{name}-out-of-tokens", caption, header, rows) if rows else None
-
-
-def _forest(rows: list[tuple[str, dict[str, Any]]], title: str) -> Any:
-    figure, (axes,) = figures.panels(1, size=(6.5, 1 + 0.28 * len(rows)))
-    metrics = list(dict.fromkeys(row["metric"] for _, row in rows))
-    for place, (_, row) in enumerate(rows):
-        style = figures.series(metrics.index(row["metric"]))
-        axes.plot([100 * end for end in row["ci"]], [place, place], color=style["color"])
-        axes.plot(100 * row["delta"], place, **style)
-    axes.axvline(0, color=figures.GREY, linewidth=0.8)
-    names = [figures.label(f"{task}, {row['metric']}") for task, row in rows]
-    axes.set_yticks(range(len(rows)), names)
-    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="B less A, in points")
-    axes.set_title(figures.label(title, 70))
-    return figure
+    return Table(f"{name}-out-of-tokens", caption, ["task", "A", "B", "change"], rows)

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from lm_eval_tcr.alignment import FirstError
 from lm_eval_tcr.reporting.terminal import printable
-from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT, Tally, Verdict
+from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT, Tally, Verdict
 
 _INDENT = "    "
 _LONGEST_VALUE = 60

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from lm_eval_tcr.reporting.figures import rendered
+from lm_eval_tcr.reporting.figures.style import rendered
 from lm_eval_tcr.reporting.sections import Cell, Chart, Section, Table, cell_text
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.file_sets import replace_files
@@ -88,7 +88,8 @@ def as_csv(table: Table) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([value for name in header for value in _csv_values(name, 1)])
     for row in table.rows:
-        writer.writerow([v for own in zip(row, widths, strict=True) for v in _csv_values(*own)])
+        cells = zip(row, widths, strict=True)
+        writer.writerow([value for cell, width in cells for value in _csv_values(cell, width)])
     return text.getvalue()
 
 

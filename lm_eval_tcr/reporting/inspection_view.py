@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from lm_eval_tcr.reporting import inspection_figures as drawn
-from lm_eval_tcr.reporting.head_figures import MAP_LEGEND
+from lm_eval_tcr.reporting.figures import of_inspections as drawn
+from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
 from lm_eval_tcr.stats import Estimate
 

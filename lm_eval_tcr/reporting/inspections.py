@@ -6,11 +6,11 @@ from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.reporting.exports import export
-from lm_eval_tcr.reporting.head_figures import MAP_LEGEND, draw_maps, role_maps
+from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND, draw_maps, role_maps
 from lm_eval_tcr.reporting.inspection_view import OF_A_REPAIR, section_of
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import Block, Chart, Section
-from lm_eval_tcr.runs.evaluations import json_rows
+from lm_eval_tcr.storage.records import json_values
 
 FILE = "inspection.json"
 FORMAT = 1
@@ -56,7 +56,7 @@ def _read(folder: Path, name: str, command: str) -> Any:
             f"{folder} has no {name}, so there are no head maps. "
             f"If its tcr {command} was stopped, repeat that command."
         )
-    ((_, data),) = json_rows(folder / name)
+    ((_, data),) = json_values(folder / name)
     return data
 
 

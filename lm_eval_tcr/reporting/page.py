@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from lm_eval_tcr.reporting.figures import rendered
+from lm_eval_tcr.reporting.figures.style import rendered
 from lm_eval_tcr.reporting.sections import Chart, Section, cell_text
 from lm_eval_tcr.reporting.terminal import printable
 from lm_eval_tcr.reporting.transcripts import Transcripts

@@ -5,18 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm_eval_tcr.reporting import exports, figures
+from lm_eval_tcr.reporting import exports
+from lm_eval_tcr.reporting.figures import style as figures
 from lm_eval_tcr.reporting.page import write_page
-from lm_eval_tcr.reporting.run_views import TITLES, type_title
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
+from lm_eval_tcr.reporting.sections import (
+    METRIC_TITLES,
+    Block,
+    Cell,
+    Chart,
+    Notice,
+    Section,
+    Table,
+    type_title,
+)
+from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT
 from lm_eval_tcr.runs.reproduction import AVERAGE, VALID, Figures, figures_of
-from lm_eval_tcr.runs.samples import ANSWER, CHAIN
-from lm_eval_tcr.runs.verdicts import KEY_TYPE_PERCENT
+from lm_eval_tcr.runs.run import ANSWER, CHAIN
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.text_files import write_whole
 
 HERE, PAPER = "measured here", "THE PAPER"
-_TITLES = TITLES | {VALID: "final answer right, of the responses with steps (the paper's measure)"}
+_TITLES = METRIC_TITLES | {
+    VALID: "final answer right, of the responses with steps (the paper's measure)"
+}
 _SETTINGS: tuple[str, ...] = (
     "selector",
     "combine",

@@ -5,9 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_eval_tcr.reporting.terminal import printable
+from lm_eval_tcr.runs.run import ANSWER, CHAIN, ERROR_PREFIX
 from lm_eval_tcr.stats import Estimate
+from lm_eval_tcr.storage.lm_eval_logs import UNFILTERED
 
 Cell = str | int | float | Estimate | None
+METRIC_TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
+
+
+def type_title(metric: str) -> str:
+    return metric.removeprefix(ERROR_PREFIX).replace("_", " ")
+
+
+def metric_label(metric: str, filter_name: str) -> str:
+    return metric if filter_name == UNFILTERED else f"{metric} ({filter_name})"
 
 
 def cell_text(cell: Cell) -> str:

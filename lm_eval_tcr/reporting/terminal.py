@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
     Square brackets stay as they are: print the result through `console`, or in a `rich` `Text`.
     """
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def console(*, stderr: bool = False) -> Console:

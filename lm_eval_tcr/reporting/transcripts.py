@@ -1,4 +1,7 @@
-"""The transcript browser's data: a small index, and texts in chunks that open on demand."""
+"""The data of the page's transcript browser: a small index, and texts that open on demand.
+
+`page_parts/browser.js` reads it. Rows are lists and not objects, to keep the page small.
+"""
 
 import base64
 import gzip
@@ -8,12 +11,13 @@ from dataclasses import asdict, dataclass
 from itertools import zip_longest
 from typing import Any
 
-from lm_eval_tcr.reporting.run_views import all_tasks, type_title
+from lm_eval_tcr.reporting.sections import type_title
 from lm_eval_tcr.reporting.terminal import printable
-from lm_eval_tcr.runs.pooling import Run
-from lm_eval_tcr.runs.samples import CHAIN, Sample
+from lm_eval_tcr.runs.run import CHAIN, Run, Sample, tasks_of
+from lm_eval_tcr.storage.traces import Trigger
 
 CHUNK_ROWS = 50
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -24,30 +28,31 @@ class Transcripts:
 
 def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     """A row is one problem, with one response from each run that has it."""
-    tasks, words, rows, texts = all_tasks(runs), {None: 0}, [], []
+    tasks, words, rows, texts = tasks_of(runs), {None: 0}, [], []
 
-    def word(text: Any) -> int:
+    def word_number(text: Any) -> int:
         return words.setdefault(text, len(words))
 
-    def cell(own: Sample, name: str, sign: int) -> list[Any]:
-        value, kind = own.scores.get(name, math.nan), own.error_metric
+    def cell(sample: Sample, name: str, sign: int) -> list[Any]:
+        value, error = sample.scores.get(name, math.nan), sample.error_metric
         merit = sign * value if math.isfinite(value) else None
-        return [word(own.status), word(kind and type_title(kind)), merit, own.scores.get(CHAIN)]
+        status, error_type = word_number(sample.status), word_number(error and type_title(error))
+        return [status, error_type, merit, sample.scores.get(CHAIN)]
 
     for number, task in enumerate(tasks):
-        logs = [run.tasks.get(task) for run in runs]
-        clusters = [log.by_problem() if log else {} for log in logs]
+        task_runs = [run.tasks.get(task) for run in runs]
+        groups = [task_run.by_problem() if task_run else {} for task_run in task_runs]
         # One metric for all the runs, or a "fixed" could compare two different things.
-        log = next(filter(None, logs))
-        name = metric if metric and metric in log.metrics else log.usual_metric
-        for problem in dict.fromkeys(problem for own in clusters for problem in own):
-            groups = [own.get(problem, []) for own in clusters]
-            for turn, samples in enumerate(zip_longest(*groups)):
-                rows.append([number, *(own and cell(own, name, log.sign(name)) for own in samples)])
+        leading = next(filter(None, task_runs))
+        name = leading.main_metric(metric)
+        for problem in dict.fromkeys(problem for group in groups for problem in group):
+            turns = list(zip_longest(*(group.get(problem, []) for group in groups)))
+            for turn, samples in enumerate(turns, 1):
+                rows.append([number, *(s and cell(s, name, leading.sign(name)) for s in samples)])
                 first = next(filter(None, samples))
-                label = first.label + f", response {turn + 1}" * (max(map(len, groups)) > 1)
-                about = map(printable, (label, first.question, first.target))
-                texts.append([*about, *(own and _response(own, name) for own in samples)])
+                label = f"{first.label}, response {turn}" if len(turns) > 1 else first.label
+                heading = map(printable, (label, first.question, first.target))
+                texts.append([*heading, *(s and _response(s, name) for s in samples)])
     index = {
         "runs": [printable(run.name) for run in runs],
         "tasks": list(map(printable, tasks)),
@@ -60,39 +65,42 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
     return Transcripts(index, [base64.b64encode(data).decode() for data in packed])
 
 
-def _response(own: Sample, metric: str) -> dict[str, Any]:
-    text, start, triggers = own.text or "", 0, own.trace["triggers"] if own.trace else []
-    if own.trace:
+def _response(sample: Sample, metric: str) -> dict[str, Any]:
+    text, start, trace, error = sample.text or "", 0, sample.trace, sample.error
+    triggers = trace.triggers if trace else []
+    if trace:
         # The trace also holds the thinking, which comes before the scored text.
-        whole = own.trace["text"]
-        if text not in whole:  # Thinking that was cut off, behind the prompt's opening marker.
-            text = whole
-        start = 0 if whole.startswith(text) else whole.rindex(text)
-        text = whole[: start + len(text)]
-    span = (start + own.error.start, start + own.error.end) if own.error else None
-    marks = [(t["offset"], t["offset"] + len(t["after"])) for t in triggers]
-    error = asdict(own.error) if own.error else {}
+        if text not in trace.text:  # Thinking that was cut off, behind the prompt's opening marker.
+            text = trace.text
+        start = 0 if trace.text.startswith(text) else trace.text.rindex(text)
+        text = trace.text[: start + len(text)]
+    span = (start + error.start, start + error.end) if error else None
+    marks = [(trigger.offset, trigger.offset + len(trigger.after)) for trigger in triggers]
+    score = sample.scores.get(metric)
     return {
-        "pieces": None if own.text is None else _pieces(text, span, marks),
-        "answer": own.answer and printable(own.answer[:200]),
-        "score": printable(f"{metric}: {own.scores[metric]:.4g}") if metric in own.scores else None,
-        "error": {name: printable(str(value)) for name, value in error.items()},
-        "stop": own.trace and printable(str(own.trace.get("stop_reason"))),
-        "triggers": [
-            {
-                "entropy": round(t["entropy"], 3),
-                "changed": t["before_id"] != t["after_id"],
-                **{name: printable(t[name]) for name in ("before", "after")},
-                **{name: list(map(printable, t[name])) for name in ("heads", "votes")},
-            }
-            for t in triggers
-        ],
+        "pieces": None if sample.text is None else _pieces(text, span, marks),
+        "answer": sample.answer and printable(sample.answer[:200]),
+        "score": None if score is None else printable(f"{metric}: {score:.4g}"),
+        "error": {k: printable(str(v)) for k, v in asdict(error).items()} if error else {},
+        "stop": trace and printable(trace.stop_reason),
+        "triggers": list(map(_trigger, triggers)),
     }
 
 
-def _pieces(text: str, span: tuple[int, int] | None, marks: list[tuple[int, int]]) -> list[Any]:
+def _trigger(trigger: Trigger) -> dict[str, Any]:
+    return {
+        "entropy": round(trigger.entropy, 3),
+        "changed": trigger.changed,
+        "before": printable(trigger.before),
+        "after": printable(trigger.after),
+        "heads": list(map(printable, trigger.heads)),
+        "votes": list(map(printable, trigger.votes)),
+    }
+
+
+def _pieces(text: str, span: Span | None, marks: list[Span]) -> list[Any]:
     """[text, in the error, trigger or -1]. Cut here, since a browser counts in other units."""
-    owner = {place: number for number, mark in enumerate(marks) for place in range(*mark)}
+    trigger_at = {place: number for number, mark in enumerate(marks) for place in range(*mark)}
     ends = {0, len(text), *(span or ()), *(end for mark in marks for end in mark)}
     cuts = sorted(end for end in ends if 0 <= end <= len(text))
     pieces = []
@@ -101,5 +109,5 @@ def _pieces(text: str, span: tuple[int, int] | None, marks: list[tuple[int, int]
             pieces.append(["", 1, -1])
         if start < end:
             wrong = span is not None and span[0] <= start < span[1]
-            pieces.append([printable(text[start:end]), int(wrong), owner.get(start, -1)])
+            pieces.append([printable(text[start:end]), int(wrong), trigger_at.get(start, -1)])
     return pieces

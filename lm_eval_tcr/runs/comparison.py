@@ -1,187 +1,265 @@
-"""Two runs, paired by problem."""
+"""Two runs, paired by problem. A change is the second run less the first."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runs.pooling import Measure, Run, TaskLog, differences, is_share, mean_of, score
-from lm_eval_tcr.runs.samples import ERROR_PREFIX, OUT_OF_TOKENS, Sample
+from lm_eval_tcr.runs.estimates import Measure, is_share, mean_of, score
+from lm_eval_tcr.runs.logs.settings import differences, unrecorded
+from lm_eval_tcr.runs.run import CHAIN, ERROR_PREFIX, OUT_OF_TOKENS, UNJUDGED, Run, Sample, TaskRun
 
 # With no change to go by, the number of problems needed is given for this one.
 SMALL_CHANGE = 0.05
 WORTH_A_WARNING = 0.01
-_FORMAT_SHARES = ("off_template", "incomplete")
 _STOPS, _RUNS_OUT = "stop before the conclusion", "run out of tokens"
 _LOST_RESPONSES: dict[str, Measure] = {
     "leave the template": score("off_template"),
     _STOPS: score("incomplete"),
     _RUNS_OUT: score(OUT_OF_TOKENS),
-    "have no answer that the filter finds": lambda own: own.unanswered,
+    "have no answer that the filter finds": lambda sample: sample.unanswered,
 }
-Pair = tuple[list[Sample], list[Sample]]
+Pair = tuple[list[Sample], list[Sample]]  # each run's responses to one problem
+
+
+@dataclass(frozen=True)
+class Change:
+    """One measure in both runs, on the problems that have it in both."""
+
+    first: float
+    second: float
+    by_problem: list[float]
+    is_share: bool
+
+    @property
+    def delta(self) -> float:
+        return fmean(self.by_problem)
+
+    @property
+    def interval(self) -> stats.Interval | None:
+        return (stats.paired_interval if self.is_share else stats.student)(self.by_problem)
+
+    def to_json(self) -> dict[str, Any]:
+        means = {"a": self.first, "b": self.second}
+        return means | {"delta": self.delta, "ci": self.interval, "share": self.is_share}
+
+
+@dataclass
+class TaskComparison:
+    metric: str
+    filter: str
+    change: Change
+    responses: list[int]  # of each run
+    fixed: int
+    broken: int
+    higher_is_better: bool
+    p_value: float
+    test: str
+    errors: dict[str, Change]  # by metric
+    out_of_tokens: Change | None
+    length: Change | None
+    guided: list[bool]  # of each run
+    settings: list[str]  # that differ
+    notices: list[str]
+    # These are set once all tasks are compared.
+    p_adjusted: float = 1.0
+    needed: tuple[int, float] | None = None  # so many problems, to show a true change of this size
+
+    @property
+    def problems(self) -> int:
+        return len(self.change.by_problem)
+
+    @property
+    def significant(self) -> bool:
+        return self.p_adjusted < stats.ALPHA
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "metric": self.metric,
+            "filter": self.filter,
+            "n": self.problems,
+            **self.change.to_json(),
+            "responses": self.responses,
+            "fixed": self.fixed,
+            "broken": self.broken,
+            "higher_is_better": self.higher_is_better,
+            "p_value": self.p_value,
+            "test": self.test,
+            "errors": {metric: change.to_json() for metric, change in self.errors.items()},
+            "out_of_tokens": self.out_of_tokens and self.out_of_tokens.to_json(),
+            "length": self.length and self.length.to_json(),
+            "guided": self.guided,
+            "settings": self.settings,
+            "notices": self.notices,
+            "p_adjusted": self.p_adjusted,
+            "significant": self.significant,
+            "needed": self.needed and {"problems": self.needed[0], "for_change": self.needed[1]},
+        }
 
 
 @dataclass
 class Comparison:
-    """Each of `tasks` is what `tcr compare --json` prints. A change is second less first."""
-
     first: Run
     second: Run
-    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tasks: dict[str, TaskComparison] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-    changes: dict[str, list[float]] = field(default_factory=dict)  # of each task's problems
 
 
 def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = False) -> Comparison:
-    """`metric` is each task's usual one if None."""
-    result, refusals = Comparison(first, second), []
-    changes = result.changes
+    """With no `metric`, each task is compared by its main one."""
+    comparison, refusals = Comparison(first, second), []
     for run, other in ((first, second), (second, first)):
-        if alone := [task for task in run.tasks if task not in other.tasks]:
-            result.notices.append(f"Only {run.name} has {', '.join(alone)}.")
+        if unshared := [task for task in run.tasks if task not in other.tasks]:
+            comparison.notices.append(f"Only {run.name} has {', '.join(unshared)}.")
     for task in (task for task in first.tasks if task in second.tasks):
-        logs = first.tasks[task], second.tasks[task]
-        notices: list[str] = []
         try:
-            pairs = _pairs(*logs, any_prompt, notices)
-            row, changes[task] = _compare_task(
-                *logs, pairs, metric or logs[0].usual_metric, notices
-            )
+            compared = _compare_task(first.tasks[task], second.tasks[task], metric, any_prompt)
         except TcrError as error:
             refusals.append(f"{task} can't be compared: {error}")
             continue
-        result.tasks[task] = row | {"notices": [*notices, *first.notices, *second.notices]}
-        result.notices += [f"{task}: {notice}" for notice in notices]
-    if not result.tasks:
-        raise TcrError(
-            refusals[0] if refusals else f"The runs share no task. {' '.join(result.notices)}"
+        comparison.tasks[task] = compared
+        comparison.notices += [f"{task}: {notice}" for notice in compared.notices]
+        compared.notices += first.notices + second.notices
+    if not comparison.tasks:
+        unshared_tasks = f"The runs share no task. {' '.join(comparison.notices)}"
+        raise TcrError(refusals[0] if refusals else unshared_tasks)
+    comparison.notices += refusals
+    tasks = comparison.tasks.values()
+    for compared, p_adjusted in zip(tasks, stats.holm([t.p_value for t in tasks]), strict=True):
+        compared.p_adjusted = p_adjusted
+        if not compared.significant:
+            compared.needed = problems_needed(compared.change, len(tasks))
+    return comparison
+
+
+def compare_answers_and_chains(first: Run, second: Run, any_prompt: bool) -> list[Comparison]:
+    """By each task's main metric, and by the whole chain in the tasks that have one."""
+    answers, runs = compare(first, second, None, any_prompt), (first, second)
+    tasks = [task for task in answers.tasks if all(CHAIN in r.tasks[task].metrics for r in runs)]
+    if not tasks:
+        return [answers]
+    first, second = (Run(run.name, {task: run.tasks[task] for task in tasks}) for run in runs)
+    return [answers, compare(first, second, CHAIN, any_prompt)]
+
+
+def problems_needed(change: Change, tests: int) -> tuple[int, float] | None:
+    """How many problems would show the change that was seen, were it the true one; and its size."""
+    size, mean_square = abs(change.delta), fmean(value**2 for value in change.by_problem)
+    if size <= 1e-12:
+        if not change.is_share:
+            return None
+        size, mean_square = SMALL_CHANGE, max(mean_square, SMALL_CHANGE)
+    problems = stats.problems_needed(size, mean_square, tests)
+    if change.is_share:
+        # The exact test is stricter than its normal approximation, by about one problem's change.
+        problems += math.ceil(2 / size)
+    return problems, size
+
+
+def _compare_task(
+    first: TaskRun, second: TaskRun, metric: str | None, any_prompt: bool
+) -> TaskComparison:
+    pairs, notices = _pairs(first, second, any_prompt)
+    metric, second_metrics = metric or first.main_metric(), second.metrics
+    metrics = [name for name in first.metrics if name in second_metrics]
+    if metric not in metrics:
+        choices = ", ".join(name for name in metrics if name != OUT_OF_TOKENS)
+        fix = (
+            f"Choose from: {choices}." if choices else "Nor is any other, as after --predict_only."
         )
-    result.notices += refusals
-    adjusted = stats.holm([row["p_value"] for row in result.tasks.values()])
-    for (task, row), p_value in zip(result.tasks.items(), adjusted, strict=True):
-        row |= {"p_adjusted": p_value, "significant": p_value < stats.ALPHA}
-        row["needed"] = None if row["significant"] else _needed(row, changes[task], len(adjusted))
-    return result
+        raise TcrError(
+            f"{metric} is not logged as a score for each problem, which lm-eval averages. {fix}"
+        )
+    if (change := _change(pairs, score(metric))) is None:
+        raise TcrError(f"no problem has a value of {metric} in both runs.")
+    if lacking := len(pairs) - len(change.by_problem):
+        notices.append(f"{lacking} problems lack a value of {metric} in a run, and are left out.")
+    sign = first.sign(metric)
+    p_value, test = stats.paired_test(change.by_problem, change.is_share)
+    faults = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in UNJUDGED]
+    optional = unrecorded(first.evaluations + second.evaluations)
+    return TaskComparison(
+        metric=metric,
+        filter=first.filter,
+        change=change,
+        responses=[sum(len(pair[side]) for pair in pairs) for side in (0, 1)],
+        fixed=sum(sign * value > 0 for value in change.by_problem),
+        broken=sum(sign * value < 0 for value in change.by_problem),
+        higher_is_better=sign > 0,
+        p_value=p_value,
+        test=test,
+        errors={name: shift for name in faults if (shift := _change(pairs, score(name)))},
+        out_of_tokens=_change(pairs, score(OUT_OF_TOKENS)),
+        length=_change(pairs, _length, may_be_share=False),
+        guided=[first.guided, second.guided],
+        settings=differences(first.settings, second.settings, optional),
+        notices=[*notices, *_format_warnings(pairs)],
+    )
 
 
-def _pairs(first: TaskLog, second: TaskLog, any_prompt: bool, notices: list[str]) -> list[Pair]:
-    versions = [log.settings.get("task version") for log in (first, second)]
+def _pairs(first: TaskRun, second: TaskRun, any_prompt: bool) -> tuple[list[Pair], list[str]]:
+    """The problems that can be compared, and notices about those that can't."""
+    versions = [task_run.settings.get("task version") for task_run in (first, second)]
     if None not in versions and versions[0] != versions[1]:
         raise TcrError(f"its versions differ ({versions[0]} and {versions[1]}). Repeat one run.")
     if first.filter != second.filter:
         raise TcrError(f"its filters differ ({first.filter} and {second.filter}). Give --filter.")
-    ours, theirs = first.by_problem(), second.by_problem()
-    common = [(ours[problem], theirs[problem]) for problem in ours if problem in theirs]
-    if not common:
+    in_first, in_second, notices = first.by_problem(), second.by_problem(), []
+    shared = [(samples, in_second[key]) for key, samples in in_first.items() if key in in_second]
+    if not shared:
         raise TcrError("the runs share no problem. Use the same data_seed, split and data.")
-    if len(common) < max(len(ours), len(theirs)):
+    if len(shared) < max(len(in_first), len(in_second)):
         notices.append(
-            f"the runs have {len(ours)} and {len(theirs)} problems. "
-            f"Only the {len(common)} that they share are compared."
+            f"the runs have {len(in_first)} and {len(in_second)} problems. "
+            f"Only the {len(shared)} that they share are compared."
         )
-    alike = [p for p in common if {a.prompt_hash for a in p[0]} & {a.prompt_hash for a in p[1]}]
-    if 2 * len(alike) < len(common) and not any_prompt:
+    alike = list(filter(_has_same_prompt, shared))
+    if 2 * len(alike) < len(shared) and not any_prompt:
         raise TcrError(
-            f"the prompts differ in {len(common) - len(alike)} of {len(common)} problems, as with "
+            f"the prompts differ in {len(shared) - len(alike)} of {len(shared)} problems, as with "
             "another chat template, system prompt or demonstrations (which a few-shot seed, "
             "--samples or the number of processes can change). To go on, add --any-prompt."
         )
-    if other := len(common) - len(alike):
+    if unlike := len(shared) - len(alike):
         fate = "They count all the same." if any_prompt else "They are left out."
-        notices.append(f"the prompts of {other} problems differ. {fate}")
-    return common if any_prompt else alike
+        notices.append(f"the prompts of {unlike} problems differ. {fate}")
+    return shared if any_prompt else alike, notices
 
 
-class _Paired(NamedTuple):
-    """One measure, on the problems that have it in both runs."""
-
-    means: list[tuple[float, float]]
-    share: bool
-
-    @classmethod
-    def of(cls, pairs: list[Pair], measure: Measure) -> "_Paired":
-        means = ((mean_of(ours, measure), mean_of(theirs, measure)) for ours, theirs in pairs)
-        share = is_share((own for pair in pairs for side in pair for own in side), measure)
-        return cls([(a, b) for a, b in means if a is not None and b is not None], share)
-
-    @property
-    def changes(self) -> list[float]:
-        """Means of the same scores in another order are equal, whatever the rounding."""
-        return [0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in self.means]
-
-    def summary(self) -> dict[str, Any]:
-        if not self.means:
-            return {}
-        ends = (stats.paired_interval if self.share else stats.student)(self.changes)
-        a, b = map(fmean, zip(*self.means, strict=True))
-        change = {"delta": fmean(self.changes), "ci": ends and [*ends]}
-        return {"a": a, "b": b} | change | {"share": self.share}
+def _has_same_prompt(pair: Pair) -> bool:
+    first, second = ({sample.prompt_hash for sample in samples} for samples in pair)
+    return bool(first & second)
 
 
-def _compare_task(
-    first: TaskLog, second: TaskLog, pairs: list[Pair], metric: str, notices: list[str]
-) -> tuple[dict[str, Any], list[float]]:
-    theirs = second.metrics
-    metrics = [name for name in first.metrics if name in theirs]
-    if metric not in metrics:
-        metrics = [name for name in metrics if name != OUT_OF_TOKENS]
-        fix = f"Choose from: {', '.join(metrics)}." if metrics else None
-        raise TcrError(
-            f"{metric} is not logged as a score for each problem, which lm-eval averages. "
-            + (fix or "Nor is any other, as after --predict_only.")
-        )
-    paired = _Paired.of(pairs, score(metric))
-    changes, sign = paired.changes, first.sign(metric)
-    if not changes:
-        raise TcrError(f"no problem has a value of {metric} in both runs.")
-    if lacking := len(pairs) - len(changes):
-        notices.append(f"{lacking} problems lack a value of {metric} in a run, and are left out.")
-    notices += _format_warnings(pairs)
-    p_value, test = stats.paired_test(changes, paired.share)
-    lengths = _Paired.of(pairs, lambda own: None if own.text is None else len(own.text))
-    kinds = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in _FORMAT_SHARES]
-    row = {"metric": metric, "filter": first.filter, "n": len(changes)} | paired.summary()
-    return row | {
-        "responses": [sum(len(pair[side]) for pair in pairs) for side in (0, 1)],
-        "fixed": sum(sign * change > 0 for change in changes),
-        "broken": sum(sign * change < 0 for change in changes),
-        "higher_is_better": sign > 0,
-        "p_value": p_value,
-        "test": test,
-        "errors": {k: own for k in kinds if (own := _Paired.of(pairs, score(k)).summary())},
-        OUT_OF_TOKENS: _Paired.of(pairs, score(OUT_OF_TOKENS)).summary() or None,
-        "length": lengths._replace(share=False).summary() or None,
-        "guided": [log.settings.get("guided") is True for log in (first, second)],
-        "settings": differences(first.settings, second.settings),
-    }, changes
+def _length(sample: Sample) -> int | None:
+    return None if sample.text is None else len(sample.text)
+
+
+def _change(pairs: list[Pair], measure: Measure, may_be_share: bool = True) -> Change | None:
+    all_means = ((mean_of(first, measure), mean_of(second, measure)) for first, second in pairs)
+    if not (means := [(a, b) for a, b in all_means if a is not None and b is not None]):
+        return None
+    samples = (sample for first, second in pairs for sample in first + second)
+    return Change(
+        first=fmean(a for a, _ in means),
+        second=fmean(b for _, b in means),
+        # Means of the same scores in another order are equal, whatever the rounding.
+        by_problem=[0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in means],
+        is_share=may_be_share and is_share(samples, measure),
+    )
 
 
 def _format_warnings(pairs: list[Pair]) -> Iterator[str]:
-    found = {what: _Paired.of(pairs, own).summary() for what, own in _LOST_RESPONSES.items()}
-    if pairs[0][0][0].text is not None and not (found[_STOPS] or found[_RUNS_OUT]):
+    changes = {fate: _change(pairs, measure) for fate, measure in _LOST_RESPONSES.items()}
+    has_text = pairs[0][0][0].text is not None
+    if has_text and not (changes[_STOPS] or changes[_RUNS_OUT]):
         yield "the logs don't say which responses were cut off, so that is not checked."
-    for what, shares in found.items():
-        if shares and abs(shares["delta"]) >= WORTH_A_WARNING - 1e-9:
+    for fate, change in changes.items():
+        if change and abs(change.delta) >= WORTH_A_WARNING - 1e-9:
             yield (
-                f"warning: {shares['a']:.1%} and {shares['b']:.1%} of the responses {what}. Such "
-                "responses hide their errors, so part of any change may be one of format."
+                f"warning: {change.first:.1%} and {change.second:.1%} of the responses {fate}. "
+                "Such responses hide their errors, so part of any change may be one of format."
             )
-
-
-def _needed(row: dict[str, Any], changes: list[float], tests: int) -> dict[str, Any] | None:
-    """How many problems would show the change that was seen, were it the true one."""
-    change = abs(row["delta"]) if abs(row["delta"]) > 1e-12 else SMALL_CHANGE * row["share"]
-    if not change:
-        return None
-    mean_square = fmean(own**2 for own in changes)
-    if change != abs(row["delta"]):
-        mean_square = max(mean_square, change)
-    problems = stats.problems_needed(change, mean_square, tests)
-    if row["share"]:
-        # The exact test is stricter than its normal approximation, by about one problem's change.
-        problems += math.ceil(2 / change)
-    return {"problems": problems, "for_change": change}

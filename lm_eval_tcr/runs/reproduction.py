@@ -9,12 +9,13 @@ from typing import Any
 
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runs import cells, summaries
+from lm_eval_tcr.runs import cells, estimates
 from lm_eval_tcr.runs.cells import Cell, Timing
 from lm_eval_tcr.runs.comparison import compare
-from lm_eval_tcr.runs.pooling import Run, TaskLog, pool_notices, read_runs
-from lm_eval_tcr.runs.samples import ANSWER, CHAIN
-from lm_eval_tcr.runs.weights import weights_conflict
+from lm_eval_tcr.runs.logs.pooling import pool_notices
+from lm_eval_tcr.runs.logs.settings import weights_conflict
+from lm_eval_tcr.runs.reading import read_runs
+from lm_eval_tcr.runs.run import ANSWER, CHAIN, Run, TaskRun
 
 VALID = "exact_match_valid"
 AVERAGE = "average"
@@ -140,10 +141,10 @@ def _method(name: str, records: Records) -> dict[str, Any]:
     return settings | {"seeds": sorted({cell.seed for cell in own})}
 
 
-def _share(log: TaskLog, metric: str) -> dict[str, Any] | None:
-    if (found := summaries.estimate(log, metric)) is None:
+def _share(log: TaskRun, metric: str) -> dict[str, Any] | None:
+    if (found := estimates.estimate(log, metric)) is None:
         return None
-    n = len(summaries.problem_means(log, metric))
+    n = len(estimates.problem_means(log, metric))
     responses = sum(math.isfinite(own.scores[metric]) for own in log.samples)
     return {"value": found.value, "ci": found.interval, "n": n, "responses": responses}
 
@@ -169,7 +170,7 @@ def _accuracy(
     shares, changes = _shares(runs, tasks, metric), {}
     for name, own in shares.items():
         if len(own) == len(tasks) > 1:
-            means = [summaries.problem_means(runs[name].tasks[task], metric) for task in tasks]
+            means = [estimates.problem_means(runs[name].tasks[task], metric) for task in tasks]
             own[AVERAGE] = _average(means, paired=False)
     for pair in (*((name, "base") for name in shares if name != "base"), *_PAIRS):
         common = [task for task in tasks if all(task in shares.get(name, ()) for name in pair)]
@@ -185,17 +186,20 @@ def _accuracy(
         if pair[1] == "base" and metric != VALID:
             notices += [f"{title}, {notice}" for notice in result.notices]
         changes[title] = {
-            task: {"value": row["delta"]} | {k: row[k] for k in ("ci", "n", "fixed", "broken")}
+            task: {"value": row.change.delta, "ci": row.change.interval, "n": row.problems}
+            | {"fixed": row.fixed, "broken": row.broken}
             for task, row in result.tasks.items()
         }
         if len(result.tasks) == len(tasks) > 1:
-            changes[title][AVERAGE] = _average(list(result.changes.values()), paired=True)
+            changes[title][AVERAGE] = _average(
+                [row.change.by_problem for row in result.tasks.values()], paired=True
+            )
     return {"shares": shares, "changes": changes}
 
 
-def _errors(log: TaskLog) -> dict[str, Any]:
-    shares = summaries.error_shares(log)
-    key, total = summaries.key_types(shares), sum(own.value for own in shares.values())
+def _errors(log: TaskRun) -> dict[str, Any]:
+    shares = estimates.error_shares(log)
+    key, total = estimates.key_types(shares), sum(own.value for own in shares.values())
     erring = len({own.problem for own in log.samples if own.error_metric})
     key_share = None
     if erring:
@@ -216,7 +220,7 @@ def _tokens(runs: dict[str, Run], tasks: list[str]) -> dict[str, dict[str, Any]]
         for task, log in ((task, run.tasks[task]) for task in tasks if task in run.tasks):
             if all(own.trace for own in log.samples):
                 means = [
-                    fmean(len(own.trace["tokens"]) for own in samples if own.trace)
+                    fmean(len(own.trace.tokens) for own in samples if own.trace)
                     for samples in log.by_problem().values()
                 ]
                 found = {"value": fmean(means), "ci": stats.student(means), "n": len(means)}

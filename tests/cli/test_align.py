@@ -9,7 +9,7 @@ import pytest
 
 from lm_eval_tcr.cli.main import main
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runs import rows as own_rows
+from lm_eval_tcr.runs import judging
 
 QUESTION = "17 + 48 - 25 = ? Please think step-by-step."
 RIGHT = (
@@ -86,7 +86,7 @@ def test_json_has_a_line_for_each_row(align):
 
 
 @pytest.mark.parametrize("name", ["parity_nl", "mdm", "llc", "moas", "clf", "objc", "nums"])
-def test_every_family_reads_its_own_solutions(align, name):
+def test_every_family_reads_its_solutions(align, name):
     problem = get_family(name).draw(4, 0)
     _, [line], messages = align([problem.row() | {"response": problem.solution}], "--json")
     assert (line["status"], line["answer"], line["id"]) == ("correct", problem.answer, problem.id)
@@ -126,7 +126,7 @@ def test_an_unreadable_question_is_scored_on_its_target(align):
     ],
 )
 def test_a_bad_row_is_named_and_the_rest_are_scored(align, monkeypatch, bad, cause):
-    monkeypatch.setattr(own_rows, "MAX_CHARACTERS", 300)
+    monkeypatch.setattr(judging, "MAX_CHARACTERS", 300)
     code, lines, messages = align([row(), bad, row()], "--json")
     assert code == 2
     assert [line["line"] for line in lines] == [1, 3]

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
 from tests.reporting.written_runs import (
+    add_trace,
     edit_results,
     failing,
     number_of,
@@ -130,15 +131,12 @@ def test_leaving_the_format_is_warned_of(base, tmp_path):
 def traced(folder, answer, too_long):
     """A run whose trace says that the problems with these numbers reached the token limit."""
     write_run(folder, answer)
-    rows = [
-        {"format": 1, "task": "objc_3", "doc_hash": own["doc_hash"], "repeat": 0, "triggers": []}
-        | {"text": own["resps"][0][0]}
-        | {"stop_reason": "length" if number_of(own["doc"]) in too_long else "stop"}
-        for own in map(json.loads, only(folder, "samples_*").read_bytes().splitlines())
+    lines = [
+        {"doc_hash": row["doc_hash"], "text": row["resps"][0][0]}
+        | {"stop_reason": "length" if number_of(row["doc"]) in too_long else "stop"}
+        for row in map(json.loads, only(folder, "samples_*").read_bytes().splitlines())
     ]
-    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)), "utf-8")
-    config = {"model_args": {"trace": "trace.jsonl"}, "tcr": {"responses": 20, "triggers": 0}}
-    edit_results(folder, lambda results: results["config"].update(config))
+    add_trace(folder, lines)
     return folder
 
 
@@ -252,17 +250,21 @@ def test_no_secret_is_shown(base, copy):
 def test_neither_command_imports_torch(base, tmp_path):
     script = (
         "import sys; from lm_eval_tcr.cli.main import build_app\n"
-        "for own in (['compare'], ['report', '--out', sys.argv[2]]):\n"
-        "    build_app()([*own, sys.argv[1], sys.argv[1]], standalone_mode=False)\n"
+        "for words in (['compare'], ['report', '--out', sys.argv[2]]):\n"
+        "    build_app()([*words, sys.argv[1], sys.argv[1]], standalone_mode=False)\n"
         "print('torch' in sys.modules)"
     )
     command = [sys.executable, "-c", script, str(base), str(tmp_path / "page.html")]
     assert subprocess.check_output(command, text=True).endswith("False\n")
 
 
-@pytest.mark.parametrize("multiturn", [False, True])
-def test_a_prompt_option_that_is_off_is_the_same_as_one_not_set(copy, tmp_path, multiturn):
-    edit_results(copy, lambda results: results.update(fewshot_as_multiturn=None))
-    other = shutil.copytree(copy, tmp_path / "other")
+@pytest.mark.parametrize(
+    ("template", "multiturn", "listed"),
+    [(None, True, False), ("{{ x }}", False, False), ("{{ x }}", True, True), ("", True, True)],
+)
+def test_multiturn_is_a_difference_only_under_a_chat_template(copy, template, multiturn, listed):
+    """The command line records None where `simple_evaluate` records its default, True."""
+    edit_results(copy, lambda r: r.update(chat_template=template, fewshot_as_multiturn=None))
+    other = shutil.copytree(copy, copy.with_name("other"))
     edit_results(other, lambda results: results.update(fewshot_as_multiturn=multiturn))
-    assert ("fewshot_as_multiturn" in run(copy, other).output) is multiturn
+    assert figures(copy, other)["settings"] == ["fewshot_as_multiturn: None and True"] * listed

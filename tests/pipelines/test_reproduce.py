@@ -21,8 +21,7 @@ from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs.cells import LAYOUT, Cell, Timing, finished_cells
-from lm_eval_tcr.runs.pooling import read_runs
-from lm_eval_tcr.runs.responses import read_responses
+from lm_eval_tcr.runs.reading import read_responses, read_runs
 from tests import tiny
 from tests.harness.evaluation import evaluate
 

@@ -11,8 +11,8 @@ from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.reporting import exports
 from lm_eval_tcr.reporting.sections import Table
-from lm_eval_tcr.runs import summaries
-from lm_eval_tcr.runs.pooling import read_runs
+from lm_eval_tcr.runs import estimates
+from lm_eval_tcr.runs.reading import read_runs
 from lm_eval_tcr.stats import Estimate
 from tests.reporting.written_runs import failing, number_of, with_wrong_sum, write_run
 
@@ -49,7 +49,7 @@ def page(browser):
     page = context.new_page()
     for event in ("pageerror", "dialog", "console"):
         page.on(event, lambda fault: faults.append(fault))
-    page.on("request", lambda own: own.url.endswith(".html") or faults.append(own.url))
+    page.on("request", lambda asked: asked.url.endswith(".html") or faults.append(asked.url))
     yield page
     context.close()
     assert not faults
@@ -93,7 +93,7 @@ def test_the_error_is_marked_and_text_stays_text(folder, page):
     assert page.inner_text("td >> nth=0") == "<b>=$a_$"
 
 
-def test_interventions_come_from_the_runs_own_trace(saved_model, tmp_path, page):
+def test_interventions_come_from_the_trace_of_that_run(saved_model, tmp_path, page):
     def decode(name, tau):
         arguments = {"pretrained": saved_model, "heads": "0:1+2:0", "selector": "ranked"}
         arguments |= {"tau": tau, "trace": str(tmp_path / "trace.jsonl")}
@@ -168,11 +168,11 @@ def test_the_error_rate_counts_only_chains_that_reach_a_hop(tmp_path):
         }.get(number_of(doc), solution)
 
     (run,) = read_runs([write_run(tmp_path, answer, count=10)])
-    rates = summaries.error_rates(run.tasks["objc_3"])
+    rates = estimates.error_rates(run.tasks["objc_3"])
     found = {hop: (round(rate.value * count), count) for hop, (rate, count) in rates.items()}
     assert found == {1: (0, 9), 2: (2, 9), 3: (1, 5), 4: (1, 4)}
-    shares = summaries.error_shares(run.tasks["objc_3"])
-    assert (len(shares), summaries.key_types(shares)) == (2, ["err_4_local_calculation"])
+    shares = estimates.error_shares(run.tasks["objc_3"])
+    assert (len(shares), estimates.key_types(shares)) == (2, ["err_4_local_calculation"])
 
 
 def test_runs_that_cannot_be_compared_are_still_shown(folder, tmp_path):

@@ -1,6 +1,7 @@
 """Run folders, written by lm-eval itself from scripted responses."""
 
 import json
+from unittest import mock
 
 from lm_eval.loggers import EvaluationTracker
 
@@ -31,6 +32,9 @@ def failing(wrong, hop=2):
     return answer
 
 
+# lm-eval's survey of the machine takes most of a small run's time.
+@mock.patch("lm_eval.evaluator.add_env_info", lambda results: None)
+@mock.patch("lm_eval.evaluator.get_git_commit_hash", lambda: None)
 def write_run(folder, answer=None, tasks=("objc_3",), model=None, count=20, seed=0, **arguments):
     tracker = EvaluationTracker(output_path=str(folder))
     metadata = {"num_problems": count} | arguments.pop("metadata", {})
@@ -60,6 +64,19 @@ def edit_results(folder, change):
     results = json.loads(path.read_bytes())
     change(results)
     path.write_text(json.dumps(results), encoding="utf-8")
+
+
+def configure(folder, **config):
+    edit_results(folder, lambda results: results["config"].update(config))
+
+
+def add_trace(folder, lines, **arguments):
+    """Each of `lines` gives a response's doc_hash, text and stop_reason."""
+    common = {"format": 1, "run": "r", "task": "objc_3", "doc_id": 0, "id": None, "repeat": 0}
+    common |= {"key": "k", "tokens": [], "triggers": []}
+    (folder / "trace.jsonl").write_text("\n".join(json.dumps(common | x) for x in lines), "utf-8")
+    counts = {"responses": len(lines), "triggers": 0}
+    configure(folder, model_args=arguments | {"trace": "trace.jsonl"}, tcr=counts)
 
 
 def write_word_problems(folder):

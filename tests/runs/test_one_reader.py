@@ -10,9 +10,14 @@ from typer.testing import CliRunner
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
-from lm_eval_tcr.runs.pooling import read_runs
-from lm_eval_tcr.runs.responses import read_responses
-from tests.reporting.written_runs import edit_results, failing, only, write_run
+from lm_eval_tcr.runs.reading import read_responses, read_runs
+from tests.reporting.written_runs import (
+    add_trace,
+    configure,
+    failing,
+    only,
+    write_run,
+)
 
 TASK, LATER = "objc_3", "2099-01-01T00-00-00.000001"
 OPENED = "<|Assistant|><think>\n"
@@ -63,10 +68,6 @@ def edit_rows(folder, change):
     return rows
 
 
-def configure(folder, **config):
-    edit_results(folder, lambda results: results["config"].update(config))
-
-
 def add_later(folder, source, **config):
     """The evaluation in `source`, as if it had been run into `folder` afterwards."""
     results, log = only(source, "results_*"), only(source, "samples_*")
@@ -79,10 +80,8 @@ def add_later(folder, source, **config):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
-        write_run(root / "full", failing(range(14)))
-        write_run(root / "limited", failing(range(14)), limit=5)
+    write_run(root / "full", failing(range(14)))
+    write_run(root / "limited", failing(range(14)), limit=5)
     return root
 
 
@@ -210,19 +209,11 @@ def think(folder, marked=False, metric=False):
             row["metrics"].append("out_of_tokens")
             row["out_of_tokens"] = float(cut)
 
-    common = {"format": 1, "task": TASK, "repeat": 0, "triggers": []}
     return [
-        common
-        | {"doc_hash": row["doc_hash"], "text": row["written"]}
+        {"doc_hash": row["doc_hash"], "text": row["written"]}
         | {"stop_reason": "eos" if "</think>" in row["written"] else "length"}
         for row in edit_rows(folder, change)
     ]
-
-
-def add_trace(folder, rows, **arguments):
-    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)), "utf-8")
-    counts = {"responses": len(rows), "triggers": 0}
-    configure(folder, model_args=arguments | {"trace": "trace.jsonl"}, tcr=counts)
 
 
 def remove_thinking(row):

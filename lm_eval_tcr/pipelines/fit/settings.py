@@ -11,8 +11,8 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import setting_checks as checks
 from lm_eval_tcr.problems import Problem, families, get_family
 from lm_eval_tcr.problems.family import split_of
-from lm_eval_tcr.runs.records import BadRow
-from lm_eval_tcr.runs.responses import read_responses
+from lm_eval_tcr.runs.reading import read_responses
+from lm_eval_tcr.storage.records import BadRow
 
 STAGES = ("collect", "locate", "cover", "label", "train", "scale", "calibrate")
 DEFAULT_BACKBONE = "Qwen/Qwen2.5-0.5B-Instruct"

@@ -11,7 +11,7 @@ from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.pipelines.work_folder import WorkFolder
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runs.samples import CHAIN
+from lm_eval_tcr.runs.run import CHAIN
 
 Trial = dict[str, int]
 _OUT_OF_TOKENS = "out_of_tokens"

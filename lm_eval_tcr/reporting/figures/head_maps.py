@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm_eval_tcr.reporting import figures
+from lm_eval_tcr.reporting.figures import style
 
 _ROLES = {
     "on_correct": ("correct", "correct sites: drop in the prediction"),
@@ -57,8 +57,8 @@ def draw_maps(maps: list[HeadMap], columns: int = 2) -> Any:
 
     layers, heads = np.shape(maps[0].values)
     height = min(4.0, max(1.9, 0.9 + 3.4 * heads / layers))
-    figure, panels = figures.panels(len(maps), columns, size=(4.8, height))
-    colours = colormaps["RdBu_r"].with_extremes(bad=figures.LIGHT_GREY)
+    figure, panels = style.panels(len(maps), columns, size=(4.8, height))
+    colours = colormaps["RdBu_r"].with_extremes(bad=style.LIGHT_GREY)
     for axes, own in zip(panels, maps, strict=True):
         values = np.asarray(own.values, dtype=float).T
         limit = own.limit or float(np.abs(np.nan_to_num(values)).max()) or 1
@@ -68,7 +68,7 @@ def draw_maps(maps: list[HeadMap], columns: int = 2) -> Any:
             axes.add_patch(Rectangle((layer - 0.5, head - 0.5), 1, 1, fill=False, linewidth=1.3))
         for layer, head in map(_place, own.crossed):
             axes.plot(layer, head, "x", color="white", markersize=4)
-        axes.set(title=figures.label(own.title, 60), xlabel="layer", ylabel="head")
+        axes.set(title=style.label(own.title, 60), xlabel="layer", ylabel="head")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True))
         figure.colorbar(image, ax=axes, pad=0.02).outline.set_visible(False)

@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runs import records
-from lm_eval_tcr.runs.records import BadRow, Record, read_records
-from lm_eval_tcr.storage import text_files
+from lm_eval_tcr.storage import records, text_files
+from lm_eval_tcr.storage.records import BadRow, Record, read_records
 
 COLUMNS = ("task", "question", "response")
 ROWS = [

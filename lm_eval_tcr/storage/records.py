@@ -23,6 +23,7 @@ _JSON_START = re.compile(r"(?:\A|[\r\n])[ \t]*(?:\{|\[\s*[{\]\[\"\d])")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\]\ufeff]*")
 _NEXT_OBJECT = re.compile(r"[\r\n][ \t]*(?=\{)|\Z")
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 
 
 class Place(NamedTuple):
@@ -47,6 +48,23 @@ class BadRow:
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
+
+
+def json_values(path: Path, text: str | None = None) -> Iterator[tuple[int, Any]]:
+    """Each value of a file that a program wrote, with its line. Here any damage is an error."""
+    text = read_text(path) if text is None else text
+    decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
+    while start := _NEXT_VALUE.search(text, position):
+        position = start.start()
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            raise TcrError(
+                f"{path}, line {line}: the JSON is cut off or damaged. If the run was stopped "
+                "while it wrote, repeat it."
+            ) from None
+        yield line, value
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Iterator[Record | BadRow]:
@@ -163,9 +181,9 @@ def _skip(text: str, position: int) -> int:
     return _end_of(_BETWEEN_OBJECTS.match(text, position))
 
 
-def _end_of(found: re.Match[str] | None) -> int:
-    assert found is not None  # each of these patterns can match nothing
-    return found.end()
+def _end_of(match: re.Match[str] | None) -> int:
+    assert match is not None  # each of these patterns can match nothing
+    return match.end()
 
 
 def _cells(lines: Iterable[str], delimiter: str, *, spaced: bool, strict: bool = True) -> Any:

@@ -6,6 +6,10 @@ import textwrap
 import warnings
 from typing import Any
 
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.style import context
+
 from lm_eval_tcr.reporting.sections import Chart, cell_text
 from lm_eval_tcr.stats import Estimate
 
@@ -35,9 +39,9 @@ def label(text: str, width: int = 48) -> str:
     return textwrap.fill(cell_text(text), width, max_lines=3)
 
 
-def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9)) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
-
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9)
+) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = math.ceil(count / columns)
     figure = Figure((max(5.5, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
@@ -45,22 +49,22 @@ def panels(count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9))
 
 
 def shares_against_hops(
-    axes: Any, title: str, ticks: list[int], lines: dict[str, dict[int, Estimate]]
+    axes: Axes, title: str, ticks: list[int], lines: dict[str, dict[int, Estimate]]
 ) -> None:
     span = max(max(ticks) - min(ticks), 2)
     for index, (name, shares) in enumerate(lines.items()):
-        if found := [own.numbers for own in shares.values()]:
+        if points := [share.numbers for share in shares.values()]:
             # Side by side, so that one line's interval doesn't hide another's.
             places = [hops + (index - (len(lines) - 1) / 2) * span / 60 for hops in shares]
-            values = [value for value, _, _ in found]
-            margins = zip(*((v - low, high - v) for v, low, high in found), strict=True)
+            values = [value for value, _, _ in points]
+            margins = zip(*((v - low, high - v) for v, low, high in points), strict=True)
             style = series(index) | {"label": label(name), "capsize": 2}
             axes.errorbar(places, values, list(margins), markersize=4, linewidth=1.2, **style)
     axes.set(title=title, xlabel="hops", ylabel="%", ylim=(-3, 103))
     axes.set(xticks=ticks, xlim=(min(ticks) - span / 8, max(ticks) + span / 8))
 
 
-def legend(figure: Any) -> None:
+def legend(figure: Figure) -> None:
     """One for all panels, below them."""
     entries = {
         text: handle
@@ -73,10 +77,8 @@ def legend(figure: Any) -> None:
 
 
 def rendered(chart: Chart, *formats: str) -> dict[str, bytes]:
-    import matplotlib.style
-
     files = {}
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    with context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = chart.draw()
         for suffix in formats:

@@ -1,4 +1,4 @@
-"""Scores responses that were read from a file, and counts the outcomes by task."""
+"""Judges one response: from a row of a file to a `Response`, and from that to a `Verdict`."""
 
 import logging
 import re
@@ -9,17 +9,93 @@ from typing import Any
 
 from lm_eval_tcr.alignment import Alignment, FirstError, align
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
-from lm_eval_tcr.problems import Family, Problem
-from lm_eval_tcr.runs.records import BadRow
-from lm_eval_tcr.runs.rows import Response
+from lm_eval_tcr.alignment.thinking import with_opening
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
+from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.problems.loading import BIG_GSM
+from lm_eval_tcr.storage.records import BadRow, Place, Record
 
 logger = logging.getLogger(__name__)
 
+COLUMNS = ("task", "question", "response")
+MAX_CHARACTERS = 1_000_000
+# The paper calls an error type a key type if it has this share of the first errors.
 KEY_TYPE_PERCENT = 30
 _ERROR_FIELDS = ("type", "name", "hop", "start", "end", "expected", "found")
 # A thousand in much of Europe, and one elsewhere.
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 read_question = lru_cache(maxsize=4096)(Family.read)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    family: Family | None = None  # None for a task that has answers but no steps
+    hops: int | None = None
+
+
+@dataclass(frozen=True)
+class Response:
+    place: Place
+    task: Task
+    question: str
+    text: str
+    target: str | None
+    id: str | None
+    repeat: int = 0
+
+
+def find_task(name: str) -> Task:
+    """The task that a row names: a family, a family with its hop count, or Big-GSM."""
+    name = re.sub("[- ]", "_", name.strip().lower())
+    if name == BIG_GSM:
+        return Task(name)
+    if name in locations()[0]:
+        return Task(name, get_family(name))
+    family, hops = parse_task(name)
+    return Task(f"{family.name}_{hops}", family, hops)
+
+
+class RowParser:
+    """Turns records into responses. It looks each task up once, since that reads the disk."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, Task] = {}
+
+    def task(self, name: str) -> Task:
+        if name not in self._tasks:
+            self._tasks[name] = find_task(name)
+        return self._tasks[name]
+
+    def parse(self, record: Record | BadRow, repeat: int = 0) -> Response | BadRow:
+        if isinstance(record, BadRow):
+            return record
+        fields = record.fields
+        try:
+            name, question, text = (_required(fields, name) for name in COLUMNS)
+            task, target = self.task(name), _optional(fields, "target")
+        except TcrError as error:
+            return BadRow(record.place, str(error))
+        if isinstance(prompt := fields.get("prompt"), str):
+            text = with_opening(prompt, text)
+        label = fields["id"] if isinstance(fields.get("id"), str) else None
+        return Response(record.place, task, question, text, target, label or None, repeat)
+
+
+def _required(fields: dict[str, Any], name: str) -> str:
+    value = fields.get(name)
+    if value is None:
+        raise TcrError(f"no {name}; a row needs {', '.join(COLUMNS)}")
+    if not isinstance(value, str):
+        raise TcrError(f"{name} must be text, not {value!r:.40}")
+    if len(value) > MAX_CHARACTERS:
+        raise TcrError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters")
+    return value
+
+
+def _optional(fields: dict[str, Any], name: str) -> str | None:
+    return None if fields.get(name) is None else _required(fields, name).strip() or None
 
 
 @dataclass(frozen=True)
@@ -43,7 +119,7 @@ class Verdict:
         """Whether there was no problem to hold the steps against."""
         return self.problem is None
 
-    def row(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         error = self.error and {name: getattr(self.error, name) for name in _ERROR_FIELDS}
         return {
             "status": self.status,
@@ -66,12 +142,12 @@ def judge(response: Response) -> Verdict | BadRow:
     return _judge_answer(response) if problem is None else _judge_steps(response, problem)
 
 
-def _kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
+def _answer_kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
     return (family.answer_kind, family.answer_choices) if family else ("integer", ())
 
 
 def _judge_steps(response: Response, problem: Problem) -> Verdict:
-    kind = _kind(problem.family)
+    kind = _answer_kind(problem.family)
     target = normalise_answer(problem.answer, *kind) or problem.answer
     if response.target is not None and normalise_answer(response.target, *kind) != target:
         logger.warning(
@@ -84,9 +160,16 @@ def _judge_steps(response: Response, problem: Problem) -> Verdict:
             "%s: the question has %d hops, so it counts under %s, not %s",
             *(response.place, problem.hops, task, response.task.name),
         )
-    found = align(problem, response.text)
+    alignment = align(problem, response.text)
     return Verdict(
-        response, task, found.status, found.answer, target, found.answer_correct, problem, found
+        response,
+        task,
+        alignment.status,
+        alignment.answer,
+        target,
+        alignment.answer_correct,
+        problem,
+        alignment,
     )
 
 
@@ -95,7 +178,7 @@ def _judge_answer(response: Response) -> Verdict | BadRow:
     if written is None:
         cause = "has no solver" if response.task.family is None else "does not word a question so"
         return BadRow(response.place, f"{name} {cause}; add a target to score the answer alone")
-    kind, choices = _kind(response.task.family)
+    kind, choices = _answer_kind(response.task.family)
     target = normalise_answer(written, kind, choices)
     if kind == "integer" and (target is None or _AMBIGUOUS_NUMBER.fullmatch(written)):
         return BadRow(
