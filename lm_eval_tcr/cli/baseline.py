@@ -1,6 +1,5 @@
 """`tcr baseline`: trains LoFiT, Exp1 or Exp3."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +8,16 @@ import typer
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.storage.paths import check_writable
+from lm_eval_tcr.runtime.distributed import process_rank
 
-SETTINGS = {"context_settings": {"allow_extra_args": True}}
+SETTINGS = options.EXTRA_TASKS
 
 
 def command(
     context: typer.Context,
     kind: Annotated[str, typer.Argument(help="lofit, exp1 or exp3.")],
-    model: Annotated[str, typer.Argument(help="The model to tune: a Hugging Face name or folder.")],
-    out: Annotated[Path, typer.Option(help="A new folder, or that of a baseline to resume.")],
+    model: options.Model,
+    out: options.Out,
     tasks: Annotated[
         list[str] | None, typer.Option(help="To train on, such as objc_10; else the fit's.")
     ] = None,
@@ -48,34 +47,30 @@ def command(
     multiturn: options.Multiturn = None,
 ) -> None:
     """Train one of the paper's baselines, and print the lm_eval command that loads it."""
-    if context.args and not tasks:
-        raise TcrError(f"{context.args[0]!r} follows no option. Put tasks after --tasks.")
     out = out.expanduser()
     if "," in str(out.resolve()):
         raise TcrError("lm_eval can't load a path with a comma in it. Give another --out.")
 
-    from lm_eval_tcr.pipelines.baseline.pipeline import ONE_ADAPTER, train_baseline
-    from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
-    from lm_eval_tcr.pipelines.work_folder import check_out
+    from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
+    from lm_eval_tcr.pipelines.baseline.settings import (
+        ONE_ADAPTER,
+        BaselineOptions,
+        BaselineSettings,
+    )
 
-    given = {k: v for k, v in context.params.items() if k in BaselineSettings.__annotations__}
-    del given["kind"]
-    given["tasks"] = [*(tasks or ()), *context.args]
-    BaselineSettings.of(kind, given)
-    check_out(out, "baseline")
+    given = options.given_options(context, BaselineOptions)
+    BaselineSettings.of(kind, given)  # A mistake is named before the model loads.
     loading = options.parse_arguments("--model-args", model_args)
     if loading.get("peft") or loading.get("delta"):
         raise TcrError(ONE_ADAPTER)
-    check_writable(out, "--out", folder=True)
-    loaded, template = options.load_model(model, model_args, plain=True)
-    given["chat_template_args"] = template or None
-    result = train_baseline(loaded.model, loaded.tokenizer, kind, out, **given)
-    if os.environ.get("RANK", "0") == "0":
+    loaded, tokenizer, more = options.load_for_pipeline("baseline", out, model, model_args)
+    result = train_baseline(loaded, tokenizer, kind, out, **given | more)
+    if process_rank() == 0:
         print((out / "README.md").read_text(encoding="utf-8"))
-        print(_evaluation(result, model_args))
+        print(_evaluation_command(result, model_args))
 
 
-def _evaluation(result: dict[str, Any], model_args: str) -> str:
+def _evaluation_command(result: dict[str, Any], model_args: str) -> str:
     """With the prompt format of the training, and the user's arguments as they were typed."""
     settings = result["settings"]
     pairs = (item.partition("=") for item in model_args.split(",") if item.strip())

@@ -1,24 +1,23 @@
 """`tcr fit`: from a model to a bundle."""
 
 import json
-import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.storage.paths import check_writable
+from lm_eval_tcr.runtime.distributed import process_rank
 
-SETTINGS = {"context_settings": {"allow_extra_args": True}}
+SETTINGS = options.EXTRA_TASKS
 
 
 def command(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
-    out: Annotated[Path, typer.Option(help="A new folder, or that of a fit to resume.")],
+    model: options.Model,
+    out: options.Out,
     tasks: Annotated[
         list[str] | None, typer.Option(help="Families or tasks; all families if left out.")
     ] = None,
@@ -55,51 +54,26 @@ def command(
     ] = None,
 ) -> None:
     """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf."""
-    from lm_eval_tcr.pipelines.fit.settings import STAGES, FitSettings
+    from lm_eval_tcr.pipelines.fit.settings import DEFAULT_BACKBONE, STAGES, FitOptions, FitSettings
 
     if stage not in STAGES:
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
-    if context.args and not tasks:
-        raise TcrError(f"{context.args[0]!r} is one argument too many. Put tasks after --tasks.")
+    given = options.given_options(context, FitOptions)
     if context.args and scale_tasks:
         raise TcrError(
             f"{context.args[0]!r} may be meant for --tasks or --scale-tasks. Join each list with "
             "commas."
         )
-    settings: dict[str, Any] = {
-        "tasks": [*(tasks or ()), *context.args],
-        "budget": budget,
-        "problems": problems,
-        "preset": preset,
-        "source": source,
-        "run": run,
-        "scan": scan,
-        "heads": heads,
-        "selector": selector,
-        "backbone": backbone or FitSettings.backbone,
-        "loss": loss,
-        "scales": scales,
-        "scale_tasks": scale_tasks or (),
-        "seed": seed,
-        "chat": bool(chat),
-        "system": system,
-        "demonstrations": demonstrations,
-        "multiturn": bool(multiturn),
-        "max_new_tokens": max_new_tokens,
-    }
-    settings["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
-    FitSettings.of(settings)
+    given["backbone"] = backbone or DEFAULT_BACKBONE
+    given["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
+    FitSettings.of(given)  # A mistake is named before the model loads.
+    loaded, tokenizer, more = options.load_for_pipeline("fit", out, model, model_args)
 
     from lm_eval_tcr.pipelines.fit.pipeline import Fit, NothingToFitError
-    from lm_eval_tcr.pipelines.work_folder import check_out
 
-    out = out.expanduser()
-    check_out(out, "fit")
-    check_writable(out, "--out", folder=True)
-    loaded, settings["chat_template_args"] = options.load_model(model, model_args, plain=True)
-    leads = os.environ.get("RANK", "0") == "0"
+    out, leads = out.expanduser(), process_rank() == 0
     try:
-        result = getattr(Fit(loaded.model, loaded.tokenizer, out, **settings), stage)()
+        result = getattr(Fit(loaded, tokenizer, out, **given | more), stage)()
     except NothingToFitError as finding:
         if leads:
             print(f"No bundle was written. {finding}")

@@ -1,10 +1,14 @@
-"""The options of every command that loads a model."""
+"""The options and the first steps that the commands with a model share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.options import Options
+from lm_eval_tcr.storage.paths import check_writable
+from lm_eval_tcr.storage.work_folders import WorkFolder
 
 _ONLY_UNDER_LM_EVAL = {
     "trace",
@@ -15,6 +19,11 @@ _ONLY_UNDER_LM_EVAL = {
     "mixed_precision_dtype",
 }
 
+# Lets `--tasks a b` stand for `--tasks a,b`.
+EXTRA_TASKS = {"context_settings": {"allow_extra_args": True}}
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
+Out = Annotated[Path, typer.Option(help="A new folder, or that of this command to resume.")]
 ModelArgs = Annotated[
     str,
     typer.Option(
@@ -31,12 +40,34 @@ Multiturn = Annotated[
     bool | None,
     typer.Option(
         "--multiturn/--no-multiturn",
-        help="In a chat, whether each demonstration has turns of its own.",
+        help="In a chat, whether each demonstration is a separate turn.",
         show_default=False,
     ),
 ]
 System = Annotated[str, typer.Option(help="A system prompt.")]
 Demonstrations = Annotated[int, typer.Option(min=0, help="Worked examples before a problem.")]
+
+
+def given_options(context: typer.Context, declared: type[Options]) -> dict[str, Any]:
+    """The command's parameters that have a value and are fields of `declared`."""
+    values = {name: context.params.get(name) for name in declared.names()}
+    given = {name: value for name, value in values.items() if value is not None}
+    if context.args:
+        if not given.get("tasks"):
+            raise TcrError(f"{context.args[0]!r} follows no option. Put tasks after --tasks.")
+        given["tasks"] = [*given["tasks"], *context.args]
+    return given
+
+
+def load_for_pipeline(
+    command: str, out: Path, model: str, model_args: str
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Checks `--out`. Returns the model, its tokenizer, and the options that `model_args` holds."""
+    work = WorkFolder(out, command)
+    work.check_out()
+    check_writable(work.out, "--out", folder=True)
+    loaded, template_args = load_model(model, model_args, plain=True)
+    return loaded.model, loaded.tokenizer, {"chat_template_args": template_args or None}
 
 
 def parse_arguments(option: str, text: str) -> dict[str, Any]:

@@ -1,50 +1,72 @@
-"""Hop counts at which a model is neither perfect nor hopeless."""
+"""Finds hop counts at which a model is neither perfect nor hopeless, by teacher forcing."""
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
-from typing import Any
 
 from lm_eval_tcr.analysis.collecting import gold_passages
 from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.pipelines.costs import Timing
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import Family
 from lm_eval_tcr.runtime.caches import common_length
+from lm_eval_tcr.storage.measurements import Trial
 
 LADDER = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 TRIAL_PROBLEMS = 8
 # A hop count with fewer validation problems than this has too little to learn from.
 FEWEST_DISTINCT = 50
-Trial = dict[str, Any]
 
 
-def trial(passes: Passes, family: Family, hops: int, seed: int) -> Trial:
-    """A few gold solutions: how many have every slot right, and what one costs."""
-    prompted = passes.prompted
-    problems, work = family.problems(hops, TRIAL_PROBLEMS, "train", seed), prompted.decoder.work
-    prompted.tokens_that_begin(" ")  # Its table is built once, and is no cost of a problem.
-    began, before = time.perf_counter(), work.token_layers
-    passages = gold_passages(passes, problems)
-    shared = common_length(passages[0].prompt, passages[-1].prompt)
-    return {
-        "hops": hops,
-        "problems": len(passages),
-        "right": sum(passage.first_error is None for passage in passages),
-        "errors": fmean(sum(site.wrong for site in passage.sites) for passage in passages),
-        "shared_tokens": shared,
-        "own_tokens": fmean(len(p.prompt) + len(p.tokens) for p in passages) - shared,
-        "tokens_read": (work.token_layers - before) / prompted.backbone.layer_count,
-        "seconds": time.perf_counter() - began,
-    }
+class GoldTrials:
+    """Runs and stores trials, which also time the model."""
+
+    def __init__(self, passes: Passes, work: StageRunner, seed: int) -> None:
+        self._passes, self._work, self._seed = passes, work, seed
+        self._tried: list[Trial] = []
+
+    def run(self, family: Family, hops: int) -> Trial:
+        name = f"trials/{family.name}_{hops}"
+        trial = self._work.compute_once(name, partial(self._measure, family, hops), Trial)
+        self._tried.append(trial)
+        return trial
+
+    def search(self, family: Family) -> list[Trial]:
+        return search(self._passes.prompted, family, partial(self.run, family))
+
+    def timing(self) -> Timing:
+        return Timing.of_trials(self._tried)
+
+    def _measure(self, family: Family, hops: int) -> Trial:
+        prompted, work_done = self._passes.prompted, self._passes.prompted.decoder.work
+        problems = family.problems(hops, TRIAL_PROBLEMS, "train", self._seed)
+        prompted.tokens_that_begin(" ")  # Its table is built once, and is no cost of a problem.
+        began, before = time.perf_counter(), work_done.token_layers
+        passages = gold_passages(self._passes, problems)
+        shared = common_length(passages[0].prompt, passages[-1].prompt)
+        lengths = (len(passage.prompt) + len(passage.tokens) for passage in passages)
+        return Trial(
+            hops=hops,
+            problems=len(passages),
+            right=sum(passage.first_error is None for passage in passages),
+            errors=fmean(sum(site.wrong for site in passage.sites) for passage in passages),
+            shared_tokens=shared,
+            distinct_tokens=fmean(lengths) - shared,
+            tokens_read=(work_done.token_layers - before) / prompted.backbone.layer_count,
+            seconds=time.perf_counter() - began,
+        )
 
 
 def search(
     prompted: PromptedModel, family: Family, run_trial: Callable[[int], Trial]
 ) -> list[Trial]:
-    """Climbs until at most half the chains are right. If none is mixed, the last one of the climb.
+    """The two longest trials with both right and wrong chains, or else the last one of the climb.
 
     It starts at the longest demonstration, since on a shorter problem a small model goes on for
-    as many steps as it was shown. It descends only from a start at which no chain is right.
+    as many steps as it was shown. It climbs until at most half the chains are right, and descends
+    only from a start at which no chain is right.
     """
     start = max(family.demo_hops[: prompted.style.demonstrations], default=LADDER[0])
     top = min(family.max_hops, LADDER[-1])
@@ -55,20 +77,20 @@ def search(
 
     tried: list[Trial] = []
     for hops in filter(usable, (hops for hops in rungs if hops >= min(start, top))):
-        if tried and not _fits(prompted, family, hops):
+        if tried and not _fits_the_context(prompted, family, hops):
             break
         tried.append(run_trial(hops))
-        if 2 * tried[-1]["right"] <= tried[-1]["problems"]:
+        if 2 * tried[-1].right <= tried[-1].problems:
             break
     last = tried[-1]
     for hops in filter(usable, (hops for hops in reversed(rungs) if hops < start)):
-        if tried[0]["right"]:
+        if tried[0].right:
             break
         tried.insert(0, run_trial(hops))
-    return [own for own in tried if 0 < own["right"] < own["problems"]][-2:] or [last]
+    return [trial for trial in tried if 0 < trial.right < trial.problems][-2:] or [last]
 
 
-def _fits(prompted: PromptedModel, family: Family, hops: int) -> bool:
+def _fits_the_context(prompted: PromptedModel, family: Family, hops: int) -> bool:
     """Tried with more hops, since some problems are longer than others."""
     try:
         prompted.request(family.draw(min(family.max_hops, hops + 1 + hops // 4), 0))

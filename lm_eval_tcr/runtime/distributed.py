@@ -1,4 +1,4 @@
-"""Ends a process of a launch cleanly. It does not import torch."""
+"""A process's place in a launch of several, and its clean end. It does not import torch."""
 
 import atexit
 import os
@@ -7,6 +7,14 @@ import threading
 from functools import cache
 
 _PATIENCE_SECONDS = 20
+
+
+def process_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @cache

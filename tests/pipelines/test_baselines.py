@@ -257,10 +257,12 @@ def test_the_printed_commands_load_the_results_in_a_fresh_process(model, tokeniz
 
 
 def test_a_family_stands_for_the_fit_s_hop_count_else_the_paper_s(root):
-    assert BaselineSettings("lofit", "objc, parity_nl llc_3").tasks == [
+    assert BaselineSettings.of("lofit", {"tasks": "objc, parity_nl llc_3"}).tasks == [
         *("objc_30", "parity_nl_50", "llc_3")
     ]
-    assert BaselineSettings("lofit", ["parity_nl"], root / "fit").tasks == ["parity_nl_2"]
+    assert BaselineSettings.of("lofit", {"tasks": ["parity_nl"], "fit": root / "fit"}).tasks == [
+        "parity_nl_2"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -271,8 +273,8 @@ def test_a_family_stands_for_the_fit_s_hop_count_else_the_paper_s(root):
         ("lofit", "needs problems"),
         ("lofit objc_4", "after --tasks"),
         ("lofit --tasks objk_4", "objk"),
-        ("lofit --tasks objc_4 --epochs 0", "whole number"),
-        ("lofit --tasks objc_4 --rate nan", "above 0"),
+        ("lofit --tasks objc_4 --epochs 0", "epochs=0 must be greater"),
+        ("lofit --tasks objc_4 --rate nan", "rate=nan must be"),
         ("lofit --tasks objc_4 --model-args peft=x", "only one adapter"),
         ("lofit --tasks objc_4 --out a,b", "comma"),
         ("lofit --tasks objc_4 --out {root}/fit", "holds other files"),
@@ -305,7 +307,7 @@ def test_what_would_give_a_wrong_baseline_is_refused(model, llama, tokenizer, ro
         ("only one adapter", tiny.with_adapter(copy.deepcopy(llama)), tokenizer, "lofit", LOFIT),
         ("float16", copy.deepcopy(llama).half(), tokenizer, "lofit", LOFIT),
         ("more than the 16", llama, tokenizer, "lofit", LOFIT | {"heads": 17}),
-        ("has no `lr`", llama, tokenizer, "lofit", LOFIT | {"lr": 1}),
+        ("`lr` is not a setting", llama, tokenizer, "lofit", LOFIT | {"lr": 1}),
         ("broke down", overflowing, tokenizer, "lofit", LOFIT),
     ]:
         with pytest.raises(TcrError, match=message):

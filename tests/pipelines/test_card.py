@@ -1,15 +1,14 @@
 """The cards that ship say what their fits measured."""
 
-import json
-
 import pytest
 
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.pipelines.fit.card import card
+from lm_eval_tcr.storage.fits import FitFile
 
 
 def fit_of(name):
-    return json.loads((load_bundle(name).folder / "fit.json").read_bytes())
+    return FitFile.read(load_bundle(name).folder / FitFile.NAME)
 
 
 @pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m"])

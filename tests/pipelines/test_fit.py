@@ -16,10 +16,8 @@ from lm_eval_tcr import CorrectedModel, Fit, NothingToFitError, TcrError
 from lm_eval_tcr.analysis.scans import Scan
 from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
-from lm_eval_tcr.pipelines import hop_search
-from lm_eval_tcr.pipelines.fit import budget
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.gates import parse_heads
@@ -58,7 +56,7 @@ def outcome(bundle):
 
 
 def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder):
-    work, checked = WorkFolder(folder / "bundle" / "work"), 0
+    work, checked = StageRunner(folder / "bundle", "fit"), 0
     heads = parse_heads(report_in(folder / "bundle")["heads"])
     for path in sorted((work.path / "labels").glob("*.json")):
         passages = [Passage.from_json(data) for data in work.read(f"labels/{path.stem}")]
@@ -151,7 +149,7 @@ def test_a_changed_file_is_named(model, tokenizer, folder, tmp_path):
 def test_an_interrupted_fit_resumes_and_refuses_other_settings(
     model, tokenizer, folder, tmp_path, monkeypatch, caplog
 ):
-    write, written = WorkFolder.write, []
+    write, written = StageRunner.write, []
 
     def interrupted(work, name, data):
         write(work, name, data)
@@ -159,7 +157,7 @@ def test_an_interrupted_fit_resumes_and_refuses_other_settings(
         if name.startswith(("sites", "labels")) or name in ("scans/parity_nl/0-0", "cover"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(WorkFolder, "write", interrupted)
+    monkeypatch.setattr(StageRunner, "write", interrupted)
     while not (tmp_path / "bundle.json").exists():
         try:
             Fit(model, tokenizer, tmp_path, **SETTINGS).calibrate()
@@ -191,7 +189,7 @@ def test_a_fit_belongs_to_one_config_and_one_prompt(model, tokenizer, tmp_path):
 @pytest.mark.parametrize(("family", "warns"), [("llama3", True), ("qwen", True), ("phi3", False)])
 def test_an_older_folder_resumes_and_says_if_its_sites_may_be_off(family, warns, tmp_path, caplog):
     model = tiny.tiny_model("llama", 1, vocab_size=tiny.FAMILY_VOCABULARY)
-    work = WorkFolder(tmp_path / "work")
+    work = StageRunner(tmp_path, "fit")
     Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
     assert "misplaced" not in caplog.text
     work.write("fit", {name: own for name, own in work.read("fit").items() if name != "config"})
@@ -205,7 +203,7 @@ def test_responses_that_run_out_of_tokens_are_counted_apart(llama, tokenizer, tm
     assert sites["out_of_tokens"] == {"count": 24, "of": 24}
     assert "24 of 24 in parity_nl" in caplog.text and "--max-new-tokens" in caplog.text
     with pytest.raises(TcrError, match="--source sampled"):
-        FitSettings(max_new_tokens=9)
+        FitSettings.of({"max_new_tokens": 9})
 
 
 def test_two_processes_find_the_same_heads_and_labels(folder, tmp_path):
@@ -250,11 +248,11 @@ def test_sampled_responses_and_an_existing_run(model, tokenizer, tmp_path):
     run = tmp_path / "run.jsonl"
     run.write_text("\n".join(rows["test"]), encoding="utf-8")
     with pytest.raises(TcrError, match="split=train"):
-        FitSettings(run=run)
+        FitSettings.of({"run": run})
     run.write_text("\n".join(rows["test"] + rows["train"]), encoding="utf-8")
-    assert FitSettings("moas", run=run).hops == {"moas": [2]}
+    assert FitSettings.of({"tasks": "moas", "run": run}).hops == {"moas": [2]}
     with pytest.raises(TcrError, match="no training response for objc"):
-        FitSettings("moas,objc", run=run)
+        FitSettings.of({"tasks": "moas,objc", "run": run})
     sites = Fit(model, tokenizer, tmp_path / "run", run=run, demonstrations=0, problems=2).collect()
     assert (sites["moas"]["texts"], sites["moas"]["key_types"]) == ({"sampled": 6}, [1])
 
@@ -272,13 +270,13 @@ def test_findings_in_place_of_an_empty_bundle(model, tokenizer, folder, tmp_path
 
 
 def test_the_paper_preset_holds_out_no_task_that_is_named():
-    paper = FitSettings(preset="paper")
+    paper = FitSettings.of({"preset": "paper"})
     assert (paper.held_out, paper.hops["parity_nl"], paper.problems) == (
         ["objc", "nums"],
         [50],
         20000,
     )
-    named = FitSettings(preset="paper", tasks=["objc_4,moas"], budget=5)
+    named = FitSettings.of({"preset": "paper", "tasks": ["objc_4,moas"], "budget": 5})
     assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
 
 
@@ -297,29 +295,3 @@ def test_the_paper_preset_holds_out_no_task_that_is_named():
 def test_bad_settings(settings):
     with pytest.raises(TcrError):
         FitSettings.of(settings)
-
-
-def test_the_search_stops_where_the_model_starts_to_fail(model, tokenizer):
-    def hops_found(right):
-        trial = lambda hops: {"hops": hops, "problems": 8, "right": right(hops)}  # noqa: E731
-        return [t["hops"] for t in hop_search.search(prompted, get_family("moas"), trial)]
-
-    prompted = hop_search.PromptedModel(model, tokenizer)
-    assert hops_found(lambda hops: min(8, max(0, 12 - hops))) == [6, 8]
-    assert hops_found(lambda hops: 0) == [5]
-    assert hops_found(lambda hops: 3 * (hops <= 3)) == [3]
-    # A model that copies the demonstrations' length fails on shorter problems.
-    assert hops_found(lambda hops: 4 * (hops >= 4)) == [5]
-
-
-def test_a_plan_fills_its_budget():
-    trial = {"hops": 4, "right": 4, "problems": 8, "errors": 2, "shared_tokens": 400}
-    trial |= {"own_tokens": 150, "tokens_read": 1600, "seconds": 8}
-    sizes = []
-    for minutes in (5, 20, 200):
-        plan = budget.make_plan(
-            FitSettings("objc", budget=minutes), {"objc": [trial]}, [trial], (30, 9), 0, 1
-        )
-        assert plan.minutes == pytest.approx(minutes, rel=0.05)
-        sizes.append((plan.scan_sites, plan.problems))
-    assert sizes == sorted(set(sizes))

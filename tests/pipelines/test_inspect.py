@@ -11,6 +11,7 @@ from lm_eval_tcr.pipelines.inspect import measures as inspect_measures
 from lm_eval_tcr.pipelines.inspect import plan as inspect_plan
 from lm_eval_tcr.reporting import inspections, page
 from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.storage.inspections import FreshSolution
 from tests import oracles, tiny
 
 OPTIONS = {"demonstrations": 0, "scan": "exact"}
@@ -147,8 +148,9 @@ def test_the_detector_is_judged_on_every_token():
         {"type": 2, "wrong": True, "entropy": 0.1, "entropy_after": 0.7, "right_vote": True},
         {"type": 1, "wrong": False, "entropy": 0.4, "entropy_after": 0.6, "right_vote": True},
     ]
-    records = [{"entropy": [0.9, 0.1, 0.4, 0.5, 0.6, 0, 0, 0], "sites": sites}]
-    (row,) = [row for row in inspect_measures.detector(records) if row["tau"] == 0.3]
-    assert [row[name]["value"] for name in ("precision", "recall", "fires")] == [0.25, 0.5, 0.5]
-    means = {name: own["value"] for name, own in inspect_measures.entropies(records, 1).items()}
+    sites = [site | {"right_before": 0, "right_after": 0} for site in sites]
+    solutions = [FreshSolution(entropy=[0.9, 0.1, 0.4, 0.5, 0.6, 0, 0, 0], sites=sites)]
+    (row,) = [row for row in inspect_measures.detector(solutions) if row.tau == 0.3]
+    assert [row.precision.value, row.recall.value, row.fires.value] == [0.25, 0.5, 0.5]
+    means = {name: mean.value for name, mean in inspect_measures.entropies(solutions, 1)}
     assert means == {"correct": 0.4, "wrong": 0.9, "repaired": 0.2}

@@ -20,7 +20,7 @@ def fit(tmp_path_factory, model, tokenizer):
 
 def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, fit):
     report = fit.calibrate()
-    scales, expected = load_bundle(fit._out).tensors("scales")["scales"], [0, 0]
+    scales, expected = load_bundle(fit._work.out).tensors("scales")["scales"], [0, 0]
     assert (scales != 1).all()
     for passage in (own.passage for own in fit._selectors._examples("check")):
         for site in (site for site in passage.sites if site.entropy > 0.3):
@@ -30,7 +30,7 @@ def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, 
             expected[1] += not site.wrong and int(vote.argmax()) not in site.right
     (row,) = (row for row in report["scales"]["by_tau"]["check"] if row["tau"] == 0.3)
     assert [row["fixed"], row["broken"]] == expected != [0, 0]
-    settings = CorrectedModel(model, tokenizer, bundle=fit._out, combine="rescale").settings
+    settings = CorrectedModel(model, tokenizer, bundle=fit._work.out, combine="rescale").settings
     assert settings["tau"] == report["scales"]["tau"]
 
 
@@ -49,13 +49,15 @@ def test_the_bundle_records_the_rule_that_validates_better(
 
     monkeypatch.setattr(scale_stage.ScaleStage, "calibrate", rigged)
     fit.calibrate()
-    assert CorrectedModel(model, tokenizer, bundle=fit._out).settings["combine"] == rule
+    assert CorrectedModel(model, tokenizer, bundle=fit._work.out).settings["combine"] == rule
 
 
 def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monkeypatch):
     def stage(work):
         hops = {"clf": [2, 3], "moas": [2]}
-        return scale_stage.ScaleStage(fit._prompted, type(fit._work)(fit._out / work), hops, 5, 0)
+        return scale_stage.ScaleStage(
+            fit._prompted, type(fit._work)(fit._work.out / work, "fit"), hops, 5, 0
+        )
 
     whole, stopped, step, seen = stage("work/whole"), stage("work/stopped"), ScaleTraining.step, []
     about = whole.train()
@@ -79,13 +81,13 @@ def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monk
 
 def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model, tokenizer, fit):
     fit.calibrate()
-    path = fit._out / "work" / "plan.json"
+    path = fit._work.out / "work" / "plan.json"
     plan = path.read_bytes()
     path.write_text(json.dumps({k: v for k, v in json.loads(plan).items() if k != "scales"}))
     try:
-        assert "scales" not in Fit(model, tokenizer, fit._out, **SETTINGS).calibrate()
-        assert load_bundle(fit._out).scales_tau is None
-        more = Fit(model, tokenizer, fit._out, **SETTINGS, scales=3, scale_tasks="parity_nl_3")
+        assert "scales" not in Fit(model, tokenizer, fit._work.out, **SETTINGS).calibrate()
+        assert load_bundle(fit._work.out).scales_tau is None
+        more = Fit(model, tokenizer, fit._work.out, **SETTINGS, scales=3, scale_tasks="parity_nl_3")
         assert more.calibrate()["scales"]["tasks"] == ["parity_nl_3"]
     finally:
         path.write_bytes(plan)
@@ -101,14 +103,15 @@ def test_scales_are_judged_on_their_own_families(model, tokenizer, tmp_path):
 
 
 def test_when_scales_are_trained():
-    assert FitSettings().scales is None
-    assert FitSettings(preset="paper").scales == FitSettings(source="sampled").scales == 0
+    assert FitSettings.of({}).scales is None
+    assert FitSettings.of({"preset": "paper"}).scales == 0
+    assert FitSettings.of({"source": "sampled"}).scales == 0
     for bad, message in (
         ({"scale_tasks": "objc"}, "hop counts"),
         ({"scale_tasks": "objc_4", "scales": 0}, "trains no scales"),
         ({"tasks": "moas", "scale_tasks": "objc_4"}, "no problems of it"),
         ({"preset": "paper", "scale_tasks": "objc_4"}, "no problems of it"),
-        ({"scales": -1}, "whole number"),
+        ({"scales": -1}, "scales=-1 must be"),
     ):
         with pytest.raises(TcrError, match=message):
-            FitSettings(**bad)
+            FitSettings.of(bad)

@@ -6,7 +6,7 @@ from accelerate import cpu_offload
 from transformers import AutoModelForCausalLM
 
 from lm_eval_tcr import TcrError
-from lm_eval_tcr.pipelines.work_folder import FORMAT, WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights, weights_digest
 from tests import tiny
 
@@ -49,10 +49,10 @@ def test_a_change_in_an_offloaded_layer_is_seen(llama, tmp_path):
 
 
 def test_only_an_older_folder_is_held_to_the_loaded_weights_alone(llama, tmp_path):
-    split, work = on_disk(llama, tmp_path), WorkFolder(tmp_path / "work")
-    older = {"format": FORMAT, "settings": {"weights": weights_digest(split, offloaded=False)}}
+    split, work = on_disk(llama, tmp_path), StageRunner(tmp_path, "fit")
+    older = {"format": 1, "settings": {"weights": weights_digest(split, offloaded=False)}}
     work.write("fit", older)
-    work.claim("fit", {"weights": weights_digest(split)}, split)
+    work.start_or_resume({"weights": weights_digest(split)}, split)
     work.write("fit", older | {"config": {"model_type": "llama"}})
     with pytest.raises(TcrError, match="weights: "):
-        work.claim("fit", {"weights": weights_digest(split)}, split)
+        work.start_or_resume({"weights": weights_digest(split)}, split)

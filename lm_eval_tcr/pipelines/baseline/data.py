@@ -13,12 +13,13 @@ from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.site_stages import part_of
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.fit.site_stages import part_of
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.storage.bundles import FINGERPRINT
+from lm_eval_tcr.storage.fits import FitFile
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.texts import TrainingText
 
@@ -57,7 +58,7 @@ class FitFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self._work = WorkFolder(self.path / "work")
+        self._work = StageRunner(self.path, "fit")
         if not (self._work.has("label") and (self.path / "bundle.json").is_file()):
             raise TcrError(
                 f"{path} is not the folder of a finished `tcr fit`, with its work/ folder. "
@@ -65,7 +66,7 @@ class FitFolder:
             )
         self.bundle = load_bundle(self.path)
         self.style = self.bundle.prompt or PromptStyle()
-        settings = WorkFolder(self.path).read("fit")["settings"]
+        settings = FitFile.read(self.path / FitFile.NAME).settings
         self.loss: str = settings["loss"]
         self._held_out: list[str] = settings["held_out"]
 
@@ -92,11 +93,11 @@ class FitFolder:
         fault = difference(
             self.bundle.tensors(FINGERPRINT), sample_weights(prompted.backbone.model)
         )
-        if not fault and self._work.settings("fit")["tokenizer"] != tokenizer_digest:
+        if not fault and self._work.record().settings["tokenizer"] != tokenizer_digest:
             fault = "tokens, or another chat template"
-        if not fault and (found := self._work.difference("fit", {}, prompted.backbone.model)):
+        if not fault and (found := self._work.difference({}, prompted.backbone.model)):
             fault = f"settings ({found})"
-        self._work.warn_of_older_errors("fit", prompted.vocabulary)
+        self._work.warn_of_older_errors(prompted.vocabulary)
         if fault:
             raise TcrError(
                 f"The fit in {self.path} is of {self.bundle.model}, and this model has other "

@@ -1,10 +1,10 @@
 """Trains one of the paper's baselines (G.5, G.6) into a folder that lm-eval loads."""
 
 import hashlib
-import json
 import math
 import os
-import sys
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,16 @@ import torch
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.scans import only_gates_learn
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.baseline.card import card, describe_plan
+from lm_eval_tcr.pipelines.baseline.card import TITLES, card, plan_lines
 from lm_eval_tcr.pipelines.baseline.data import solution_lessons
 from lm_eval_tcr.pipelines.baseline.recipes import RECIPES
-from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
 from lm_eval_tcr.pipelines.baseline.steps import Steps
-from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
-from lm_eval_tcr.storage.text_files import write_whole
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
+from lm_eval_tcr.storage.baselines import BaselineFile, BaselinePlan, TaskData
 from lm_eval_tcr.training.lofit import SHARE_OF_HEADS
 from lm_eval_tcr.training.texts import TrainingText, schedule, tokens_read
 
-FORMAT = 1
-ONE_ADAPTER = (
-    "A baseline is an adapter, and lm-eval loads only one adapter or delta. Merge this model's own "
-    "into its weights, and train on the merged model."
-)
 _OUT_OF_MEMORY = "One text's gradients don't fit in memory. Use fewer hops, or parallelize=True."
 
 
@@ -39,8 +34,8 @@ def train_baseline(
     Returns what `baseline.json` holds, and as `model_args` the arguments of `tcr-hf` that load the
     result. Of several processes, the first trains and the others wait for it.
     """
-    settings, folder = BaselineSettings.of(kind, options), Path(out).expanduser()
-    check_out(folder, "baseline")
+    settings, work = BaselineSettings.of(kind, options), StageRunner(out, "baseline")
+    work.check_out()
     _check_model(model)
     prompted = PromptedModel(model, tokenizer, settings.style)
     identity = prompted.identity()
@@ -48,30 +43,40 @@ def train_baseline(
     if settings.fitted:
         settings.fitted.check_model(prompted, identity["tokenizer"])
     if kind == "lofit":
-        settings.heads = _head_count(settings.heads, len(prompted.heads))
-    lessons = _lessons(prompted, settings)
-    recorded = settings.of_the_training()
-    if kind == "exp1" and settings.fitted:
-        recorded["loss"] = settings.fitted.loss
-    work = WorkFolder(folder / "work")
-    work.claim("baseline", recorded | identity | {"training data": _digest(lessons)}, model)
+        settings = replace(settings, heads=_head_count(settings.heads, len(prompted.heads)))
+    texts = _training_texts(prompted, settings)
+    work.start_or_resume(settings.identity() | identity | {"training data": _digest(texts)}, model)
     if work.leads:
-        batches = schedule(
-            lessons, settings.epochs, settings.batch_size, kind != "lofit", settings.seed
-        )
-        plan = _plan(lessons, batches, stages=2 if kind == "lofit" else 1)
-        print(describe_plan(recorded, plan), file=sys.stderr)
-        with prompted.decoder.evaluating(), only_gates_learn(model, _OUT_OF_MEMORY):
-            trained = RECIPES[kind](prompted, settings, Steps(work, batches, settings.seed))
-        report = {"format": FORMAT, "model": model.name_or_path, "fingerprint": identity["weights"]}
-        report |= {"settings": recorded, "plan": plan}
-        report |= {"heads": trained.heads, "losses": trained.losses}
-        files = trained.files | {"README.md": card(report).encode()}
-        files["baseline.json"] = (json.dumps(report, indent=1) + "\n").encode()
-        for name, data in files.items():
-            write_whole(folder / name, data)
-        work.write("report", report)
-    return work.once("report", dict) | {"model_args": _model_args(model, kind, folder)}
+        work.write("report", _train(prompted, settings, texts, work, identity["weights"]))
+    report = work.compute_once("report", dict, BaselineFile)
+    return report.to_json() | {"model_args": _model_args(model, kind, work.out)}
+
+
+def _train(
+    prompted: PromptedModel,
+    settings: BaselineSettings,
+    texts: list[TrainingText],
+    work: StageRunner,
+    fingerprint: str,
+) -> BaselineFile:
+    """Trains what the checkpoints lack, and writes the baseline's files."""
+    model, is_lofit = prompted.backbone.model, settings.kind == "lofit"
+    batches = schedule(texts, settings.epochs, settings.batch_size, not is_lofit, settings.seed)
+    plan = _plan(texts, batches, stages=2 if is_lofit else 1)
+    work.announce("\n".join([TITLES[settings.kind], *plan_lines(settings, plan)]))
+    with prompted.decoder.evaluating(), only_gates_learn(model, _OUT_OF_MEMORY):
+        trained = RECIPES[settings.kind](prompted, settings, Steps(work, batches, settings.seed))
+    report = BaselineFile(
+        model=model.name_or_path,
+        fingerprint=fingerprint,
+        settings=settings.identity(),
+        plan=plan,
+        heads=trained.heads,
+        losses=trained.losses,
+    )
+    about = {"README.md": card(settings, report).encode(), report.NAME: report.to_bytes(indent=1)}
+    work.write_results(trained.files | about)
+    return report
 
 
 def _check_model(model: Any) -> None:
@@ -81,38 +86,37 @@ def _check_model(model: Any) -> None:
         raise TcrError("Small gradients vanish in float16. Train with dtype=bfloat16 or float32.")
 
 
-def _head_count(asked: int | None, available: int) -> int:
-    if asked is not None and asked > available:
+def _head_count(asked: int, available: int) -> int:
+    if asked > available:
         raise TcrError(f"heads={asked} is more than the {available} that this model has.")
     return asked or max(1, math.floor(SHARE_OF_HEADS * available + 0.5))
 
 
-def _lessons(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
+def _training_texts(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
     if settings.fitted and settings.kind != "lofit":
         return settings.fitted.lessons(settings.tasks, settings.problems, settings.kind == "exp1")
+    assert settings.problems, "LoFiT has a default."
     return solution_lessons(prompted, settings.tasks, settings.problems, settings.seed)
 
 
-def _digest(lessons: list[TrainingText]) -> str:
+def _digest(texts: list[TrainingText]) -> str:
     whole = hashlib.sha256()
-    for lesson in lessons:
-        whole.update(repr((lesson.tokens.tolist(), list(lesson.positions), lesson.right)).encode())
+    for text in texts:
+        whole.update(repr((text.tokens.tolist(), list(text.positions), text.right)).encode())
     return whole.hexdigest()
 
 
 def _plan(
-    lessons: list[TrainingText], batches: list[list[TrainingText]], stages: int
-) -> dict[str, Any]:
-    tasks: dict[str, dict[str, int]] = {}
-    for lesson in lessons:
-        own = tasks.setdefault(lesson.task, {"texts": 0, "sites": 0})
-        own["texts"] += 1
-        own["sites"] += len(lesson.positions)
+    texts: list[TrainingText], batches: list[list[TrainingText]], stages: int
+) -> BaselinePlan:
+    counts = Counter(text.task for text in texts)
+    sites = Counter(text.task for text in texts for _ in text.positions)
+    tasks = {task: TaskData(texts=count, sites=sites[task]) for task, count in counts.items()}
     tokens = stages * sum(map(tokens_read, batches))
-    return {"tasks": tasks, "stages": stages, "steps": len(batches), "tokens": tokens}
+    return BaselinePlan(tasks=tasks, stages=stages, steps=len(batches), tokens=tokens)
 
 
-def _model_args(model: Any, kind: str, folder: Path) -> dict[str, Any]:
+def _model_args(model: Any, kind: str, folder: Path) -> dict[str, str]:
     place = str(folder.resolve())
     arguments = {"pretrained": model.name_or_path} if model.name_or_path else {}
     if kind == "exp1":

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.training import optimising
 from lm_eval_tcr.training.descent import Descent
 from lm_eval_tcr.training.texts import TrainingText
@@ -16,7 +16,7 @@ from lm_eval_tcr.training.texts import TrainingText
 
 @dataclass(frozen=True)
 class Steps:
-    work: WorkFolder
+    work: StageRunner
     batches: list[list[TrainingText]]
     seed: int
 

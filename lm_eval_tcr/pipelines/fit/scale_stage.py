@@ -16,7 +16,7 @@ from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
 from lm_eval_tcr.analysis.scans import texts_of
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
 from lm_eval_tcr.storage.bundles import SCALES
@@ -31,7 +31,7 @@ class ScaleStage:
     """`problems` is for each family, whose hop counts share them."""
 
     prompted: PromptedModel
-    work: WorkFolder
+    work: StageRunner
     hops: dict[str, list[int]]
     problems: int
     seed: int
@@ -79,7 +79,7 @@ class ScaleStage:
             return [token for own in scores for token in own.likeliest]
 
         jobs = ((f"{self.name}-votes/{unit}", partial(votes, unit)) for unit in units)
-        self.work.share("Judging the scales", jobs, len(units))
+        self.work.compute_shared("Judging the scales", jobs, len(units))
 
         def examples(trained: bool) -> Iterator[Example]:
             for unit in units:

@@ -12,8 +12,8 @@ import torch
 from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.correction.rule import DEFAULT_TAU
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
-from lm_eval_tcr.pipelines.site_stages import part_of
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.fit.site_stages import part_of
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.training import measures
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.optimising import Learner, Progress, Training
@@ -25,7 +25,7 @@ PARTS = ("train", "validation", "check", "held_out")
 @dataclass(frozen=True)
 class SelectorStages:
     settings: FitSettings
-    work: WorkFolder
+    work: StageRunner
     units: list[str]
     heads: list[str]
     key_types: dict[str, list[int]]
@@ -48,7 +48,7 @@ class SelectorStages:
         if isinstance(learner, TrainableProbe):
             learner.standardise(self._repairable("train"))
         training = Training(
-            learner, self._repairable, sites, self.settings.loss, self.settings.seed
+            learner, self._repairable, sites, self.settings.asked.loss, self.settings.asked.seed
         )
         checkpoint = f"{name}-checkpoint"
         if self.work.tensor_file(checkpoint).exists():
@@ -138,7 +138,7 @@ class SelectorStages:
     ) -> Iterator[Example]:
         for example in self._examples(part, rng, scored_by):
             passage = example.passage
-            if self.settings.preset:
+            if self.settings.asked.preset:
                 key_types = self.key_types.get(passage.family, [])
                 example = example.only([site.type in key_types for site in passage.sites])
             if self.settings.source != "sampled" or passage.source == "sampled":

@@ -1,95 +1,109 @@
-"""An inspection's figures, from its stored records. Intervals take each problem as one draw."""
+"""An inspection's figures, from its stored units. Intervals take each problem as one draw."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from lm_eval_tcr.storage.inspections import (
+    AnswerWriting,
+    DetectorRow,
+    Entropies,
+    FreshSite,
+    FreshSolution,
+    KnockoutEffect,
+    LensSite,
+    Mean,
+    TokenStanding,
+    WritingMeasures,
+)
 from lm_eval_tcr.training.measures import TAUS, Ratio
 
 TOP_WRITERS = 10
-Record = dict[str, Any]
 
 
-def _ratio(pairs: Iterable[tuple[float, int]], share: bool = False) -> dict[str, Any] | None:
-    ratio, count = Ratio(), 0
-    for total, own in pairs:
-        if own:
-            ratio.add(total, own)
-            count += own
-    if not count:
-        return None
-    result = ratio.result()
-    if share and result["ci"]:
-        result["ci"] = np.clip(result["ci"], 0, 1).tolist()
-    return result | {"n": count, "problems": ratio.problems}
+def entropies(solutions: list[FreshSolution], kind: int) -> Entropies:
+    errors = _sites(solutions, kind, wrong=True)
+    repaired = [[site for site in sites if site.right_vote] for sites in errors]
+    return Entropies(
+        correct=_mean(_sites(solutions, kind, wrong=False), lambda site: site.entropy),
+        wrong=_mean(errors, lambda site: site.entropy),
+        repaired=_mean(repaired, lambda site: site.entropy_after),
+    )
 
 
-def _mean(
-    records: list[Record], kind: int, name: str, among: Callable[[Record], bool]
-) -> dict[str, Any] | None:
-    groups = ([s[name] for s in r["sites"] if s["type"] == kind and among(s)] for r in records)
-    return _ratio(((sum(group), len(group)) for group in groups), share="entropy" not in name)
-
-
-def entropies(records: list[Record], kind: int) -> dict[str, Any]:
-    """Table 5. A repaired token's entropy is that of the knocked-out model."""
-    return {
-        "correct": _mean(records, kind, "entropy", lambda s: not s["wrong"]),
-        "wrong": _mean(records, kind, "entropy", lambda s: s["wrong"]),
-        "repaired": _mean(records, kind, "entropy_after", lambda s: s["wrong"] and s["right_vote"]),
-    }
-
-
-def detector(records: list[Record]) -> list[dict[str, Any]]:
+def detector(solutions: list[FreshSolution]) -> list[DetectorRow]:
     """Over every token of the solutions, and for errors of every type."""
+    errors = [[site for site in solution.sites if site.wrong] for solution in solutions]
+    lengths = [len(solution.entropy) for solution in solutions]
     rows = []
     for tau in TAUS:
-        errors = [[s["entropy"] > tau for s in r["sites"] if s["wrong"]] for r in records]
-        fired = [sum(entropy > tau for entropy in r["entropy"]) for r in records]
-        lengths = [len(r["entropy"]) for r in records]
-        shares = {
-            "precision": zip(map(sum, errors), fired, strict=True),
-            "recall": ((sum(own), len(own)) for own in errors),
-            "fires": zip(fired, lengths, strict=True),
-        }
-        rows.append({"tau": tau} | {name: _ratio(own, share=True) for name, own in shares.items()})
+        caught = [sum(site.entropy > tau for site in sites) for sites in errors]
+        fired = [sum(entropy > tau for entropy in solution.entropy) for solution in solutions]
+        precision = _ratio(zip(caught, fired, strict=True), is_share=True)
+        recall = _ratio(zip(caught, map(len, errors), strict=True), is_share=True)
+        fires = _ratio(zip(fired, lengths, strict=True), is_share=True)
+        assert fires is not None, "Every solution has a token."
+        rows.append(DetectorRow(tau=tau, precision=precision, recall=recall, fires=fires))
     return rows
 
 
-def fresh_sites(records: list[Record], kind: int) -> dict[str, Any]:
-    """Figure 7: the right token's probability before and after the knockout."""
-
-    def of(wrong: bool) -> dict[str, Any]:
-        among = lambda site: site["wrong"] == wrong  # noqa: E731
-        sites = [s for r in records for s in r["sites"] if s["type"] == kind and among(s)]
-        return {
-            "before": [site["right_before"] for site in sites],
-            "after": [site["right_after"] for site in sites],
-            "mean_before": _mean(records, kind, "right_before", among),
-            "mean_after": _mean(records, kind, "right_after", among),
-            "right_after": _mean(records, kind, "right_vote", among),
-        }
-
-    return {"errors": of(True), "correct": of(False)}
+def knockout_effect(solutions: list[FreshSolution], kind: int, wrong: bool) -> KnockoutEffect:
+    by_problem = _sites(solutions, kind, wrong)
+    return KnockoutEffect(
+        before=[site.right_before for sites in by_problem for site in sites],
+        after=[site.right_after for sites in by_problem for site in sites],
+        mean_before=_mean(by_problem, lambda site: site.right_before, is_share=True),
+        mean_after=_mean(by_problem, lambda site: site.right_after, is_share=True),
+        right_after=_mean(by_problem, lambda site: site.right_vote, is_share=True),
+    )
 
 
-def answer_writing(sites: list[Record]) -> dict[str, Any]:
-    """Each measure's mean over S_err and over S_corr, and Eq. 4's top heads."""
-    summary: dict[str, Any] = {}
-    for name, wrong in (("errors", True), ("correct", False)):
-        own = [site["measures"] for site in sites if site["wrong"] == wrong]
-        means = {key: np.mean([m[key] for m in own], 0) for key in (own[0] if own else ())}
-        summary[name] = None
-        if own:
-            best = np.argsort(-means["eq4"], axis=None, kind="stable")[:TOP_WRITERS]
-            top = ["{}:{}".format(*divmod(int(index), means["eq4"].shape[1])) for index in best]
-            maps = {key: mean.tolist() for key, mean in means.items()}
-            summary[name] = {"sites": len(own), "top": top, "maps": maps}
-    return summary
+def answer_writing(sites: list[LensSite], wrong: bool) -> AnswerWriting | None:
+    """Over the error sites or over the correct ones. None if there is no such site."""
+    measures = [site.measures for site in sites if site.wrong == wrong]
+    if not measures:
+        return None
+    means = {
+        name: np.mean([getattr(site, name) for site in measures], 0)
+        for name in WritingMeasures.model_fields
+    }
+    best = np.argsort(-means["eq4"], axis=None, kind="stable")[:TOP_WRITERS]
+    top = ["{}:{}".format(*divmod(int(index), means["eq4"].shape[1])) for index in best]
+    maps = WritingMeasures(**{name: mean.tolist() for name, mean in means.items()})
+    return AnswerWriting(sites=len(measures), top=top, maps=maps)
 
 
-def by_layer(sites: list[Record]) -> dict[str, Any]:
-    """Figure 4c: one list for each error site, from the embedding to the last layer."""
-    own = [site["by_layer"] for site in sites if site["wrong"]]
-    return {name: [site[name] for site in own] for name in own[0]}
+def by_layer(sites: list[LensSite]) -> TokenStanding[Any]:
+    errors = [site.by_layer for site in sites if site.wrong]
+    names = TokenStanding.model_fields
+    return TokenStanding(**{name: [getattr(site, name) for site in errors] for name in names})
+
+
+def _sites(solutions: list[FreshSolution], kind: int, wrong: bool) -> list[list[FreshSite]]:
+    """One list for each problem."""
+    return [
+        [site for site in solution.sites if site.type == kind and site.wrong == wrong]
+        for solution in solutions
+    ]
+
+
+def _mean(
+    by_problem: list[list[FreshSite]], value: Callable[[FreshSite], float], is_share: bool = False
+) -> Mean | None:
+    return _ratio(((sum(map(value, sites)), len(sites)) for sites in by_problem), is_share)
+
+
+def _ratio(by_problem: Iterable[tuple[float, int]], is_share: bool) -> Mean | None:
+    """From each problem's total and count. The interval of a share is kept within 0 and 1."""
+    ratio, n = Ratio(), 0
+    for total, count in by_problem:
+        if count:
+            ratio.add(total, count)
+            n += count
+    if not n:
+        return None
+    mean = Mean(**dict(ratio.result()), n=n, problems=ratio.problems)
+    if is_share and mean.ci:
+        return mean.model_copy(update={"ci": np.clip(mean.ci, 0, 1).tolist()})
+    return mean

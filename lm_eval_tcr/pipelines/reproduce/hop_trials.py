@@ -9,7 +9,7 @@ from lm_eval_tcr.pipelines.reproduce import hop_choice
 from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator, Order
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs.run import CHAIN
 
@@ -26,7 +26,7 @@ class HopTrials:
     settings: ReproduceSettings
     evaluator: Evaluator
     sizes: TaskSizes
-    work: WorkFolder
+    work: StageRunner
 
     def found(self, family: str) -> dict[str, Any] | None:
         """What `search` came to, or None if it is unfinished."""

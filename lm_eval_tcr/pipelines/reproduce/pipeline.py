@@ -12,7 +12,8 @@ from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import big_gsm
-from lm_eval_tcr.pipelines.reproduce import hop_choice, plan, speed
+from lm_eval_tcr.pipelines.costs import Timing
+from lm_eval_tcr.pipelines.reproduce import hop_choice, plan
 from lm_eval_tcr.pipelines.reproduce.cell_runs import CellRuns
 from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
 from lm_eval_tcr.pipelines.reproduce.grid import Grid
@@ -23,7 +24,7 @@ from lm_eval_tcr.pipelines.reproduce.sharing import SMALLEST_PIECE, Piece, Team,
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.pipelines.reproduce.training import Training, check_baselines
 from lm_eval_tcr.pipelines.setting_checks import family_and_hops
-from lm_eval_tcr.pipelines.work_folder import WorkFolder, check_out
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs import cells
 from lm_eval_tcr.runs.cells import Cell
@@ -41,16 +42,16 @@ class Reproduction:
     """Loads the model. Every process of a launch must make the same calls."""
 
     def __init__(self, settings: ReproduceSettings, out: Path) -> None:
-        check_out(out, _COMMAND)
+        StageRunner(out, _COMMAND).check_out()
         check_baselines(settings)
         if settings.bundle is not None:
             load_bundle(settings.bundle)
         if settings.big_gsm_file is not None:
             big_gsm.load_rows(settings.metadata)
         self._settings, self._out = settings, out
-        self._work, self._team = WorkFolder(out / "work"), Team(out / "work" / "claims")
+        self._work, self._team = StageRunner(out, _COMMAND), Team(out / "work" / "claims")
         if self._work.has(_COMMAND):
-            settings.keep_turns_of(self._work.settings(_COMMAND))
+            settings.keep_turns_of(self._work.record().settings)
         self._evaluator = own = Evaluator(settings)
         prompt = bool(settings.chat), settings.system or "", settings.demonstrations
         style = PromptStyle(*prompt, own.plain.chat_template_args, bool(settings.multiturn))
@@ -173,17 +174,21 @@ class Reproduction:
             if (timing := self._runs.timing(cell)).responses:
                 seconds = timing.wall / timing.responses
             else:
-                seconds = self._speed.seconds(cell.method, self._sizes.of(cell.task))
+                seconds = self._guessed_seconds(cell.method, cell.task)
             pieces.append(Piece(cell, self._runs.missing(cell), seconds))
         return pieces
 
     def _plain_seconds(self, task: str) -> float:
-        return self._speed.seconds("base", self._sizes.of(task))
+        return self._guessed_seconds("base", task)
+
+    def _guessed_seconds(self, method: str, task: str) -> float:
+        size = self._sizes.of(task)
+        return self._timing.response_seconds(method, size.read, size.written)
 
     @cached_property
-    def _speed(self) -> speed.Speed:
+    def _timing(self) -> Timing:
         family, _ = family_and_hops(self._settings.tasks[0])
-        return speed.measure(self._prompted, family, self._settings.batch_size)
+        return Timing.of_decoding(self._prompted, family, self._settings.batch_size)
 
     def _claim(self) -> None:
         """What all cells share. Tasks, methods, seeds and the number of problems may change."""
@@ -193,8 +198,8 @@ class Reproduction:
         own |= self._prompted.style.to_json() | self._prompted.identity()
         for name in ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype"):
             own[name] = str(getattr(plain, name))
-        self._work.claim(_COMMAND, own, plain.model)
-        self._work.warn_of_older_errors(_COMMAND, self._prompted.vocabulary)
+        self._work.start_or_resume(own, plain.model)
+        self._work.warn_of_older_errors(self._prompted.vocabulary)
 
     def _layout(self, grid: Grid, wanted: list[Cell]) -> dict[str, Any]:
         settings = self._settings

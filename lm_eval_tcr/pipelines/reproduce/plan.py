@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from lm_eval_tcr.pipelines.costs import duration
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce import hop_choice
 from lm_eval_tcr.pipelines.reproduce.grid import Grid
 from lm_eval_tcr.pipelines.reproduce.methods import Methods
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.sharing import Piece
-from lm_eval_tcr.pipelines.reproduce.speed import duration
 
 # A search that has to go both ways makes about this many trials.
 TRIALS_A_SEARCH = 3

@@ -107,7 +107,7 @@ class ReproduceSettings:
         """The paper's preset is fitted on its own five families, whichever are measured."""
         own: dict[str, Any] = {"tasks": tasks, "budget": self.budget}
         if self.paper:
-            fitted = FitSettings(preset="paper")
+            fitted = FitSettings.of({"preset": "paper"})
             hops = {k: v for k, v in self.paper.hops.items() if k not in fitted.held_out}
             own |= {"preset": "paper", "tasks": [f"{name}_{n}" for name, n in hops.items()]}
             own["heads"] = self.paper.candidates

@@ -9,12 +9,12 @@ from lm_eval_tcr.correction.bundle_choice import choose_bundle
 from lm_eval_tcr.correction.bundles import Bundle, load_bundle
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.baseline.pipeline import ONE_ADAPTER, train_baseline
-from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
+from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
 from lm_eval_tcr.pipelines.fit.pipeline import Fit
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.pipelines.work_folder import WorkFolder
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.runs import cells
 
 _OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
@@ -63,10 +63,10 @@ class Training:
 
     def fit(self, tasks: list[str]) -> Bundle:
         options = self.settings.of_the_fit(tasks) | vars(self.prompted.style)
-        work = WorkFolder(self.fit_folder / "work")
+        work = StageRunner(self.fit_folder, "fit")
         if work.has("fit") and "max_new_tokens" not in self.settings.fit_args:
             # A fit that was begun with the tasks' own budgets goes on with them.
-            options["max_new_tokens"] = work.settings("fit").get("max_new_tokens")
+            options["max_new_tokens"] = work.record().settings.get("max_new_tokens")
         Fit(self.model, self.prompted.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
         cells.write_stored(self.fit_folder / _RECORD, {"options": self._fit_options})
         return load_bundle(self.fit_folder)
