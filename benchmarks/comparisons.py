@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from lm_eval.models.huggingface import HFLM
 
-from benchmarks.subject import Subject, timed
+from benchmarks.loaded_model import LoadedModel
+from benchmarks.timing import timed
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import parse_heads
 from tests import oracles
@@ -18,22 +19,24 @@ from tests import oracles
 BATCH_SIZES = (4, 8, 16, 32)
 
 
-def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool) -> dict[str, Any]:
+def with_hf(
+    loaded: LoadedModel, task: str, count: int, with_tcr: bool, twice: bool
+) -> dict[str, Any]:
     """The ceiling, timed around each run, and a second run of `base` show the machine's drift."""
-    requests, ceilings = subject.requests(task, count), [subject.ceiling()]
+    requests, ceilings = loaded.requests(task, count), [loaded.ceiling()]
 
     def run(lm: Any) -> tuple[float, list[str]]:
         result = timed(lambda: lm.generate_until(requests))
-        ceilings.append(subject.ceiling())
+        ceilings.append(loaded.ceiling())
         return result
 
-    base = subject.ours("base")
+    base = loaded.ours("base")
     first, texts = run(base)
-    estimates = _hf_decoding_estimates(subject, requests, texts)
+    estimates = _hf_decoding_estimates(loaded, requests, texts)
     batch_size = min(estimates, key=lambda size: estimates[size])
-    hf_time, hf_texts = run(HFLM(subject.model, tokenizer=subject.tokenizer, batch_size=batch_size))
-    times = [first, run(subject.ours("base"))[0]] if twice else [first]
-    layers = subject.model.config.num_hidden_layers
+    hf_time, hf_texts = run(HFLM(loaded.model, tokenizer=loaded.tokenizer, batch_size=batch_size))
+    times = [first, run(loaded.ours("base"))[0]] if twice else [first]
+    layers = loaded.model.config.num_hidden_layers
     row = {
         "problems": count,
         "hf": hf_time,
@@ -41,13 +44,15 @@ def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool
         "hf_decoding_estimates": estimates,
         "base": times,
         "speed_up": [hf_time / seconds for seconds in times],
-        "same_text": sum(ours == theirs for ours, theirs in zip(texts, hf_texts, strict=True)),
+        "same_text": sum(
+            text == peer_text for text, peer_text in zip(texts, hf_texts, strict=True)
+        ),
         "tokens_written": base.trace_log.counts()["tokens"],
         "tokens_fed": base._decoder.work.token_layers // layers,
         "ceiling_tokens_per_second": ceilings,
     }
     if with_tcr:
-        tcr = subject.ours("tcr")
+        tcr = loaded.ours("tcr")
         seconds, _ = run(tcr)
         row |= {
             "tcr": seconds,
@@ -59,14 +64,14 @@ def with_hf(subject: Subject, task: str, count: int, with_tcr: bool, twice: bool
 
 @torch.no_grad()
 def _hf_decoding_estimates(
-    subject: Subject, requests: list[Any], texts: list[str]
+    loaded: LoadedModel, requests: list[Any], texts: list[str]
 ) -> dict[int, float]:
     """For each batch size: a step's time at the mean length, times the steps that it would take.
 
     Running the peer at every size would take hours. Reading the prompts is left out, since it
     costs about the same at any size.
     """
-    model, encode = subject.model, subject.tokenizer.encode
+    model, encode = loaded.model, loaded.tokenizer.encode
     prompts = [encode(request.args[0]) for request in requests]
     lengths = [len(encode(text)) + 1 for text in texts]
     order = sorted(range(len(texts)), key=lambda i: (-len(prompts[i]), requests[i].args[0]))
@@ -84,17 +89,17 @@ def _hf_decoding_estimates(
 
 
 @torch.no_grad()
-def with_rereading(subject: Subject, task: str, most: int) -> dict[str, Any]:
+def with_rereading(loaded: LoadedModel, task: str, most: int) -> dict[str, Any]:
     """The peer keeps the intact model's cache, and reads the context again for each vote.
 
     It follows our tokens. Of more than `most` triggers, that many evenly spaced ones are timed.
     """
-    model, heads = subject.model, parse_heads(subject.heads)
+    model, heads = loaded.model, parse_heads(loaded.heads)
     family, hops = parse_task(task)
-    (problem,), (request,) = family.problems(hops, 1, "validation"), subject.requests(task, 1)
-    tcr = subject.ours("tcr").corrected
+    (problem,), (request,) = family.problems(hops, 1, "validation"), loaded.requests(task, 1)
+    tcr = loaded.ours("tcr").corrected
     seconds, (response,) = timed(lambda: tcr.generate(problem))
-    prompt = subject.tokenizer.encode(request.args[0])
+    prompt = loaded.tokenizer.encode(request.args[0])
     tokens, triggers = prompt + response.tokens, response.triggers
 
     def decode_plainly() -> None:
@@ -124,20 +129,20 @@ def with_rereading(subject: Subject, task: str, most: int) -> dict[str, Any]:
         "triggers": len(triggers),
         "plain_decoding": plain,
         "timed_votes": [spent for spent, _ in votes],
-        "same_votes": sum(t.vote_ids == own for t, (_, own) in zip(chosen, votes, strict=True)),
+        "same_votes": sum(t.vote_ids == ids for t, (_, ids) in zip(chosen, votes, strict=True)),
     }
 
 
-def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[str, Any]:
+def scaling(loaded: LoadedModel, family: str, hop_counts: tuple[int, int]) -> dict[str, Any]:
     """Work for each token of text, prompt included, with a branch budget that is never spare."""
     row = {}
     for hops in hop_counts:
-        (request,) = subject.requests(f"{family}_{hops}", 1)
-        prompt = len(subject.tokenizer.encode(request.args[0]))
+        (request,) = loaded.requests(f"{family}_{hops}", 1)
+        prompt = len(loaded.tokenizer.encode(request.args[0]))
         capacity = prompt + parse_task(request.task_name or "")[0].token_budget(hops)
-        size = subject.ours("base")._decoder.backbone.cache_bytes
-        budget = sum(size(capacity, head.layer) for head in parse_heads(subject.heads))
-        tcr = subject.ours("tcr", guided=True, branch_memory=budget)
+        size = loaded.ours("base")._decoder.backbone.cache_bytes
+        budget = sum(size(capacity, head.layer) for head in parse_heads(loaded.heads))
+        tcr = loaded.ours("tcr", guided=True, branch_memory=budget)
         seconds, _ = timed(lambda: tcr.generate_until([request]))  # noqa: B023
         work, counts = tcr._decoder.work, tcr.trace_log.counts()
         row[f"{hops} hops"] = counts | {
@@ -152,18 +157,18 @@ def scaling(subject: Subject, family: str, hop_counts: tuple[int, int]) -> dict[
 
 
 def with_old_dola(
-    subject: Subject, task: str, count: int, peer_count: int, python: str
+    loaded: LoadedModel, task: str, count: int, peer_count: int, python: str
 ) -> dict[str, Any]:
     """The peer runs at batch size 1, the only one at which it chooses the layer by row.
 
     So its rate does not depend on the number of problems, and it may be given the first few.
     """
-    requests = subject.requests(task, count)
-    dola = subject.ours("dola")
+    requests = loaded.requests(task, count)
+    dola = loaded.ours("dola")
     seconds, texts = timed(lambda: dola.generate_until(requests))
     job = {
-        "model": subject.name,
-        "device": str(subject.model.device),
+        "model": loaded.name,
+        "device": str(loaded.model.device),
         "requests": [request.args for request in requests[:peer_count]],
     }
     script = Path(__file__).with_name("old_dola.py")
@@ -180,6 +185,6 @@ def with_old_dola(
         "peer_tokens": peer["tokens"],
         "speed_up": rate / (sum(peer["tokens"]) / sum(peer["seconds"])),
         "same_text": sum(
-            ours == theirs for ours, theirs in zip(texts, peer["texts"], strict=False)
+            text == peer_text for text, peer_text in zip(texts, peer["texts"], strict=False)
         ),
     }

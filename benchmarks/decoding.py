@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import comparisons
-from benchmarks.subject import Subject
+from benchmarks.loaded_model import LoadedModel
 
 TASKS = ("objc_10", "parity_nl_20")
 HEADS = {"135M": "14:3+0:8+28:2", "360M": "15:14+22:11+12:5"}
@@ -22,11 +22,11 @@ HEADS = {"135M": "14:3+0:8+28:2", "360M": "15:14+22:11+12:5"}
 
 def plan(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     @cache
-    def subject(size: str) -> Subject:
-        return Subject(f"HuggingFaceTB/SmolLM2-{size}-Instruct", HEADS[size], options.device)
+    def loaded(size: str) -> LoadedModel:
+        return LoadedModel(f"HuggingFaceTB/SmolLM2-{size}-Instruct", HEADS[size], options.device)
 
     def row(size: str, compare: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-        return compare(subject(size), *args)
+        return compare(loaded(size), *args)
 
     quick = options.quick
     count = options.problems or (4 if quick else 32)

@@ -23,11 +23,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import random_model, scans
 from benchmarks.gpu_workload import Workload
-from benchmarks.subject import timed
+from benchmarks.timing import timed
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import parse_heads
-from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTraining
+from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTrainer
 
 Row = Callable[[], dict[str, Any]]
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,19 +59,20 @@ def decoding_rows(work: Workload, bundle: Path) -> dict[str, Row]:
     return {**rows, "junk dola": partial(work.ours, mode="dola")}
 
 
-def fitting_rows(subject: PromptedModel, task: str, plain_heads: int) -> dict[str, Row]:
+def fitting_rows(prompted: PromptedModel, task: str, plain_heads: int) -> dict[str, Row]:
     family, hops = parse_task(task)
 
     def scan() -> dict[str, Any]:
-        passages = scans.error_sites(subject, task, SCAN_SITES, shared=False)
+        trajectories = scans.error_sites(prompted, task, SCAN_SITES, shared=False)
         # The other figures compare probabilities, which a random model leaves near 0.
-        return scans.compare(subject, passages, plain_heads)["seconds"]
+        return scans.compare(prompted, trajectories, plain_heads)["seconds"]
 
     def scales_step() -> dict[str, Any]:
-        training = ScaleTraining(subject, steps=2)
         problems = family.problems(hops, 2 * BATCH_PROBLEMS, "train")
-        training.step(0, problems[:BATCH_PROBLEMS])
-        return {"seconds": timed(lambda: training.step(1, problems[BATCH_PROBLEMS:]))[0]}
+        warm_up, batch = problems[:BATCH_PROBLEMS], problems[BATCH_PROBLEMS:]
+        trainer = ScaleTrainer(prompted, [warm_up, batch])
+        trainer.take_step(warm_up)
+        return {"seconds": timed(lambda: trainer.take_step(batch))[0]}
 
     return {"scan": partial(_as_peer, scan), "scales step": scales_step}
 
@@ -89,11 +90,12 @@ def with_peak_memory(row: Row) -> dict[str, Any]:
 
 
 def summary(runs: list[dict[str, Any]]) -> str:
-    columns = {name: [run[name] for run in runs] for name in runs[0]}
-    return ", ".join(
-        f"{name} {median(own):.4g}" + (f" ({min(own):.4g} to {max(own):.4g})" * (len(set(own)) > 1))
-        for name, own in columns.items()
-    )
+    parts = []
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        spread = f" ({min(values):.4g} to {max(values):.4g})" if len(set(values)) > 1 else ""
+        parts.append(f"{name} {median(values):.4g}{spread}")
+    return ", ".join(parts)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.subject import timed
+from benchmarks.timing import timed
 from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.decoding.iteration import Iteration, RunningRow
 from lm_eval_tcr.decoding.prompting import PromptStyle
@@ -61,13 +61,14 @@ class Workload:
             "passes": corrected._decoder.work.passes,
             "triggers": len(triggers),
             "changed": sum(trigger.changed for trigger in triggers),
-            "distinct_tokens": len({token for own in responses for token in own.tokens}),
+            "distinct_tokens": len({token for response in responses for token in response.tokens}),
         }
 
     def tau(self, dictated: bool) -> float:
         """The entropy that `TRIGGER_RATE` of the uncorrected text's tokens exceed."""
         sham = CorrectedModel(self.model, self.tokenizer, mode="sham", tau=0)
-        entropies = [t.entropy for own in self._responses(sham, dictated) for t in own.triggers]
+        responses = self._responses(sham, dictated)
+        entropies = [trigger.entropy for response in responses for trigger in response.triggers]
         return float(torch.tensor(entropies).quantile(1 - TRIGGER_RATE))
 
     def rereading(self, heads: tuple[Head, ...]) -> dict[str, Any]:

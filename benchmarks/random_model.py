@@ -16,7 +16,7 @@ QWEN_7B = {
     "intermediate_size": 18944,
     "vocab_size": 152064,
 }
-# The same heads, so that a run can be rehearsed on a processor.
+# The same heads, so that a run can be rehearsed on a CPU.
 NARROW = QWEN_7B | {
     "num_hidden_layers": 9,
     "hidden_size": 112,

@@ -16,7 +16,7 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.subject import timed
+from benchmarks.timing import timed
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.report import build_report
 from lm_eval_tcr.reporting.transcripts import Transcripts

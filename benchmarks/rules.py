@@ -24,7 +24,7 @@ from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.runtime.gates import Gate, Head, rescaling
 from lm_eval_tcr.storage.bundles import SCALES
-from lm_eval_tcr.training.scales import ScaleTraining
+from lm_eval_tcr.training.scales import ScaleTrainer
 
 TASKS = ("objc_6", "parity_nl_2")
 EXTRA_HEADS, GRADIENT_PROBLEMS, TOGETHER = 4, 6, 3
@@ -38,13 +38,13 @@ def stored(path: Path, compute: Callable[[], Tensors]) -> Tensors:
     return safetensors.torch.load_file(path)
 
 
-def gradient(subject: PromptedModel, task: str) -> Tensors:
+def gradient(prompted: PromptedModel, task: str) -> Tensors:
     """Of the loss on all tokens, so that it counts those a head would break too."""
     family, hops = parse_task(task)
-    training = ScaleTraining(subject, 1)
-    training.add_gradients(family.problems(hops, GRADIENT_PROBLEMS, "train"))
-    assert training.scales.grad is not None
-    return {"gradient": training.scales.grad}
+    trainer = ScaleTrainer(prompted, [])
+    trainer.backward(family.problems(hops, GRADIENT_PROBLEMS, "train"))
+    assert trainer.scales.grad is not None
+    return {"gradient": trainer.scales.grad}
 
 
 def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
@@ -59,20 +59,22 @@ def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
 
 
 def read_task(
-    subject: Callable[[], PromptedModel], bundle: Bundle, task: str, count: int, out: Path
+    prompted: Callable[[], PromptedModel], bundle: Bundle, task: str, count: int, out: Path
 ) -> Tensors:
-    slopes = stored(out / task / "gradient.safetensors", lambda: gradient(subject(), task))
+    slopes = stored(out / task / "gradient.safetensors", lambda: gradient(prompted(), task))
     gates, (family, hops) = gates_of(bundle, slopes["gradient"]), parse_task(task)
     problems = family.problems(hops, count, "validation", seed=1)
-    choices = cache(lambda: Choices(subject(), problems, list(gates.values())))
+    choices = cache(lambda: Choices(prompted(), problems, list(gates.values())))
     folder = out / task / str(count)
     data = stored(folder / "intact.safetensors", lambda: choices().intact())
+
+    def gated(gate: Gate) -> Tensors:
+        return {"scores": choices().gated(gate)}
+
     for name, gate in gates.items():
         stem = bundle.sha256[SCALES] if name == "rescaled" else f"{gate}x{gate.scale}"
         path = folder / f"{stem.replace(':', '.')}.safetensors"
-        data[name] = stored(path, partial(lambda own: {"scores": choices().gated(own)}, gate))[
-            "scores"
-        ]
+        data[name] = stored(path, partial(gated, gate))["scores"]
     probe = Probe(data["hidden"].shape[1], len(bundle.heads))
     probe.load(bundle.tensors("probe"))
     return data | {"probe": probe.of_states(data["hidden"]).detach()}
@@ -88,12 +90,12 @@ def main() -> None:
     bundle = load_bundle(options.bundle)
 
     @cache
-    def subject() -> PromptedModel:
+    def prompted() -> PromptedModel:
         model = AutoModelForCausalLM.from_pretrained(bundle.model, dtype=torch.float32)
         return PromptedModel(model, AutoTokenizer.from_pretrained(bundle.model), bundle.prompt)
 
     out = options.out / digest(bundle.model, bundle.prompt)[:12]
-    data = {t: read_task(subject, bundle, t, options.problems, out) for t in options.tasks}
+    data = {t: read_task(prompted, bundle, t, options.problems, out) for t in options.tasks}
     print(rules_tried.table(data))
 
 

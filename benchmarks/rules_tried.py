@@ -41,9 +41,9 @@ def _vote(scores: torch.Tensor) -> torch.Tensor:
 
 
 def _extrapolated(data: Tensors, scores: torch.Tensor) -> torch.Tensor:
-    own = data["scores"]
-    plausible = own.exp() >= 0.1 * own[:, :1].exp()
-    return (own + 3 * (scores.mean(1) - own)).masked_fill(~plausible, -torch.inf).argmax(1)
+    intact = data["scores"]
+    plausible = intact.exp() >= 0.1 * intact[:, :1].exp()
+    return (intact + 3 * (scores.mean(1) - intact)).masked_fill(~plausible, -torch.inf).argmax(1)
 
 
 def _linear(
@@ -55,11 +55,11 @@ def _linear(
     layer = torch.nn.Linear(inputs.shape[1], outputs)
     for weight in layer.parameters():
         torch.nn.init.zeros_(weight)
-    optimiser, seen = torch.optim.AdamW(layer.parameters(), 0.002, weight_decay=1), inputs[known]
+    optimizer, seen = torch.optim.AdamW(layer.parameters(), 0.002, weight_decay=1), inputs[known]
     for _ in range(100):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss(layer(seen)).backward()
-        optimiser.step()
+        optimizer.step()
     return layer(inputs).detach()
 
 
@@ -151,9 +151,9 @@ RULES: dict[str, Rule] = {
 def table(tasks: dict[str, Tensors]) -> str:
     """In Markdown. Each problem is decided by a rule that learned from the other folds."""
     parts = []
-    for number, own in enumerate(tasks.values()):
-        heads = torch.stack([own[name] for name in own if name.startswith("head ")], 1)
-        parts.append(own | {"heads": heads, "task": torch.full_like(own["problem"], number)})
+    for number, task in enumerate(tasks.values()):
+        heads = torch.stack([task[name] for name in task if name.startswith("head ")], 1)
+        parts.append(task | {"heads": heads, "task": torch.full_like(task["problem"], number)})
     data = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     problems = (data["task"] * 10**6 + data["problem"]).unique(return_inverse=True)[1]
     task_of = torch.zeros(int(problems.max()) + 1).long().scatter(0, problems, data["task"])

@@ -18,6 +18,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
+from lm_eval_tcr.runtime.hooks import head_outputs
 from lm_eval_tcr.storage.traces import Response, Trigger
 
 
@@ -92,4 +93,4 @@ class CorrectedModel:
             raise TcrError(f"head_outputs takes one head, not {len(heads)}.")
         with self._decoder.evaluating():
             tokens = encode_prompt(self.tokenizer, text)
-            return self._decoder.backbone.head_outputs(heads[0], tokens)
+            return head_outputs(self._decoder.backbone, heads[0], tokens)

@@ -1,4 +1,4 @@
-"""Finds sites: in gold solutions by one pass, and in the model's own responses."""
+"""Finds sites: in gold solutions by teacher forcing, and in responses that the model wrote."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,15 @@ from itertools import accumulate, takewhile
 
 from lm_eval_tcr.alignment import FirstError, align
 from lm_eval_tcr.alignment.thinking import with_opening
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel, Text
-from lm_eval_tcr.analysis.sites import Passage, Site
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.teacher_forcing import ForcedText, TeacherForcing
 from lm_eval_tcr.analysis.token_verdicts import Point
 from lm_eval_tcr.decoding import token_ends
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
+from lm_eval_tcr.storage.sites import Site, Trajectory
 from lm_eval_tcr.storage.traces import Response
 
 # Fixed text is a site where it is this uncertain, since a trigger could break it there.
@@ -47,17 +48,17 @@ class _Written:
     def site(self, index: int, kind: int | None, right: list[int], written: int) -> Site:
         return Site(index, kind, right, written, self.likeliest[index], self.entropy[index])
 
-    def passage(self, source: str, sites: list[Site]) -> Passage:
+    def trajectory(self, source: str, sites: list[Site]) -> Trajectory:
         problem, row = self.problem, self.row
         about = (problem.family.name, problem.hops, source, problem.question)
-        return Passage(*about, list(row.request.tokens), row.tokens, self.pieces, sites)
+        return Trajectory(*about, list(row.request.tokens), row.tokens, self.pieces, sites)
 
 
-def gold_passages(passes: Passes, problems: Sequence[Problem]) -> list[Passage]:
-    prompted = passes.prompted
+def gold_trajectories(forcing: TeacherForcing, problems: Sequence[Problem]) -> list[Trajectory]:
+    prompted = forcing.prompted
     texts = [_written(prompted, problem) for problem in problems]
-    _predict(passes, texts)
-    return [text.passage("gold", list(_gold_sites(prompted, text))) for text in texts]
+    _predict(forcing, texts)
+    return [text.trajectory("gold", list(_gold_sites(prompted, text))) for text in texts]
 
 
 def sample_responses(
@@ -79,11 +80,11 @@ def _ran_out(problem: Problem, request: Request, response: Response) -> bool:
     return result.error is None and (result.answer is None or result.status == "incomplete")
 
 
-def response_passages(
-    passes: Passes, problems: Sequence[Problem], responses: Sequence[str | list[int]]
-) -> list[Passage]:
+def response_trajectories(
+    forcing: TeacherForcing, problems: Sequence[Problem], responses: Sequence[str | list[int]]
+) -> list[Trajectory]:
     """Only for responses that are right or have a first error. Each ends at that error."""
-    prompted, texts = passes.prompted, []
+    prompted, texts = forcing.prompted, []
     for problem, response in zip(problems, responses, strict=True):
         text = _written(prompted, problem, response)
         result = align(problem, "".join(text.pieces).split(STOP[0])[0])
@@ -94,10 +95,13 @@ def response_passages(
         if result.status in ("correct", "error"):
             texts.append(text)
     if texts:
-        _predict(passes, texts)
-    passages = [text.passage("sampled", list(_own_sites(prompted, text))) for text in texts]
+        _predict(forcing, texts)
+    trajectories = [
+        text.trajectory("sampled", list(_response_sites(prompted, text))) for text in texts
+    ]
     # An error whose right token can't be spelled must not pass for a right response.
-    return [p for p, text in zip(passages, texts, strict=True) if p.first_error or not text.error]
+    pairs = zip(trajectories, texts, strict=True)
+    return [trajectory for trajectory, text in pairs if trajectory.first_error or not text.error]
 
 
 def _written(
@@ -113,19 +117,17 @@ def _written(
     return _Written(problem, row)
 
 
-def _predict(passes: Passes, written: list[_Written]) -> None:
-    texts = []
-    for row in (text.row for text in written):
-        tokens = row.all_tokens[:-1]
-        texts.append(Text(tokens, list(range(len(row.request.tokens) - 1, len(tokens)))))
+def _predict(forcing: TeacherForcing, written: list[_Written]) -> None:
+    texts = [ForcedText.predicting(text.row.request.tokens, text.row.tokens) for text in written]
     likeliest, entropy = [], []
-    for scores in passes.prompted.scores(texts, passes.states(texts, [None])[0]):
+    for scores in forcing.scores(texts, forcing.states(texts, [None])[0]):
         likeliest += scores.likeliest
         entropy += scores.entropy
     start = 0
     for text in written:
-        own = slice(start, start + len(text.row.tokens))
-        text.likeliest, text.entropy, start = likeliest[own], entropy[own], own.stop
+        stop = start + len(text.row.tokens)
+        text.likeliest, text.entropy = likeliest[start:stop], entropy[start:stop]
+        start = stop
 
 
 def _walk(text: _Written, right_text: str) -> Iterator[tuple[int, Point, str, str]]:
@@ -154,7 +156,7 @@ def _gold_sites(prompted: PromptedModel, text: _Written) -> Iterator[Site]:
             yield text.site(index, kind, right, token)
 
 
-def _own_sites(prompted: PromptedModel, text: _Written) -> Iterator[Site]:
+def _response_sites(prompted: PromptedModel, text: _Written) -> Iterator[Site]:
     error, tokens = text.error, text.row.tokens
     endings = text.endings or ["".join(text.pieces)]
     for index, point, piece, ahead in _walk(text, endings[0]):
@@ -195,9 +197,9 @@ def _right_endings(problem: Problem, written: str, error: FirstError) -> list[st
         if step.text == error.expected:
             if before.endswith(label := f"{step.number}. "):
                 return [before + step.text.removeprefix(label)]
-            # The right step may stand after its own gap, or after the one that was written.
-            own_gap = before.rstrip() + step.gap
-            return [start + step.text for start in (before, own_gap) if start.startswith(before)]
+            # The right step may stand after the template's gap, or after the one that was written.
+            after_gap = before.rstrip() + step.gap
+            return [start + step.text for start in (before, after_gap) if start.startswith(before)]
         pieces = list(step.pieces()) if step.hop == error.hop else []
         for index, (piece, slot) in enumerate(pieces):
             kind = slot and problem.family.taxonomy.type_of(step.form.name, slot.name)

@@ -1,39 +1,41 @@
 """A small set of heads that serves every key error type (the paper's appendix G.1)."""
 
 from collections.abc import Mapping
-from typing import Any
+
+from lm_eval_tcr.storage.measurements import HeadRoles
 
 
-def cover(roles: Mapping[str, Mapping[str, Any]], size: int) -> list[str]:
-    """Greedy set cover of the types in `roles`, each as `head_roles` gives it.
+def cover(roles: Mapping[str, HeadRoles], size: int) -> list[str]:
+    """Greedy set cover of the error types, which are the keys of `roles`.
 
     Heads are then added, up to `size`: first those that repair sites which the others don't.
     """
-    located: dict[str, set[str]] = {}
+    served: dict[str, set[str]] = {}
     for kind, role in roles.items():
-        for head in role["repairing"]:
-            located.setdefault(head, set()).add(kind)
+        for head in role.repairing:
+            served.setdefault(head, set()).add(kind)
     chosen: list[str] = []
-    uncovered = {kind for kinds in located.values() for kind in kinds}
+    uncovered = {kind for kinds in served.values() for kind in kinds}
     repaired: dict[str, set[int]] = {kind: set() for kind in roles}
 
     def new_repairs(head: str) -> float:
         return sum(
-            len(set(role["effects"][head]["repairs"]) - repaired[kind]) / role["error_sites"]
+            len(set(role.effects[head].repairs) - repaired[kind]) / role.error_sites
             for kind, role in roles.items()
-            if head in role["effects"]
+            if head in role.effects
         )
 
     def merit(head: str) -> tuple[float, ...]:
-        gain = -sum(roles[kind]["effects"][head]["on_right"] for kind in sorted(located[head]))
-        return len(located[head] & uncovered), new_repairs(head), gain
+        gain = -sum(roles[kind].effects[head].on_right or 0 for kind in sorted(served[head]))
+        return len(served[head] & uncovered), new_repairs(head), gain
 
-    while rest := [head for head in located if head not in chosen]:
+    while rest := [head for head in served if head not in chosen]:
         if not uncovered and len(chosen) >= size:
             break
         best = max(rest, key=merit)
         chosen.append(best)
-        uncovered -= located[best]
+        uncovered -= served[best]
         for kind, role in roles.items():
-            repaired[kind].update(role["effects"].get(best, {}).get("repairs", ()))
+            if best in role.effects:
+                repaired[kind].update(role.effects[best].repairs)
     return chosen

@@ -2,13 +2,19 @@
 
 import random
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.analysis.sites import Site
 from lm_eval_tcr.runtime.residuals import Residuals
+from lm_eval_tcr.storage.inspections import (
+    Figure,
+    HeadTokens,
+    TokenStanding,
+    TopToken,
+    WritingMeasures,
+)
+from lm_eval_tcr.storage.sites import Site
 
 RANDOM_TOKENS = 10
 TOP_TOKENS = 10
@@ -29,8 +35,8 @@ class Lens:
             return backbone.capped(backbone.unembed_in_float32(backbone.norm(vectors))).cpu()
         return backbone.unembed_in_float32(vectors).cpu()
 
-    def head_measures(self, parts: Residuals, site: Site, rng: random.Random) -> dict[str, Any]:
-        """Each is [layers, heads], for the written token. `random_tokens` is Eq. 4's control."""
+    def head_measures(self, parts: Residuals, site: Site, rng: random.Random) -> WritingMeasures:
+        """How much each head writes the site's token, by Eq. 4 and by its alternatives."""
         others = rng.sample(range(len(self.prompted.vocabulary.tokenizer)), RANDOM_TOKENS)
         tokens, bare = [site.written, *others], Lens(self.prompted, final_norm=False)
         layers = []
@@ -48,32 +54,35 @@ class Lens:
                     "random_tokens": share[:, 1:].mean(1),
                 }
             )
-        return {name: [layer[name].tolist() for layer in layers] for name in layers[0]}
+        grids = {name: [layer[name].tolist() for layer in layers] for name in layers[0]}
+        return WritingMeasures(**grids)
 
-    def by_layer(self, parts: Residuals, site: Site) -> dict[str, list[float]]:
+    def by_layer(self, parts: Residuals, site: Site) -> TokenStanding[list[Figure]]:
         """Of the right tokens, the model's likeliest: the best of several would rank too well."""
         final = Lens(self.prompted).logits(parts.states[-1:])[0]
         right = max(site.right, key=lambda token: float(final[token]))
-        return _standing(self.logits(parts.states), right, site.written)
+        standing = _standing(self.logits(parts.states), right, site.written)
+        return TokenStanding[list[Figure]](**standing)
 
-    def decode(self, vector: torch.Tensor, right: int, predicted: int) -> dict[str, Any]:
+    def decode(self, vector: torch.Tensor, right: int, predicted: int) -> HeadTokens:
         """A vector's top tokens, and where these two stand."""
         logits = self.logits(vector[None])
         top = logits[0, : len(self.prompted.vocabulary.tokenizer)].topk(TOP_TOKENS)
         tokens = [
-            {
-                "text": self.prompted.vocabulary.text(token),
-                "logit": logit,
-                "right": token == right,
-                "predicted": token == predicted,
-            }
+            TopToken(
+                text=self.prompted.vocabulary.text(token),
+                logit=logit,
+                right=token == right,
+                predicted=token == predicted,
+            )
             for logit, token in zip(top.values.tolist(), top.indices.tolist(), strict=True)
         ]
-        return {"top": tokens} | {k: v[0] for k, v in _standing(logits, right, predicted).items()}
+        standing = _standing(logits, right, predicted)
+        return HeadTokens(**{name: values[0] for name, values in standing.items()}, top=tokens)
 
 
 def _standing(logits: torch.Tensor, right: int, predicted: int) -> dict[str, list[float]]:
-    """Ranks start at 1."""
+    """The fields of a `TokenStanding`, with a value for each row of `logits`."""
     probabilities, standing = logits.softmax(1), {}
     for name, token in (("right", right), ("predicted", predicted)):
         standing[f"{name}_rank"] = ((logits > logits[:, token, None]).sum(1) + 1).tolist()

@@ -62,7 +62,7 @@ class Point(NamedTuple):
     def _at_a_value(self, right_text: str) -> bool:
         """Other words in place of fixed text may be a rewording, whatever they begin with."""
         guide = _stepped(self.guide, " " * right_text.startswith(" "))
-        return any(own and own.slot for own in (self.guide, guide))
+        return any(state and state.slot for state in (self.guide, guide))
 
     def possible_error_type(self, piece: str, right_text: str) -> int | None:
         """The error that the right `piece` avoids at its first open choice, if it has one."""
@@ -74,16 +74,18 @@ class Point(NamedTuple):
                 break
             closes_value = guide.in_open_slot and not char.isalnum()
             if not closes_value and (others := guide.next_chars - {char, *decided}):
-                alike = min(others, key=lambda other: (_kind(other) != _kind(char), other))
-                if found := self.error_type(piece[:index] + alike, right_text):
-                    return found
+                alike = min(
+                    others, key=lambda other: (_char_class(other) != _char_class(char), other)
+                )
+                if kind := self.error_type(piece[:index] + alike, right_text):
+                    return kind
             guide, decided = guide.step(char), ()
         if guide and token_ends.joins_line_breaks(self.vocabulary, piece):
             return self.error_type(piece + "\n", right_text) if "\n" in guide.next_chars else None
         return None
 
 
-def _kind(char: str) -> tuple[bool, ...]:
+def _char_class(char: str) -> tuple[bool, ...]:
     return char.isdigit(), char.islower(), char.isupper()
 
 

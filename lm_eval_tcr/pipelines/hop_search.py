@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
-from lm_eval_tcr.analysis.collecting import gold_passages
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
+from lm_eval_tcr.analysis.collecting import gold_trajectories
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.costs import Timing
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
@@ -23,8 +24,8 @@ FEWEST_DISTINCT = 50
 class GoldTrials:
     """Runs and stores trials, which also time the model."""
 
-    def __init__(self, passes: Passes, work: StageRunner, seed: int) -> None:
-        self._passes, self._work, self._seed = passes, work, seed
+    def __init__(self, forcing: TeacherForcing, work: StageRunner, seed: int) -> None:
+        self._forcing, self._work, self._seed = forcing, work, seed
         self._tried: list[Trial] = []
 
     def run(self, family: Family, hops: int) -> Trial:
@@ -34,24 +35,26 @@ class GoldTrials:
         return trial
 
     def search(self, family: Family) -> list[Trial]:
-        return search(self._passes.prompted, family, partial(self.run, family))
+        return search(self._forcing.prompted, family, partial(self.run, family))
 
     def timing(self) -> Timing:
         return Timing.of_trials(self._tried)
 
     def _measure(self, family: Family, hops: int) -> Trial:
-        prompted, work_done = self._passes.prompted, self._passes.prompted.decoder.work
+        prompted, work_done = self._forcing.prompted, self._forcing.prompted.decoder.work
         problems = family.problems(hops, TRIAL_PROBLEMS, "train", self._seed)
         prompted.tokens_that_begin(" ")  # Its table is built once, and is no cost of a problem.
         began, before = time.perf_counter(), work_done.token_layers
-        passages = gold_passages(self._passes, problems)
-        shared = common_length(passages[0].prompt, passages[-1].prompt)
-        lengths = (len(passage.prompt) + len(passage.tokens) for passage in passages)
+        trajectories = gold_trajectories(self._forcing, problems)
+        shared = common_length(trajectories[0].prompt, trajectories[-1].prompt)
+        lengths = (len(trajectory.prompt) + len(trajectory.tokens) for trajectory in trajectories)
         return Trial(
             hops=hops,
-            problems=len(passages),
-            right=sum(passage.first_error is None for passage in passages),
-            errors=fmean(sum(site.wrong for site in passage.sites) for passage in passages),
+            problems=len(trajectories),
+            right=sum(trajectory.first_error is None for trajectory in trajectories),
+            errors=fmean(
+                sum(site.wrong for site in trajectory.sites) for trajectory in trajectories
+            ),
             shared_tokens=shared,
             distinct_tokens=fmean(lengths) - shared,
             tokens_read=(work_done.token_layers - before) / prompted.backbone.layer_count,

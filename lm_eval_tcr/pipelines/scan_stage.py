@@ -11,14 +11,14 @@ import torch
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.roles import head_roles
-from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.runtime.gates import Head
 from lm_eval_tcr.storage.measurements import HeadRoles
+from lm_eval_tcr.storage.sites import Outcome, Trajectory
 from lm_eval_tcr.storage.work_folders import WorkFolder
 
 T = TypeVar("T")
-SITES_FROM_ONE_PASSAGE = 3
+SITES_FROM_ONE_TRAJECTORY = 3
 # By type of error, one number for each head, layer by layer.
 _Gains = dict[int, list[list[float]]]
 
@@ -31,22 +31,24 @@ class ScanSize(NamedTuple):
     first_layers: int
 
 
-def scan_sample(passages: Iterable[Passage], types: list[int], size: int) -> list[Passage]:
-    """Passages with `size` error sites of each type, and the correct sites that come before them.
+def scan_sample(
+    trajectories: Iterable[Trajectory], types: list[int], size: int
+) -> list[Trajectory]:
+    """Trajectories with `size` error sites of each type, and the correct sites before them.
 
-    These are the paper's S_err and S_corr. Sites that share a passage cost no more than one.
+    These are the paper's S_err and S_corr. Sites that share a trajectory cost no more than one.
     """
     missing, sample = Counter(dict.fromkeys(types, size)), []
-    for passage in passages:
-        sites = [s for s in passage.sites if s.type in types and (s.needs_repair or not s.wrong)]
+    for trajectory in trajectories:
+        sites = [s for s in trajectory.sites if s.type in types and (s.needs_repair or not s.wrong)]
         counted = [
             site
             for kind in +missing
-            for site in [s for s in sites if s.wrong and s.type == kind][:SITES_FROM_ONE_PASSAGE]
+            for site in [s for s in sites if s.wrong and s.type == kind][:SITES_FROM_ONE_TRAJECTORY]
         ]
         if counted:
             end = max(site.index for site in counted)
-            sample.append(passage.with_sites([site for site in sites if site.index <= end]))
+            sample.append(trajectory.with_sites([site for site in sites if site.index <= end]))
             missing.subtract(site.type or 0 for site in counted)
         if not +missing:
             break
@@ -59,24 +61,24 @@ def sample_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class ScanStage:
-    """The scan of `passages`, stored under `name`. What `fit` holds of it is copied from there."""
+    """The scan of `trajectories`, stored under `name`. What `fit` holds of it is copied."""
 
     prompted: PromptedModel
     work: StageRunner
     name: str
-    passages: list[Passage]
+    trajectories: list[Trajectory]
     fit: WorkFolder | None = None
 
     def gains(self) -> dict[int, torch.Tensor]:
         """The sums of `estimated_gains`."""
 
-        def estimate(passage: Passage) -> _Gains:
-            gains = scans.estimated_gains(self.prompted, passage)
+        def estimate(trajectory: Trajectory) -> _Gains:
+            gains = scans.estimated_gains(self.prompted, trajectory)
             return {kind: gain.tolist() for kind, gain in gains.items()}
 
         units = {
-            f"gradients/{self.name}-{number}": partial(estimate, passage)
-            for number, passage in enumerate(self.passages)
+            f"gradients/{self.name}-{number}": partial(estimate, trajectory)
+            for number, trajectory in enumerate(self.trajectories)
         }
         sums: dict[int, Any] = defaultdict(int)
         for gains in self._results("Screening", units, _Gains):
@@ -86,23 +88,20 @@ class ScanStage:
 
     def roles(self, heads: Sequence[Head], types: Iterable[int]) -> dict[int, HeadRoles]:
         """Knocks out each of `heads`, and says what they do in each type of error."""
-        self.work.compute_once(sample_name(self.name), lambda: self.passages)
-        scan = cache(lambda: scans.Scan(self.prompted, self.passages))
+        self.work.compute_once(sample_name(self.name), lambda: self.trajectories)
+        scan = cache(lambda: scans.Scan(self.prompted, self.trajectories))
         units = {
             self._unit(head): partial(lambda head: scan().outcome(head), head)
             for head in (None, *heads)
         }
-        intact, *knocked_out = self._results("Scanning", units, scans.Outcome)
+        intact, *knocked_out = self._results("Scanning", units, Outcome)
         outcomes = dict(zip(map(str, heads), knocked_out, strict=True))
-        sites, head_count = scans.sites_of(self.passages), len(self.prompted.heads)
-        return {
-            kind: HeadRoles.model_validate(head_roles(kind, sites, intact, outcomes, head_count))
-            for kind in types
-        }
+        sites, head_count = scans.sites_of(self.trajectories), len(self.prompted.heads)
+        return {kind: head_roles(kind, sites, intact, outcomes, head_count) for kind in types}
 
-    def outcome(self, head: Head) -> scans.Outcome:
+    def outcome(self, head: Head) -> Outcome:
         """Of a head that `roles` has scanned."""
-        return self.work.read(self._unit(head), scans.Outcome)
+        return self.work.read(self._unit(head), Outcome)
 
     def heads_in_fit(self) -> list[Head]:
         return [head for head in self.prompted.heads if self.fit and self.fit.has(self._unit(head))]

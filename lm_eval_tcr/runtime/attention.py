@@ -1,7 +1,7 @@
 """Attention over packed spans, plugged into transformers as an attention implementation.
 
 A pass lays the tokens of many texts end to end, so the linear layers never see padding. Only
-attention has to tell the texts apart, and it keeps their caches itself: transformers' cache
+attention has to tell the texts apart, and it keeps their KV caches itself: transformers' cache
 classes, which change between releases, are not involved.
 """
 
@@ -16,7 +16,7 @@ from lm_eval_tcr.runtime.caches import Span
 from lm_eval_tcr.runtime.shared_attention import attend_siblings, find_siblings
 
 IMPLEMENTATION = "tcr_packed"
-# Spans up to this length attend in one padded call on an accelerator, where launches cost most.
+# Spans up to this length attend in one padded call on a GPU, where kernel launches cost most.
 SHORT_SPAN = 64
 # CUDA's attention copies a mask whose rows are not a multiple of this.
 _ALIGNMENT = 16
@@ -60,12 +60,14 @@ class Packing:
         if self.padded:
             output = self._attend_padded(layer, query, pieces, window, scale, softcap)
             for i in (i for i, length in enumerate(lengths) if length > SHORT_SPAN):
-                own = slice(*self.bounds[i : i + 2])
+                tokens = slice(*self.bounds[i : i + 2])
                 history = _history(self.spans[i], layer, pieces[i])
-                alone = self._attend_alone(i, query[:, own], history, window, scale, softcap)
-                output[:, own] = alone.unflatten(1, (lengths[i], -1))
+                alone = self._attend_alone(i, query[:, tokens], history, window, scale, softcap)
+                output[:, tokens] = alone.unflatten(1, (lengths[i], -1))
             return output
-        histories = [_history(s, layer, own) for s, own in zip(self.spans, pieces, strict=True)]
+        histories = [
+            _history(span, layer, piece) for span, piece in zip(self.spans, pieces, strict=True)
+        ]
         outputs: dict[int, torch.Tensor] = {}
         queries = query.flatten(1, 2)[None].split([n * query.shape[2] for n in lengths], dim=2)
         for siblings in self.siblings if window is None and softcap is None else ():
@@ -78,9 +80,9 @@ class Packing:
                 scale,
             )
             outputs.update(zip(members, results, strict=True))
-        for i, own in enumerate(query.split(lengths, dim=1)):
+        for i, part in enumerate(query.split(lengths, dim=1)):
             if i not in outputs:
-                outputs[i] = self._attend_alone(i, own, histories[i], window, scale, softcap)
+                outputs[i] = self._attend_alone(i, part, histories[i], window, scale, softcap)
         return torch.cat([outputs[i] for i in range(len(self.spans))], dim=1).view(query.shape)
 
     def _attend_alone(
@@ -169,7 +171,7 @@ class Packing:
 
 
 def _history(span: Span, layer: int, fresh: torch.Tensor) -> torch.Tensor:
-    """Keys and values of positions 0 to `span.stop`, with the span's own stored on the way."""
+    """Keys and values of positions 0 to `span.stop`, with the fresh ones cached on the way."""
     if span.cache is None:
         return torch.cat([span.context.trunk.keys_values[layer][: span.start], fresh])
     stored = span.cache.reserve(span.cache.keys_values, layer, fresh)

@@ -1,4 +1,4 @@
-"""What is kept of one text between forward passes."""
+"""The KV cache: what is kept of one text between forward passes."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from lm_eval_tcr.runtime.gates import Gate
 
 
 @dataclass(eq=False)
-class Cache:
+class KVCache:
     """Keys and values of layers `first_layer` and up, for the first `length` tokens.
 
     Nothing is evicted at a sliding window, so rolling back is just lowering `length`. Each tensor
@@ -30,22 +30,22 @@ class Cache:
             return store[layer]
         *heads, width = like.shape[1:]
         if like.device.type == "cpu":
-            # A processor reads one head at a time, and faster if its positions lie together.
+            # A CPU reads one head at a time, and faster if its positions lie together.
             store[layer] = like.new_empty((*heads, self.capacity, width)).movedim(-2, 0)
         else:
             store[layer] = like.new_empty((self.capacity, *heads, width))
         return store[layer]
 
-    def copy_prefix(self, donor: "Cache", length: int) -> None:
-        for mine, theirs in (
+    def copy_prefix(self, donor: "KVCache", length: int) -> None:
+        for store, donated in (
             (self.keys_values, donor.keys_values),
             (self.residuals, donor.residuals),
         ):
-            for layer, tensor in theirs.items():
-                self.reserve(mine, layer, tensor)[:length] = tensor[:length]
+            for layer, tensor in donated.items():
+                self.reserve(store, layer, tensor)[:length] = tensor[:length]
         self.length = length
 
-    def branch_from(self, trunk: "Cache", length: int) -> None:
+    def branch_from(self, trunk: "KVCache", length: int) -> None:
         """For a gate that leaves the first `length` positions alone."""
         for layer, tensor in trunk.keys_values.items():
             if layer >= self.first_layer:
@@ -54,21 +54,23 @@ class Cache:
 
 
 class Context:
-    """A text, the intact model's cache of it, and a lagging cache for each gate that was asked."""
+    """A text and its KV caches. The trunk is the intact model's. Each gate that was asked has a
+    branch, which lags behind until it is asked again.
+    """
 
     def __init__(self, tokens: list[int], capacity: int, prompt_length: int = 1) -> None:
         self.tokens = list(tokens)
         # The position that predicts the response's first token.
         self.response_from = prompt_length - 1
-        self.trunk = Cache(capacity)
-        self.branches: dict[Gate, Cache] = {}
+        self.trunk = KVCache(capacity)
+        self.branches: dict[Gate, KVCache] = {}
 
-    def cache_of(self, gate: Gate | None) -> Cache | None:
+    def cache_of(self, gate: Gate | None) -> KVCache | None:
         return self.trunk if gate is None else self.branches.get(gate)
 
     def release(self) -> None:
         """Frees the caches now, whoever still refers to this context."""
-        self.trunk = Cache(self.trunk.capacity)
+        self.trunk = KVCache(self.trunk.capacity)
 
     def rewrite(self, tokens: list[int]) -> None:
         """Make this the context of `tokens`, keeping what the caches hold of the common prefix."""
@@ -94,12 +96,12 @@ def common_length(first: list[int], second: list[int]) -> int:
 class Span:
     """Positions `start` to `stop` of one context, as one forward pass computes them.
 
-    A span with no cache of its own reads the trunk's earlier positions and leaves no trace.
+    A span whose `cache` is None reads the trunk's earlier positions, and stores nothing.
     """
 
     context: Context
     gate: Gate | None
-    cache: Cache | None
+    cache: KVCache | None
     first_layer: int
     start: int
     stop: int

@@ -94,7 +94,7 @@ def difference(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
     if {first.dtype, second.dtype} == {torch.float16, torch.bfloat16}:
-        # Each is rounded from the checkpoint in its own way.
+        # The two dtypes round the checkpoint differently.
         return torch.allclose(first.float(), second.float(), rtol=2**-7, atol=2**-24)
     coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
     return torch.equal(first.to(coarser), second.to(coarser))

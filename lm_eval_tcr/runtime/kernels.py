@@ -1,4 +1,4 @@
-"""The fastest linear kernel on this processor."""
+"""The fastest linear kernel on this CPU."""
 
 import time
 from collections import defaultdict
@@ -19,7 +19,7 @@ Kernel = Callable[[torch.nn.Linear, torch.Tensor], torch.Tensor]
 class LinearKernels:
     """Tries each kernel on the first calls of each shape, then keeps the quickest.
 
-    Real calls are the fair test: in a timing loop the weights would sit in the processor's cache.
+    Real calls are the fair test: in a timing loop the weights would sit in the CPU's cache.
     bfloat16 always takes the packed kernel: there, a choice by timing could change the text.
     Packed weights are a copy, so an instance must not outlive a change to the model.
     """

@@ -1,10 +1,14 @@
-"""How much memory is free, and how running out of it looks."""
+"""How much CPU or GPU memory is free, how running out looks, and how gradients need less."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+
+from lm_eval_tcr.errors import TcrError
 
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
@@ -25,7 +29,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def _container_headroom(root: Path = Path("/sys/fs/cgroup")) -> list[int]:
-    """psutil reports the host, but a container is killed at its own limit."""
+    """psutil reports the host, but a container is killed at a lower limit."""
     for limit, statistics, used in _CGROUP_FILES:
         try:
             words = (root / statistics).read_text(encoding="ascii").split()
@@ -41,3 +45,20 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def frozen_weights(model: torch.nn.Module, if_out_of_memory: str) -> Iterator[None]:
+    """Gradients are on, but not for the weights, so no linear layer keeps its input for them."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    try:
+        with torch.enable_grad():
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TcrError(if_out_of_memory) from None
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)

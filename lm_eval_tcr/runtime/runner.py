@@ -1,4 +1,8 @@
-"""Brings caches up to date, as lazily as it can, to answer queries about positions."""
+"""Brings KV caches up to date, as lazily as it can, to answer queries about positions.
+
+Prefix caching is here too: a new text copies the longest prefix that another text has computed, so
+demonstrations are prefilled once. A long prefill is cut into chunks of `pass_tokens`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +13,7 @@ import torch
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.caches import Cache, Context, Span, common_length
+from lm_eval_tcr.runtime.caches import Context, KVCache, Span, common_length
 from lm_eval_tcr.runtime.gates import Gate
 from lm_eval_tcr.runtime.kernels import LinearKernels
 
@@ -136,7 +140,7 @@ class Runner:
             spans.append(Span(context, gate, cache, first_layer, cache.length, stop, positions))
         return spans, waiting
 
-    def _start_cache(self, query: Query, wave: list[Span]) -> Cache | None:
+    def _start_cache(self, query: Query, wave: list[Span]) -> KVCache | None:
         """A cache that holds the longest prefix already computed; None if it is better to wait."""
         context, gate = query.context, query.gate
         in_use = {(span.context, span.gate) for span in wave}
@@ -149,11 +153,11 @@ class Runner:
         tokens = context.tokens[: query.positions[0]]
         shared, donor = 0, None
         for other in self._contexts:
-            theirs = other.cache_of(gate)
-            if theirs is not None and theirs.length > shared:
-                length = min(theirs.length, common_length(tokens, other.tokens))
+            candidate = other.cache_of(gate)
+            if candidate is not None and candidate.length > shared:
+                length = min(candidate.length, common_length(tokens, other.tokens))
                 if length > shared:
-                    shared, donor = length, theirs
+                    shared, donor = length, candidate
         if any(
             min(span.stop, common_length(tokens, span.context.tokens)) >= shared + WORTH_SHARING
             for span in wave
@@ -171,7 +175,7 @@ class Runner:
         self, context: Context, gate: Gate, in_use: set[tuple[Context, Gate | None]]
     ) -> None:
         """Makes the branch, unless those in use leave no room for it."""
-        cache = Cache(context.trunk.capacity, self.first_layer(gate))
+        cache = KVCache(context.trunk.capacity, self.first_layer(gate))
         size = self.backbone.cache_bytes(cache.capacity, cache.first_layer)
         if size > self.branch_budget:
             raise TcrError(

@@ -1,7 +1,7 @@
-"""Attention for spans that begin with the same text, on a processor.
+"""Attention for spans that begin with the same text, on a CPU.
 
 Attention there is bound by reading keys and values. So all the spans' queries meet one copy of the
-shared text in one call, each span then meets only its own text, and the two softmaxes are merged.
+shared text in one call, each span then meets the rest of its text, and the softmaxes are merged.
 """
 
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def find_siblings(spans: list[Span]) -> list[Siblings]:
     for i, span in enumerate(spans):
         if _flash and _shareable(span) >= SHORTEST_PREFIX:
             groups.setdefault((span.gate, *span.context.tokens[:SHORTEST_PREFIX]), []).append(i)
-    found = []
+    siblings = []
     for members in groups.values():
         if len(members) > 1:
             first = spans[members[0]].context.tokens
@@ -36,8 +36,8 @@ def find_siblings(spans: list[Span]) -> list[Siblings]:
                 min(_shareable(spans[i]), common_length(first, spans[i].context.tokens))
                 for i in members
             )
-            found.append(Siblings(members, min(lengths)))
-    return found
+            siblings.append(Siblings(members, min(lengths)))
+    return siblings
 
 
 def _shareable(span: Span) -> int:
@@ -57,10 +57,10 @@ def attend_siblings(
     assert _flash is not None
     keys, values = histories[0][:, :, :, :length].unbind()
     shared, shared_sums = _flash(torch.cat(queries, dim=2), keys, values, scale=scale)
-    own = [
+    unshared = [
         _flash(query, *history[:, :, :, length:].unbind(), attn_mask=mask, scale=scale)
         for query, history, mask in zip(queries, histories, masks, strict=True)
     ]
-    outputs, sums = (torch.cat(parts, dim=2) for parts in zip(*own, strict=True))
+    outputs, sums = (torch.cat(parts, dim=2) for parts in zip(*unshared, strict=True))
     weight = torch.sigmoid(shared_sums - sums)[..., None].to(outputs.dtype)
     return outputs.lerp_(shared, weight)[0].split([query.shape[2] for query in queries], dim=1)

@@ -3,7 +3,8 @@
 import torch
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.backbone import Backbone, unsupported
+from lm_eval_tcr.runtime.architecture import unsupported
+from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.memory import is_out_of_memory
 from lm_eval_tcr.runtime.runner import Query, Runner

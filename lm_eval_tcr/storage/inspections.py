@@ -87,7 +87,7 @@ Figure = int | float
 
 
 class LensSite(Stored):
-    """A unit of work holds one of these for each site of a passage."""
+    """A unit of work holds one of these for each site of a trajectory."""
 
     wrong: bool
     measures: WritingMeasures

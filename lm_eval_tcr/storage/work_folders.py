@@ -73,7 +73,7 @@ class WorkFolder:
     @overload
     def read(self, name: str) -> Any: ...
     def read(self, name: str, shape: Any = Any) -> Any:
-        """`shape` is the type to check the unit against and to return, such as `list[Passage]`."""
+        """`shape` is the type that the unit must have, such as `list[Trajectory]`."""
         try:
             return _adapter(shape).validate_python(json.loads(self.file(name).read_bytes()))
         except (OSError, ValueError):

@@ -1,1 +1,1 @@
-"""Bundles: what is known about correcting one model."""
+"""One training loop (trainer.py), and what it trains: selectors, scales and the baselines."""

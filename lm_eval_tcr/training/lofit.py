@@ -1,44 +1,35 @@
 """LoFiT (Yin et al., 2024): scales find the heads, and offsets on those heads are the result."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import peft
 import torch
 
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.runtime.hooks import hooked
 from lm_eval_tcr.training.adapters import adapted, adapter_files
 
 SHARE_OF_HEADS = 0.03
-_FIRST_SPREAD = 0.001
+_INITIAL_SPREAD = 0.001
 
 
 class HeadVectors:
-    """A vector for each of `heads`. Its slice z becomes (1 + A) * z if `scales`, else z + v."""
+    """A vector v for each of `heads`. Its output z becomes (1 + v) * z if `scales`, else z + v."""
 
     def __init__(self, backbone: Backbone, heads: Sequence[Head], scales: bool, seed: int) -> None:
         self.heads, self._backbone, self._scales = list(heads), backbone, scales
         generator = torch.Generator().manual_seed(seed)
-        values = torch.randn(len(heads), backbone.head_dim, generator=generator) * _FIRST_SPREAD
+        values = torch.randn(len(heads), backbone.head_dim, generator=generator) * _INITIAL_SPREAD
         self.values = values.to(backbone.device).requires_grad_()
-        self._rows: dict[int, list[int]] = {}
+        self._rows_by_layer: dict[int, list[int]] = {}
         for row, head in enumerate(heads):
-            self._rows.setdefault(head.layer, []).append(row)
+            self._rows_by_layer.setdefault(head.layer, []).append(row)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for layer in self._rows:
-                stack.enter_context(self._backbone.hooked(layer, partial(self._edit, layer)))
-            yield
-
-    def add_penalty(self, weight: float) -> None:
-        """The gradient of an L1 sum, which drives the vectors of idle heads to zero."""
-        (weight * self.values.abs().sum()).backward()
+    def applied(self) -> AbstractContextManager[None]:
+        return hooked(self._backbone, self._rows_by_layer, self._edit)
 
     def largest(self, count: int) -> list[Head]:
         order = self.values.detach().norm(dim=1).argsort(descending=True, stable=True)
@@ -49,11 +40,11 @@ class HeadVectors:
         """W(z + v) is Wz + Wv, so offsets are a LoRA adapter with zero matrices and the bias Wv."""
         backbone = self._backbone
         biases = {}
-        for layer in self._rows:
-            # By a pass, since quantised weights can't be read. The zero takes its own bias out.
-            offset = self._of_layer(layer).to(backbone.model.dtype)
+        for layer in self._rows_by_layer:
+            # By a call, since quantised weights can't be read. The zeros yield the layer's bias.
+            offset = self._of_layer(layer).flatten().to(backbone.model.dtype)
             inputs = torch.stack([offset, torch.zeros_like(offset)])
-            shifted, plain = backbone.layers[layer].self_attn.o_proj(inputs).float()
+            shifted, plain = backbone.output_projections[layer](inputs).float()
             biases[layer] = shifted - plain
         config = peft.LoraConfig(
             r=1,
@@ -69,19 +60,20 @@ class HeadVectors:
                 for name, weight in tuned.named_parameters():
                     if ".lora_" in name:
                         weight.zero_()
+                projections = Backbone(tuned).output_projections
                 for layer, bias in biases.items():
-                    backbone.layers[layer].self_attn.o_proj.lora_B["default"].bias.copy_(bias)
+                    projections[layer].lora_B["default"].bias.copy_(bias)
                 return adapter_files(tuned)
 
     def _of_layer(self, layer: int) -> torch.Tensor:
-        """End to end, with zeros for the heads that have no vector."""
-        rows = self._rows[layer]
+        """[heads, head_dim], with zeros for the heads that have no vector."""
+        rows = self._rows_by_layer[layer]
         vectors = self.values.new_zeros(self._backbone.head_count, self._backbone.head_dim)
         vectors[[self.heads[row].head for row in rows]] = self.values[rows]
-        return vectors.flatten()
+        return vectors
 
-    def _edit(self, layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
-        # In float32, since in 16 bits 1 + A would round to 1.
-        heads, vectors = inputs[0], self._of_layer(layer).to(inputs[0].device)
+    def _edit(self, layer: int, heads: torch.Tensor) -> torch.Tensor:
+        # In float32, since in 16 bits 1 + v would round to 1.
+        vectors = self._of_layer(layer).to(heads.device)
         edited = heads * (1 + vectors) if self._scales else heads + vectors
-        return (edited.to(heads.dtype), *inputs[1:])
+        return edited.to(heads.dtype)

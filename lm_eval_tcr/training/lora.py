@@ -10,6 +10,7 @@ class TrainableLoraSelector(LoraSelector):
     rate, decay, epochs, keeps_best, validation_texts = 1e-4, 0.0, 3, False, 32
 
     def site_scores(self, example: Example) -> torch.Tensor:
-        passage = example.passage
-        tokens, ends = self.tokens(passage.question, passage.pieces[: passage.sites[-1].index])
-        return self.read_afresh(tokens, [ends[site.index] - 1 for site in passage.sites])
+        trajectory = example.trajectory
+        pieces = trajectory.pieces[: trajectory.sites[-1].index]
+        tokens, ends = self.tokens(trajectory.question, pieces)
+        return self.read_afresh(tokens, [ends[site.index] - 1 for site in trajectory.sites])

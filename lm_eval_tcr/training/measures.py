@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from scipy.stats import t
@@ -12,6 +12,9 @@ from lm_eval_tcr.analysis.collecting import LOWEST_TAU
 from lm_eval_tcr.correction.rule import DEFAULT_VOTES
 from lm_eval_tcr.correction.rules.majority import majority
 from lm_eval_tcr.correction.selectors import best_first
+from lm_eval_tcr.storage.fits import HitRates, TauEffect
+from lm_eval_tcr.storage.measurements import Measured
+from lm_eval_tcr.storage.sites import Site
 from lm_eval_tcr.training.examples import Example
 
 TAUS = (LOWEST_TAU, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
@@ -27,92 +30,100 @@ class Ratio:
         self._products = torch.zeros(2, 2, dtype=torch.float64)
 
     def add(self, total: float, count: float) -> None:
+        """Adds one problem."""
         pair = torch.tensor([total, count], dtype=torch.float64)
         self.problems += 1
         self._sums += pair
         self._products += pair.outer(pair)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Measured:
         total, count = self._sums.tolist()
         value, n = total / count, self.problems
         contrast = torch.tensor([1, -value], dtype=torch.float64)
         squares = float(contrast @ self._products @ contrast)
         if n < FEWEST_FOR_AN_INTERVAL or squares < 1e-9:
-            return {"value": value, "ci": None}
-        margin = t.ppf(0.975, n - 1) * math.sqrt(squares * n / (n - 1)) / count
-        return {"value": value, "ci": [value - float(margin), value + float(margin)]}
+            return Measured(value=value, ci=None)
+        margin = float(t.ppf(0.975, n - 1) * math.sqrt(squares * n / (n - 1)) / count)
+        return Measured(value=value, ci=[value - margin, value + margin])
 
 
-def _by_problem(examples: Iterable[Example]) -> Iterator[Iterable[Example]]:
-    """A problem's gold and sampled passages are stored side by side."""
-    groups = itertools.groupby(examples, lambda example: example.passage.question)
-    return (group for _, group in groups)
+def hits_at_1(scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """At each site, the chance of a repair by a head sampled from the scores, and by the best."""
+    sampled = (scores.softmax(1) * labels).sum(1)
+    return sampled, labels.gather(1, scores.argmax(1)[:, None])[:, 0].float()
 
 
-def hit_rates(examples: Iterable[Example]) -> dict[str, Any] | None:
+def hit_rates(examples: Iterable[Example]) -> HitRates | None:
     """The best fixed head is the best on these very sites, which favours it."""
-    ratios: dict[object, Ratio] = {}
+    ratios: dict[str, Ratio] = defaultdict(Ratio)
     sites = 0
-    for group in map(list, _by_problem(examples)):
-        scores = torch.cat([example.scores for example in group])
-        labels = torch.cat([example.labels for example in group]).float()
-        argmax = labels.gather(1, scores.argmax(1)[:, None])[:, 0]
-        hits: dict[object, torch.Tensor] = {
-            "sampled": (scores.softmax(1) * labels).sum(1),
-            "argmax": argmax,
-            "random": labels.mean(1),
-            "argmax_less_random": argmax - labels.mean(1),
-        }
+    # A problem's gold and sampled trajectories are stored side by side.
+    for _, group in itertools.groupby(examples, lambda example: example.trajectory.question):
+        problem = list(group)
+        labels = torch.cat([example.labels for example in problem]).float()
+        sampled, argmax = hits_at_1(torch.cat([example.scores for example in problem]), labels)
+        hits = {"sampled": sampled, "argmax": argmax, "random": labels.mean(1)}
+        hits["argmax less random"] = argmax - labels.mean(1)
         for head, column in enumerate(labels.T):
-            hits |= {head: column, ("less", head): argmax - column}
+            hits |= {f"head {head}": column, f"argmax less head {head}": argmax - column}
         for name, values in hits.items():
-            ratios.setdefault(name, Ratio()).add(float(values.sum()), len(labels))
+            ratios[name].add(float(values.sum()), len(labels))
         sites += len(labels)
     if not sites:
         return None
     results = {name: ratio.result() for name, ratio in ratios.items()}
-    best = max(range(labels.shape[1]), key=lambda head: results[head]["value"])
-    return {name: result for name, result in results.items() if isinstance(name, str)} | {
-        "best_fixed": results[best],
-        "argmax_less_best_fixed": results["less", best],
-        "sites": sites,
-        "problems": ratios["random"].problems,
-    }
+    best = max(range(labels.shape[1]), key=lambda head: results[f"head {head}"].value)
+    return HitRates(
+        sampled=results["sampled"],
+        argmax=results["argmax"],
+        random=results["random"],
+        argmax_less_random=results["argmax less random"],
+        best_fixed=results[f"head {best}"],
+        argmax_less_best_fixed=results[f"argmax less head {best}"],
+        sites=sites,
+        problems=ratios["random"].problems,
+    )
 
 
-def effects_by_tau(examples: Iterable[Example]) -> list[dict[str, Any]]:
+def effects_by_tau(examples: Iterable[Example]) -> list[TauEffect]:
     """The paper's vote at every site of gold solutions. Any token but a right one is broken."""
-    rows: list[dict[str, Any]] = [
-        {"tau": tau, "errors": 0, "fixed": 0, "broken": 0} for tau in TAUS
-    ]
-    nets = [Ratio() for _ in TAUS]
+    errors = 0
+    fixed, broken = dict.fromkeys(TAUS, 0), dict.fromkeys(TAUS, 0)
+    nets = {tau: Ratio() for tau in TAUS}
     for example in examples:
-        sites = example.passage.sites
-        scores = example.scores.tolist()
-        right = [
-            majority([votes[head] for head in best_first(own)[:DEFAULT_VOTES]]) in site.right
-            for site, own, votes in zip(sites, scores, example.votes.tolist(), strict=True)
-        ]
-        for row, ratio in zip(rows, nets, strict=True):
-            fired = [
-                (s.wrong, r) for s, r in zip(sites, right, strict=True) if s.entropy > row["tau"]
-            ]
-            fixed, broken = fired.count((True, True)), fired.count((False, False))
-            row["errors"] += sum(site.wrong for site in sites)
-            row["fixed"] += fixed
-            row["broken"] += broken
-            ratio.add(fixed - broken, 1)
+        errors += sum(site.wrong for site in example.trajectory.sites)
+        changed = _changed_by_the_vote(example)
+        for tau in TAUS:
+            was_wrong = [site.wrong for site in changed if site.entropy > tau]
+            fixes, breaks = was_wrong.count(True), was_wrong.count(False)
+            fixed[tau] += fixes
+            broken[tau] += breaks
+            nets[tau].add(fixes - breaks, 1)
     return [
-        row | {"problems": ratio.problems, "net_per_problem": ratio.result()}
-        for row, ratio in zip(rows, nets, strict=True)
-        if ratio.problems
+        TauEffect(
+            tau=tau,
+            errors=errors,
+            fixed=fixed[tau],
+            broken=broken[tau],
+            problems=net.problems,
+            net_per_problem=net.result(),
+        )
+        for tau, net in nets.items()
+        if net.problems
     ]
 
 
-def best_tau(effects: list[dict[str, Any]]) -> float:
+def best_tau(effects: list[TauEffect]) -> float:
     """Of equals, the highest, which triggers least."""
-    return max(effects, key=lambda row: (net(row), row["tau"]))["tau"]
+    return max(effects, key=lambda effect: (effect.net, effect.tau)).tau
 
 
-def net(effect: dict[str, Any]) -> int:
-    return effect["fixed"] - effect["broken"]
+def _changed_by_the_vote(example: Example) -> list[Site]:
+    """The wrong sites that it makes right, and the right ones that it makes wrong."""
+    rows = example.trajectory.sites, example.scores.tolist(), example.votes.tolist()
+    changed = []
+    for site, scores, votes in zip(*rows, strict=True):
+        winner = majority([votes[head] for head in best_first(scores)[:DEFAULT_VOTES]])
+        if (winner in site.right) == site.wrong:
+            changed.append(site)
+    return changed

@@ -1,14 +1,17 @@
-"""Texts that a model is tuned on, and their gradients. A batch reads its demonstrations once."""
+"""Trains a baseline on whole texts. A batch reads the demonstrations that its texts share once."""
 
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span, common_length
+from lm_eval_tcr.training import losses
+from lm_eval_tcr.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -20,73 +23,119 @@ class TrainingText:
     positions: Sequence[int]
     right: list[list[int]]
 
+    @property
+    def prefix(self) -> list[int]:
+        """The tokens before the first of `positions`."""
+        return self.tokens[: self.positions[0]].tolist()
+
     def labels(self, scores: torch.Tensor) -> torch.Tensor:
         """[positions, classes], as `scores` is."""
         rows = [row for row, classes in enumerate(self.right) for _ in classes]
         labels = torch.zeros_like(scores, dtype=torch.bool)
-        labels[rows, [one for classes in self.right for one in classes]] = True
+        labels[rows, [column for classes in self.right for column in classes]] = True
         return labels
 
 
-# From a lesson and the final states at its positions, to a loss for each position.
+# From a text and the final states at its positions, to a loss for each position.
 Loss = Callable[[TrainingText, torch.Tensor], torch.Tensor]
 
 
+class TextTrainer(Trainer[Sequence[TrainingText]]):
+    """AdamW on the mean loss over a batch's positions. `losses` has that mean for each step.
+
+    The default `loss` is that of the right tokens. `penalty` is minimised too, but not recorded.
+    """
+
+    remedy = "a lower --rate"
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        groups: list[dict[str, Any]],
+        batches: Sequence[Sequence[TrainingText]],
+        seed: int,
+        loss: Loss | None = None,
+        penalty: Callable[[], torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__(torch.optim.AdamW(groups), batches, len(batches), seed)
+        self._backbone, self._loss, self._penalty = backbone, loss or self._token_loss, penalty
+
+    def backward(self, batch: Sequence[TrainingText]) -> list[float]:
+        """Texts go forward and back one at a time.
+
+        The gradients of the KV cache of their shared prefix are added up, and go back through that
+        prefix once, so the result is exact.
+        """
+        if self._penalty:
+            self._penalty().backward()
+        position_count, mean_loss = sum(len(text.positions) for text in batch), 0.0
+        for shared, texts in _by_shared_prefix(batch):
+            prefix_cache = self._prefill(texts[0].tokens[:shared].tolist())
+            detached = {
+                layer: tensor.detach().requires_grad_(tensor.requires_grad)
+                for layer, tensor in prefix_cache.items()
+            }
+            for text in texts:
+                loss = self._loss(text, self._states(text, shared, detached)).sum() / position_count
+                loss.backward()
+                mean_loss += loss.item()
+            gradients = {layer: kv.grad for layer, kv in detached.items() if kv.grad is not None}
+            if gradients:
+                outputs = [prefix_cache[layer] for layer in gradients]
+                torch.autograd.backward(outputs, list(gradients.values()))
+        return [mean_loss]
+
+    def _prefill(self, tokens: list[int]) -> dict[int, torch.Tensor]:
+        """The keys and values of each layer."""
+        context = Context(tokens, len(tokens))
+        if tokens:
+            span = Span(context, None, context.trunk, 0, 0, len(tokens), [])
+            self._backbone.run([span], frozenset())
+        return context.trunk.keys_values
+
+    def _states(
+        self, text: TrainingText, shared: int, prefix_cache: dict[int, torch.Tensor]
+    ) -> torch.Tensor:
+        context = Context(text.tokens.tolist(), len(text.tokens))
+        context.trunk.keys_values = dict(prefix_cache)
+        cache = None if shared else context.trunk
+        span = Span(context, None, cache, 0, shared, len(text.tokens), list(text.positions))
+        return self._backbone.run([span], frozenset())[:, -1]
+
+    def _token_loss(self, text: TrainingText, states: torch.Tensor) -> torch.Tensor:
+        """With one right token, this is the cross-entropy."""
+        logits = self._backbone.logits(states)
+        return losses.softmax(logits, text.labels(logits))
+
+
 def schedule(
-    lessons: Sequence[TrainingText], epochs: int, size: int, in_sites: bool, seed: int
+    texts: Sequence[TrainingText], epochs: int, size: int, in_sites: bool, seed: int
 ) -> list[list[TrainingText]]:
     """Each step's batch: `size` texts, or whole texts until they have `size` sites."""
     batches: list[list[TrainingText]] = []
     for epoch in range(epochs):
         room = 0
-        for lesson in random.Random(f"{seed}/{epoch}").sample(lessons, len(lessons)):
+        for text in random.Random(f"{seed}/{epoch}").sample(texts, len(texts)):
             if room <= 0:
                 batches.append([])
                 room = size
-            batches[-1].append(lesson)
-            room -= len(lesson.positions) if in_sites else 1
+            batches[-1].append(text)
+            room -= len(text.positions) if in_sites else 1
     return batches
 
 
 def tokens_read(batch: Sequence[TrainingText]) -> int:
     return sum(
-        shared + sum(len(lesson.tokens) - shared for lesson in group)
-        for shared, group in _by_shared_start(batch)
+        shared + sum(len(text.tokens) - shared for text in texts)
+        for shared, texts in _by_shared_prefix(batch)
     )
 
 
-def add_gradients(backbone: Backbone, batch: Sequence[TrainingText], loss: Loss) -> float:
-    """Of the mean loss over all the batch's positions, which is returned.
-
-    Texts go forward and back one at a time. What they send back to the keys and values of their
-    shared start is added up, and goes through that start once, so the gradient is exact.
-    """
-    count, total = sum(len(lesson.positions) for lesson in batch), 0.0
-    for shared, group in _by_shared_start(batch):
-        start = Context(group[0].tokens[:shared].tolist(), shared)
-        if shared:
-            backbone.run([Span(start, None, start.trunk, 0, 0, shared, [])], frozenset())
-        computed = start.trunk.keys_values
-        cut = {layer: t.detach().requires_grad_(t.requires_grad) for layer, t in computed.items()}
-        for lesson in group:
-            text = Context(lesson.tokens.tolist(), len(lesson.tokens))
-            text.trunk.keys_values = dict(cut)
-            cache = None if shared else text.trunk
-            span = Span(text, None, cache, 0, shared, len(text.tokens), list(lesson.positions))
-            own = loss(lesson, backbone.run([span], frozenset())[:, -1]).sum() / count
-            own.backward()
-            total += own.item()
-        if sent := {layer: t.grad for layer, t in cut.items() if t.grad is not None}:
-            torch.autograd.backward([computed[layer] for layer in sent], list(sent.values()))
-    return total
-
-
-def _by_shared_start(batch: Sequence[TrainingText]) -> Iterator[tuple[int, list[TrainingText]]]:
-    """Each family's lessons, and how many tokens they share before any that is predicted from."""
+def _by_shared_prefix(batch: Sequence[TrainingText]) -> Iterator[tuple[int, list[TrainingText]]]:
+    """For each family: the length of the prefix that its texts share, and those texts."""
     families = defaultdict(list)
-    for lesson in batch:
-        families[lesson.task.rpartition("_")[0]].append(lesson)
-    for first, *others in families.values():
-        tokens = first.tokens[: first.positions[0]].tolist()
-        lengths = [common_length(tokens, own.tokens[: own.positions[0]].tolist()) for own in others]
-        yield min(lengths, default=0), [first, *others]
+    for text in batch:
+        families[text.task.rpartition("_")[0]].append(text)
+    for texts in families.values():
+        first, *others = (text.prefix for text in texts)
+        yield min((common_length(first, other) for other in others), default=0), texts

@@ -4,16 +4,18 @@ import pytest
 import torch
 
 from lm_eval_tcr import TcrError
-from lm_eval_tcr.analysis.collecting import gold_passages
+from lm_eval_tcr.analysis.collecting import gold_trajectories
 from lm_eval_tcr.analysis.lens import Lens
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
-from lm_eval_tcr.analysis.repairs import fresh_records
-from lm_eval_tcr.analysis.sites import Site
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.repairs import fresh_solutions
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
-from lm_eval_tcr.runtime.residuals import knocked_out, residuals_at
+from lm_eval_tcr.runtime.hooks import knocked_out
+from lm_eval_tcr.runtime.residuals import residuals_at
+from lm_eval_tcr.storage.sites import Site
 from tests import oracles, tiny
 
 TOKENS = random.Random(0).sample(range(tiny.VOCABULARY), 20)
@@ -58,10 +60,10 @@ def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
     with oracles.columns_zeroed(any_model, head):
         logits = oracles.next_logits(any_model, TOKENS)
     standing, order = Lens(prompted).by_layer(parts, SITE), logits.argsort(descending=True).tolist()
-    assert standing["predicted_rank"][-1] == order.index(30) + 1
-    assert standing["right_rank"][-1] == min(order.index(7), order.index(9)) + 1
+    assert standing.predicted_rank[-1] == order.index(30) + 1
+    assert standing.right_rank[-1] == min(order.index(7), order.index(9)) + 1
     expected = float(logits.softmax(0)[[7, 9]].max())
-    assert standing["right_probability"][-1] == pytest.approx(expected, rel=1e-3)
+    assert standing.right_probability[-1] == pytest.approx(expected, rel=1e-3)
     assert not parts.heads[1, 3].any()
 
 
@@ -70,7 +72,7 @@ def test_the_last_layers_lens_is_the_models_prediction(any_model, tokenizer):
 def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
     prompted = PromptedModel(llama, tokenizer)
     (parts,) = residuals_at(prompted.backbone, TOKENS, [19])
-    found = Lens(prompted, final_norm).head_measures(parts, SITE, random.Random(1))
+    measures = Lens(prompted, final_norm).head_measures(parts, SITE, random.Random(1))
     entering = llama(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states[1][0, -1]
     middle = entering + attention_output(llama, 1)
     with oracles.columns_zeroed(llama, (1, 2)):
@@ -88,7 +90,7 @@ def test_the_four_measures_equal_their_formulas(llama, tokenizer, final_norm):
         "lens_logit": llama.lm_head(middle - without)[30],
     }
     for name, value in expected.items():
-        assert found[name][1][2] == pytest.approx(float(value), rel=5e-3), name
+        assert getattr(measures, name)[1][2] == pytest.approx(float(value), rel=5e-3), name
 
 
 def test_the_lens_of_a_half_precision_model_is_not_rounded(llama, tokenizer):
@@ -97,21 +99,21 @@ def test_the_lens_of_a_half_precision_model_is_not_rounded(llama, tokenizer):
     torch.testing.assert_close(half, Lens(PromptedModel(llama.float(), tokenizer)).logits(vectors))
 
 
-def test_fresh_records_equal_plain_passes(llama, tokenizer):
+def test_fresh_solutions_equal_plain_passes(llama, tokenizer):
     prompted, head = PromptedModel(llama, tokenizer, PromptStyle(demonstrations=0)), Head(2, 1)
     problems = get_family("moas").problems(2, 2, "validation")
-    passes = Passes(prompted, [head])
-    record = fresh_records(passes, problems, head)[1]
-    (passage,) = gold_passages(passes, problems[1:])
-    assert len(record["entropy"]) == len(passage.tokens)
-    sites = [site for site in passage.sites if site.type]
+    forcing = TeacherForcing(prompted, [head])
+    record = fresh_solutions(forcing, problems, head)[1]
+    (trajectory,) = gold_trajectories(forcing, problems[1:])
+    assert len(record.entropy) == len(trajectory.tokens)
+    sites = [site for site in trajectory.sites if site.type]
     assert len(sites) > 1
-    for site, row in zip(sites, record["sites"], strict=True):
-        text = passage.prompt + passage.tokens[: site.index]
+    for site, row in zip(sites, record.sites, strict=True):
+        text = trajectory.prompt + trajectory.tokens[: site.index]
         before = oracles.next_logits(llama, text)
         with oracles.columns_zeroed(llama, head):
             after = oracles.next_logits(llama, text)
         names = ("entropy", "entropy_after", "right_before", "right_after")
-        expected = [oracles.entropy(own) for own in (before, after)]
-        expected += [float(own.softmax(0)[site.right].sum()) for own in (before, after)]
-        assert [row[name] for name in names] == pytest.approx(expected, rel=1e-3)
+        expected = [oracles.entropy(logits) for logits in (before, after)]
+        expected += [float(logits.softmax(0)[site.right].sum()) for logits in (before, after)]
+        assert [getattr(row, name) for name in names] == pytest.approx(expected, rel=1e-3)

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from lm_eval_tcr.analysis import collecting
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.correction.gold import GoldDetector
 from lm_eval_tcr.decoding.guided import TokenGuide
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.step import DecodingStep, StepSource
-from lm_eval_tcr.pipelines.baseline.data import solution_lessons
+from lm_eval_tcr.pipelines.baseline.data import solution_texts
 from lm_eval_tcr.problems import families, get_family
 from tests import tiny
 
@@ -92,9 +93,9 @@ def test_a_response_errs_at_the_same_token(name, before, wrong, right, kind):
         MORE_HOPS: "4. Add 1: 1234 + 1 = 1235.\n",
     }[kind]
     response = MOAS.solution[:end] + wrong + rest
-    (passage,) = collecting.response_passages(Passes(prompted), [MOAS], [response])
-    site = passage.first_error
-    assert "".join(passage.pieces[: site.index]) == MOAS.solution[:end]
+    (trajectory,) = collecting.response_trajectories(TeacherForcing(prompted), [MOAS], [response])
+    site = trajectory.first_error
+    assert "".join(trajectory.pieces[: site.index]) == MOAS.solution[:end]
     assert (site.type, site.written) == (kind, token_of(prompted, wrong))
     assert site.right == [token_of(prompted, right)]
     tokens = cut(prompted, response)
@@ -119,8 +120,8 @@ def test_the_token_after_joined_line_breaks_has_no_choice_of_hops(name):
 )
 def test_commas_and_blank_lines_are_no_errors(response):
     prompted = prompted_of("llama3")
-    (passage,) = collecting.response_passages(Passes(prompted), [MOAS], [response])
-    assert passage.first_error is None
+    (trajectory,) = collecting.response_trajectories(TeacherForcing(prompted), [MOAS], [response])
+    assert trajectory.first_error is None
     assert fired(prompted, MOAS, cut(prompted, response)) == []
 
 
@@ -129,11 +130,11 @@ def test_a_token_that_a_comma_may_follow_is_no_site():
     assert index not in sites
 
 
-def test_a_number_that_is_mended_is_closed_by_its_own_gap():
+def test_a_number_that_is_mended_is_closed_by_the_gap_of_its_step():
     prompted = prompted_of("qwen")
     response = MOAS.solution.replace("= 1234.", "= 12345.")
-    (passage,) = collecting.response_passages(Passes(prompted), [MOAS], [response])
-    assert set(map(prompted.vocabulary.text, passage.first_error.right)) == {".", ".\n\n"}
+    (trajectory,) = collecting.response_trajectories(TeacherForcing(prompted), [MOAS], [response])
+    assert set(map(prompted.vocabulary.text, trajectory.first_error.right)) == {".", ".\n\n"}
 
 
 @pytest.mark.parametrize("family", families())
@@ -162,8 +163,8 @@ def test_a_solution_is_taught_and_guided_in_the_tokens_of_a_demonstration(name, 
             row.push(written[len(row.tokens)])
         assert row.tokens == written and row.tokens[:-2] == tokens[: len(written) - 2]
         assert "".join(state.piece for state in row.states) == row.response().text == shown.solution
-    (lesson,) = solution_lessons(prompted, ["llc_2"], 1, 0)
-    first = prompted.vocabulary.text(*lesson.right[0])
+    (text,) = solution_texts(prompted, ["llc_2"], 1, 0)
+    first = prompted.vocabulary.text(*text.right[0])
     assert first == (" Let" if chat and name in ("phi3", "llama2") else "Let")
 
 

@@ -19,7 +19,7 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def _oracles_decide_on_the_processor(monkeypatch):
+def _oracles_decide_on_the_cpu(monkeypatch):
     on_device = oracles.next_logits
     monkeypatch.setattr(oracles, "next_logits", lambda *given: on_device(*given).float().cpu())
 

@@ -38,7 +38,7 @@ def dola_token(model, tokens, layers):
 
     def distance(premature):
         middle = (mature.exp() + premature.exp()) / 2
-        return sum(torch.kl_div(own, middle, reduction=2) for own in (mature, premature))
+        return sum(torch.kl_div(side, middle, reduction=2) for side in (mature, premature))
 
     scores = mature - max(early, key=distance)
     scores[mature.exp() < 0.1 * mature.exp().max()] = -torch.inf
@@ -46,7 +46,7 @@ def dola_token(model, tokens, layers):
 
 
 def sampled_token(model, tokens, seed, prompt_text, settings):
-    """transformers' own filters, and noise that is made on the processor."""
+    """transformers' filters, and noise that is made on the CPU."""
     scores = oracles.next_logits(model, tokens)[None]
     for step in (
         RepetitionPenaltyLogitsProcessor(settings["repetition_penalty"]),

@@ -1,4 +1,4 @@
-"""The commands pick the device by themselves, and find there what they find on the processor."""
+"""The commands pick the device by themselves, and find there what they find on the CPU."""
 
 import json
 import subprocess

@@ -9,17 +9,17 @@ from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.gates import Head
-from lm_eval_tcr.training.scales import ScaleTraining
+from lm_eval_tcr.training.scales import ScaleTrainer
 from tests import oracles
-from tests.analysis.test_scans import passage
+from tests.analysis.test_scans import trajectory
 
 PROBLEMS = get_family("llc").problems(2, 2, "train")
 
 
 def test_the_scan_equals_one_pass_for_each_head_and_site(model, tokenizer):
-    passages = [passage(100), passage(200)]
-    scan = scans.Scan(PromptedModel(model, tokenizer), passages)
-    texts = [p.prompt + p.tokens[: site.index] for p in passages for site in p.sites]
+    trajectories = [trajectory(100), trajectory(200)]
+    scan = scans.Scan(PromptedModel(model, tokenizer), trajectories)
+    texts = [p.prompt + p.tokens[: site.index] for p in trajectories for site in p.sites]
     for head in (Head(0, 1), Head(2, 0), Head(3, 3)):
         with oracles.columns_zeroed(model, head):
             expected = torch.stack([oracles.next_logits(model, text) for text in texts]).softmax(1)
@@ -45,16 +45,16 @@ def plain_gradient(prompted):
 
 
 def test_the_scales_get_the_plain_gradient_and_learn(model, half_model, tokenizer, record_property):
-    subjects = [
+    models = [
         PromptedModel(m, tokenizer, PromptStyle(demonstrations=1)) for m in (model, half_model)
     ]
-    exact, rounded = map(plain_gradient, subjects)
+    exact, rounded = map(plain_gradient, models)
     bars = [1e-3, 2 * float((rounded - exact).norm() / exact.norm())]
-    for prompted, bar in zip(subjects, bars, strict=True):
-        training = ScaleTraining(prompted, steps=6)
-        training.add_gradients(PROBLEMS)
-        error = float((training.scales.grad - exact).norm() / exact.norm())
-        losses = [sum(training.step(number, PROBLEMS)) for number in range(6)]
+    for prompted, bar in zip(models, bars, strict=True):
+        trainer = ScaleTrainer(prompted, [PROBLEMS] * 6)
+        trainer.backward(PROBLEMS)
+        error = float((trainer.scales.grad - exact).norm() / exact.norm())
+        losses = [trainer.take_step(PROBLEMS) for _ in range(6)]
         record_property(str(prompted.backbone.model.dtype), (error, bar, losses[0], losses[-1]))
         assert error < bar
         assert losses[-1] < losses[0]

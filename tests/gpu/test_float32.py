@@ -115,6 +115,6 @@ def test_guided_votes_are_the_best_tokens_that_the_template_allows(model, tokeni
                 with oracles.columns_zeroed(model, head):
                     logits.append(oracles.next_logits(model, tokens))
             allowed = guide.mask(places[trigger.position], (tiny.EOS,), logits[0].device)
-            best = [int(own.masked_fill(~allowed, -1e9).argmax()) for own in logits]
+            best = [int(row.masked_fill(~allowed, -1e9).argmax()) for row in logits]
             assert [trigger.before_id, *trigger.vote_ids] == best
             assert trigger.entropy == pytest.approx(oracles.entropy(logits[0]), abs=1e-3)

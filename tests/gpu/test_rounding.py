@@ -1,4 +1,4 @@
-"""In bfloat16 texts part at near-ties, so these compare logits, at transformers' own error."""
+"""In bfloat16 texts part at near-ties, so these compare logits, at transformers' error."""
 
 from contextlib import nullcontext
 
@@ -35,15 +35,15 @@ def cached_logits(model, gate):
     logits = [[] for _ in contexts]
     for turn in range(len(STEPS)):
         asked = []
-        for row, (n, own) in enumerate(zip(PROMPT_LENGTHS, logits, strict=True)):
-            start = n + len(own)
+        for row, (n, so_far) in enumerate(zip(PROMPT_LENGTHS, logits, strict=True)):
+            start = n + len(so_far)
             asked.append(list(range(start, start + STEPS[(turn + row) % len(STEPS)])))
         for each in dict.fromkeys([None, gate]):
             states = runner.read([Query(c, each, p) for c, p in zip(contexts, asked, strict=True)])
         pieces = backbone.logits(states[:, -1]).split(list(map(len, asked)))
-        for own, piece in zip(logits, pieces, strict=True):
-            own.extend(piece)
-    return torch.stack([row for own in logits for row in own])
+        for so_far, piece in zip(logits, pieces, strict=True):
+            so_far.extend(piece)
+    return torch.stack([row for so_far in logits for row in so_far])
 
 
 @torch.no_grad()
@@ -61,8 +61,11 @@ def test_logits_are_as_exact_as_the_models_own(model, half_model, kind, tmp_path
     scales = write_random_scales(model, tmp_path)
     gate, edit = {
         "intact": (None, lambda *_: nullcontext()),
-        "knockout": (Gate("2:3"), lambda own, _: oracles.columns_zeroed(own, (2, 3))),
-        "rescale": (rescaling(scales), lambda own, prompt: oracles.rescaled(own, scales, prompt)),
+        "knockout": (Gate("2:3"), lambda edited, _: oracles.columns_zeroed(edited, (2, 3))),
+        "rescale": (
+            rescaling(scales),
+            lambda edited, prompt: oracles.rescaled(edited, scales, prompt),
+        ),
     }[kind]
     exact = whole_logits(model, edit)
     others = {
@@ -70,11 +73,13 @@ def test_logits_are_as_exact_as_the_models_own(model, half_model, kind, tmp_path
         "ours in bfloat16": cached_logits(half_model, gate),
         "plain in bfloat16": whole_logits(half_model, edit),
     }
-    errors = {name: float((own - exact).norm() / exact.norm()) for name, own in others.items()}
-    for name, own in others.items():
-        same = int((own.argmax(1) == exact.argmax(1)).sum())
-        largest = float((own - exact).abs().max())
-        record_property(name, f"error {errors[name]:.2g}, {largest=:.2g}, {same}/{len(own)} tokens")
+    errors = {name: float((other - exact).norm() / exact.norm()) for name, other in others.items()}
+    for name, other in others.items():
+        same = int((other.argmax(1) == exact.argmax(1)).sum())
+        largest = float((other - exact).abs().max())
+        record_property(
+            name, f"error {errors[name]:.2g}, {largest=:.2g}, {same}/{len(other)} tokens"
+        )
     assert errors["ours in float32"] < 1e-4
     assert errors["ours in bfloat16"] < 1.25 * errors["plain in bfloat16"]
 

@@ -16,15 +16,14 @@ from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.cli import model_options
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.decoding.prompting import PromptStyle
-from lm_eval_tcr.pipelines.baseline.data import FitFolder, solution_lessons
+from lm_eval_tcr.pipelines.baseline.data import FitFolder, solution_texts
 from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
 from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import parse_heads
-from lm_eval_tcr.training import optimising
-from lm_eval_tcr.training.descent import Descent
+from lm_eval_tcr.training import trainer
 from tests import tiny
 
 SMALL = {"problems": 3, "epochs": 2, "batch_size": 2, "demonstrations": 0}
@@ -123,18 +122,14 @@ def test_lofit_keeps_the_heads_with_the_largest_scales_and_learns(llama, tokeniz
 @pytest.mark.parametrize(("chat", "ending"), [(False, "\n\nProblem:"), (True, "</s>bot:")])
 def test_lofit_learns_whole_solutions_of_the_train_split(llama, tokenizer, chat, ending):
     style = PromptStyle(chat, "Be exact.", 1)
-    lessons = solution_lessons(
-        PromptedModel(llama, tokenizer, style), ["llc_3", "moas_2"], 2, seed=4
-    )
+    texts = solution_texts(PromptedModel(llama, tokenizer, style), ["llc_3", "moas_2"], 2, seed=4)
     problems = [*get_family("llc").problems(3, 2, "train", 4)]
     problems += get_family("moas").problems(2, 2, "train", 4)
-    for lesson, problem in zip(lessons, problems, strict=True):
-        wanted = [token for (token,) in lesson.right]
+    for text, problem in zip(texts, problems, strict=True):
+        wanted = [token for (token,) in text.right]
         assert tokenizer.decode(wanted) == problem.solution + ending
-        assert lesson.tokens.tolist() == [*style.request(tokenizer, problem).tokens, *wanted[:-1]]
-        assert lesson.positions[-1] == len(lesson.tokens) - 1 and len(lesson.positions) == len(
-            wanted
-        )
+        assert text.tokens.tolist() == [*style.request(tokenizer, problem).tokens, *wanted[:-1]]
+        assert text.positions[-1] == len(text.tokens) - 1 and len(text.positions) == len(wanted)
 
 
 def test_exp3_raises_the_right_tokens_at_the_fit_s_training_errors(
@@ -142,16 +137,16 @@ def test_exp3_raises_the_right_tokens_at_the_fit_s_training_errors(
 ):
     options = {"fit": root / "fit", "epochs": 8, "rate": 0.01, "batch_size": 1000}
     result = train_baseline(model, tokenizer, "exp3", tmp_path, **options)
-    passages = [example.passage for example in FitFolder(root / "fit").examples()]
-    assert {split_of(passage.question) for passage in passages} == {"train"}
+    trajectories = [example.trajectory for example in FitFolder(root / "fit").examples()]
+    assert {split_of(trajectory.question) for trajectory in trajectories} == {"train"}
     counts = json.loads((root / "fit" / "fit.json").read_bytes())["labels"]["train"]
     assert result["plan"]["tasks"]["parity_nl_2"]["sites"] == counts["errors"] - counts["dropped"]
 
     def loss(own):
         masses = [
-            logits_of(own, passage.context)[position].softmax(0)[site.right].sum()
-            for passage in passages
-            for site, position in zip(passage.sites, passage.positions, strict=True)
+            logits_of(own, trajectory.context)[position].softmax(0)[site.right].sum()
+            for trajectory in trajectories
+            for site, position in zip(trajectory.sites, trajectory.positions, strict=True)
         ]
         return -torch.stack(masses).log().mean().item()
 
@@ -169,8 +164,8 @@ def test_exp1_s_classifier_reads_the_tuned_model(model, tokenizer, root, tmp_pat
     def mass_on_repairing_heads(decoder):
         masses = []
         for example in FitFolder(root / "fit").examples():
-            states = decoder(torch.tensor([example.passage.context]))[0][0]
-            scores = probe.of_states(states[example.passage.positions])
+            states = decoder(torch.tensor([example.trajectory.context]))[0][0]
+            scores = probe.of_states(states[example.trajectory.positions])
             masses += (scores.softmax(1) * example.labels).sum(1).tolist()
         return sum(masses) / len(masses)
 
@@ -202,7 +197,12 @@ def test_a_killed_run_ends_the_same_and_leaves_the_model_as_it_was(
         weights = [(weight.requires_grad, weight.grad) for weight in model.parameters()]
         return weights_digest(model), modules, hooks, weights, torch.get_rng_state().tolist()
 
-    before, options, step, taken = condition(), options_of(kind, root), Descent.step, []
+    before, options, step, taken = (
+        condition(),
+        options_of(kind, root),
+        trainer.Trainer.take_step,
+        [],
+    )
     whole = train_baseline(model, tokenizer, kind, tmp_path / "whole", **options)
 
     def dying(*arguments):
@@ -211,8 +211,8 @@ def test_a_killed_run_ends_the_same_and_leaves_the_model_as_it_was(
             raise KeyboardInterrupt
         return step(*arguments)
 
-    monkeypatch.setattr(optimising, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(Descent, "step", dying)
+    monkeypatch.setattr(trainer, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(trainer.Trainer, "take_step", dying)
     with pytest.raises(KeyboardInterrupt):
         train_baseline(model, tokenizer, kind, tmp_path / "killed", **options)
     assert condition() == before

@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 
 from lm_eval_tcr import CorrectedModel, Fit, NothingToFitError, TcrError
 from lm_eval_tcr.analysis.scans import Scan
-from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.storage.sites import Site, Trajectory
 from lm_eval_tcr.training.lora import TrainableLoraSelector
 from lm_eval_tcr.training.measures import hit_rates
 from tests import oracles, tiny
@@ -59,9 +59,12 @@ def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder)
     work, checked = StageRunner(folder / "bundle", "fit"), 0
     heads = parse_heads(report_in(folder / "bundle")["heads"])
     for path in sorted((work.path / "labels").glob("*.json")):
-        passages = [Passage.from_json(data) for data in work.read(f"labels/{path.stem}")]
-        assert {split_of(passage.question) for passage in passages} <= {"train", "validation"}
-        texts = [p.prompt + p.tokens[: site.index] for p in passages for site in p.sites]
+        trajectories = work.read(f"labels/{path.stem}", list[Trajectory])
+        assert {split_of(trajectory.question) for trajectory in trajectories} <= {
+            "train",
+            "validation",
+        }
+        texts = [p.prompt + p.tokens[: site.index] for p in trajectories for site in p.sites]
         votes = work.read_tensors(f"labels/{path.stem}")["votes"]
         for text, own in list(zip(texts, votes, strict=True))[::9]:
             for head, vote in zip(heads, own, strict=True):
@@ -109,7 +112,7 @@ def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer
     hits = hit_rates(replace(own, scores=score(own).detach()) for own in examples)
     trained = report_in(folder / "bundle")["selectors"]["lora"]
     expected = trained["hit_at_1"]["in_distribution"]["sampled"]["value"]
-    assert hits["sampled"]["value"] == pytest.approx(expected)
+    assert hits.sampled.value == pytest.approx(expected)
     assert trained["curve"][-1]["epoch"] == 3
     assert any(t.any() for name, t in scorer._selector.weights().items() if "lora_B" in name)
 

@@ -1,17 +1,18 @@
 import json
 
 import pytest
+from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
 from lm_eval_tcr import Fit, TcrError, inspect_model
 from lm_eval_tcr.analysis import scans
-from lm_eval_tcr.analysis.sites import Passage, Site
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.pipelines.inspect import measures as inspect_measures
 from lm_eval_tcr.pipelines.inspect import plan as inspect_plan
 from lm_eval_tcr.reporting import inspections, page
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.storage.inspections import FreshSolution
+from lm_eval_tcr.storage.sites import Site, Trajectory
 from tests import oracles, tiny
 
 OPTIONS = {"demonstrations": 0, "scan": "exact"}
@@ -56,8 +57,9 @@ def test_every_figure_and_table_is_written(out):
 
 def test_effects_before_and_after_repair_equal_plain_knockouts(model, out):
     data = read(out / "inspection.json")
-    passages = map(Passage.from_json, read(out / "work" / "plan.json")["sample"])
-    errors = [(p.prompt + p.tokens[: s.index], s) for p in passages for s in p.sites if s.wrong]
+    plan = read(out / "work" / "plan.json")
+    trajectories = TypeAdapter(list[Trajectory]).validate_python(plan["sample"])
+    errors = [(p.prompt + p.tokens[: s.index], s) for p in trajectories for s in p.sites if s.wrong]
     (repairing,) = parse_heads(data["knocked_out"])
 
     def probabilities():

@@ -6,11 +6,13 @@ from lm_eval_tcr import CorrectedModel, Fit, TcrError
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.pipelines.fit import scale_stage
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems.family import split_of
-from lm_eval_tcr.training.scales import ScaleTraining
+from lm_eval_tcr.training.scales import ScaleTrainer
 from tests import oracles
 
 SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +24,12 @@ def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, 
     report = fit.calibrate()
     scales, expected = load_bundle(fit._work.out).tensors("scales")["scales"], [0, 0]
     assert (scales != 1).all()
-    for passage in (own.passage for own in fit._selectors._examples("check")):
-        for site in (site for site in passage.sites if site.entropy > 0.3):
-            with oracles.rescaled(model, scales, passage.prompt):
-                vote = oracles.next_logits(model, passage.prompt + passage.tokens[: site.index])
+    for trajectory in (example.trajectory for example in fit._selectors._examples("check")):
+        for site in (site for site in trajectory.sites if site.entropy > 0.3):
+            with oracles.rescaled(model, scales, trajectory.prompt):
+                vote = oracles.next_logits(
+                    model, trajectory.prompt + trajectory.tokens[: site.index]
+                )
             expected[0] += site.wrong and int(vote.argmax()) in site.right
             expected[1] += not site.wrong and int(vote.argmax()) not in site.right
     (row,) = (row for row in report["scales"]["by_tau"]["check"] if row["tau"] == 0.3)
@@ -43,8 +47,8 @@ def test_the_bundle_records_the_rule_that_validates_better(
     def rigged(*arguments):
         result = calibrate(*arguments)
         for part, sign in (("validation", 1), ("check", -1)):
-            for row in result["by_tau"][part]:
-                row.update(fixed=sign * fixed, broken=sign * 1000)
+            counts = {"fixed": sign * fixed, "broken": sign * 1000}
+            result.by_tau[part] = [row.model_copy(update=counts) for row in result.by_tau[part]]
         return result
 
     monkeypatch.setattr(scale_stage.ScaleStage, "calibrate", rigged)
@@ -56,26 +60,27 @@ def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monk
     def stage(work):
         hops = {"clf": [2, 3], "moas": [2]}
         return scale_stage.ScaleStage(
-            fit._prompted, type(fit._work)(fit._work.out / work, "fit"), hops, 5, 0
+            fit._prompted, StageRunner(fit._work.out / work, "fit"), hops, 5, 0
         )
 
-    whole, stopped, step, seen = stage("work/whole"), stage("work/stopped"), ScaleTraining.step, []
+    whole, stopped = stage("work/whole"), stage("work/stopped")
+    take_step, seen = ScaleTrainer.take_step, []
     about = whole.train()
 
-    def failing_once(training, number, problems):
-        seen.append(number)
+    def failing_once(trainer, problems):
+        seen.append(trainer.step)
         assert {split_of(problem.question) for problem in problems} == {"train"}
         if seen == [0, 1, 2]:
             raise KeyboardInterrupt
-        return step(training, number, problems)
+        return take_step(trainer, problems)
 
-    monkeypatch.setattr(ScaleTraining, "step", failing_once)
-    monkeypatch.setattr(scale_stage, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(ScaleTrainer, "take_step", failing_once)
+    monkeypatch.setattr("lm_eval_tcr.training.trainer.SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         stopped.train()
-    assert stopped.train()["curve"] == pytest.approx(about["curve"], rel=1e-4)
-    assert (seen, about["problems"]) == ([0, 1, 2, 2, 3], 10)
-    first, second = (own.work.read_tensors(own.name)["scales"] for own in (whole, stopped))
+    assert stopped.train().curve == pytest.approx(about.curve, rel=1e-4)
+    assert (seen, about.problems) == ([0, 1, 2, 2, 3], 10)
+    first, second = (run.work.read_tensors(run.name)["scales"] for run in (whole, stopped))
     assert first.allclose(second, atol=1e-4)
 
 
@@ -93,7 +98,7 @@ def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model,
         path.write_bytes(plan)
 
 
-def test_scales_are_judged_on_their_own_families(model, tokenizer, tmp_path):
+def test_scales_are_judged_on_the_families_that_they_were_trained_on(model, tokenizer, tmp_path):
     settings = SETTINGS | {"tasks": "parity_nl_2,llc_2", "scales": 3, "scale_tasks": "llc_3"}
     report = Fit(model, tokenizer, tmp_path, **settings).calibrate()
     halves, elsewhere = report["scales"]["by_tau"].values(), report["scales"]["elsewhere"]

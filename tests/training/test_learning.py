@@ -1,4 +1,3 @@
-import copy
 import math
 import random
 from dataclasses import replace
@@ -6,21 +5,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lm_eval_tcr.analysis.sites import Passage, Site
-from lm_eval_tcr.training import measures, optimising
+from lm_eval_tcr.storage.sites import Site, Trajectory
+from lm_eval_tcr.training import measures, trainer
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.losses import LOSSES
 from lm_eval_tcr.training.probe import TrainableProbe
+from lm_eval_tcr.training.selectors import SelectorTrainer
+from tests.training.checkpoints import Checkpoints
 
 RIGHT, WRONG = 1, 2
 
 
 def example(name, votes, hidden=None, written=WRONG, entropy=1.0):
     sites = [Site(n, 1, [RIGHT], written, written, entropy) for n in range(len(votes))]
-    passage = Passage("f", 1, "gold", str(name), [], [], [], sites)
+    trajectory = Trajectory("f", 1, "gold", str(name), [], [], [], sites)
     hidden = torch.zeros(len(votes), 2) if hidden is None else hidden
     votes = torch.tensor(votes)
-    return Example(passage, hidden, votes, torch.zeros(votes.shape))
+    return Example(trajectory, hidden, votes, torch.zeros(votes.shape))
 
 
 def separable(part, rng=None):
@@ -48,31 +49,29 @@ def test_the_losses_are_their_formulas():
         assert torch.autograd.grad(values.sum(), scores)[0].isfinite().all()
 
 
-def trained(loss="softmax", save=lambda training: None, start=None):
+def trained(work, loss="softmax"):
     probe = TrainableProbe(6, 2)
     probe.epochs = 12
     probe.standardise(separable("train"))
-    training = optimising.Training(probe, separable, 80, loss, 0)
-    if start:
-        training.restore(*start)
-    training.run(lambda: save(training), lambda _: None)
-    return training
+    selector_trainer = SelectorTrainer(probe, separable, 80, loss, 0)
+    selector_trainer.run(work, "probe", "Training")
+    return selector_trainer
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_probe_learns_what_can_be_learnt(loss):
-    score = trained(loss).learner.site_scores
+    score = trained(Checkpoints(), loss).selector.site_scores
     hits = measures.hit_rates(replace(e, scores=score(e).detach()) for e in separable("unseen"))
-    assert hits["argmax"]["value"] > 0.85 > 0.7 > hits["best_fixed"]["value"]
+    assert hits.argmax.value > 0.85 > 0.7 > hits.best_fixed.value
 
 
 def test_training_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(monkeypatch):
-    monkeypatch.setattr(optimising, "SAVE_SECONDS", 0)
-    saved = []
-    whole = trained(save=lambda own: saved.append(copy.deepcopy((own.progress, own.state()))))
-    resumed = trained(start=saved[37])
-    assert resumed.progress == whole.progress
-    torch.testing.assert_close(resumed.learner.weights(), whole.learner.weights(), rtol=0, atol=0)
+    monkeypatch.setattr(trainer, "SAVE_SECONDS", 0)
+    work = Checkpoints()
+    whole = trained(work)
+    resumed = trained(Checkpoints(work.written[37]))
+    assert (resumed.step, resumed.curve) == (whole.step, whole.curve)
+    torch.testing.assert_close(resumed.state(), whole.state(), rtol=0, atol=0)
 
 
 def test_hit_rates():
@@ -80,9 +79,9 @@ def test_hit_rates():
     hits = measures.hit_rates(
         replace(e, scores=torch.tensor([[3.0, 1.0]] * 2).log()) for e in examples
     )
-    values = [hits[name]["value"] for name in ("sampled", "argmax", "random", "best_fixed")]
+    values = [getattr(hits, name).value for name in ("sampled", "argmax", "random", "best_fixed")]
     assert values == pytest.approx([0.375, 0.25, 0.5, 0.75])
-    assert (hits["sites"], hits["problems"]) == (4, 2)
+    assert (hits.sites, hits.problems) == (4, 2)
 
 
 def test_the_interval_covers_when_a_problems_sites_go_together():
@@ -92,7 +91,7 @@ def test_the_interval_covers_when_a_problems_sites_go_together():
         for _ in range(30):
             count = rng.randint(1, 9)
             ratio.add(count * (rng.random() < 0.4), count)
-        low, high = ratio.result()["ci"]
+        low, high = ratio.result().ci
         covered += low <= 0.4 <= high
     assert 180 <= covered <= 197
 
@@ -104,6 +103,6 @@ def test_tau_keeps_the_fixes_and_avoids_the_breaks():
         example("broken", [[WRONG, 3, RIGHT]] * 2, written=RIGHT, entropy=0.4),
     ]
     effects = measures.effects_by_tau(examples)
-    by_tau = {row["tau"]: (row["fixed"], row["broken"]) for row in effects}
+    by_tau = {row.tau: (row.fixed, row.broken) for row in effects}
     assert (by_tau[0.3], by_tau[0.5], by_tau[1.0]) == ((1, 2), (1, 0), (0, 0))
     assert measures.best_tau(effects) == 0.75

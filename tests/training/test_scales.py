@@ -5,18 +5,20 @@ import torch.nn.functional as F
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.training.scales import ScaleTraining
+from lm_eval_tcr.training.scales import ScaleTrainer
 from tests import oracles
 
-PROBLEMS = [own for name in ("moas", "objc") for own in get_family(name).problems(2, 3, "train")]
+PROBLEMS = [
+    problem for name in ("moas", "objc") for problem in get_family(name).problems(2, 3, "train")
+]
 
 
 def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, tokenizer):
     prompted = PromptedModel(any_model, tokenizer, PromptStyle(demonstrations=1))
-    training = ScaleTraining(prompted, 1)
+    trainer = ScaleTrainer(prompted, [])
     scales = (0.5 + torch.rand(4, 4, generator=torch.Generator().manual_seed(0))).requires_grad_()
-    training.scales.data.copy_(scales.data)
-    losses = training.add_gradients(PROBLEMS[::2]) + training.add_gradients(PROBLEMS[1::2])
+    trainer.scales.data.copy_(scales.data)
+    losses = trainer.backward(PROBLEMS[::2]) + trainer.backward(PROBLEMS[1::2])
     assert all(weight.grad is None for weight in any_model.parameters())
     for problem, loss in zip(PROBLEMS[::2] + PROBLEMS[1::2], losses, strict=True):
         request = prompted.request(problem)
@@ -28,10 +30,11 @@ def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, t
         )
         plain.backward()
         assert loss == pytest.approx(plain.item(), rel=1e-4)
-    assert (training.scales.grad - scales.grad).norm() < 1e-3 * scales.grad.norm()
+    assert (trainer.scales.grad - scales.grad).norm() < 1e-3 * scales.grad.norm()
 
 
 def test_training_lowers_the_loss(llama, tokenizer):
-    training = ScaleTraining(PromptedModel(llama, tokenizer, PromptStyle(demonstrations=0)), 12)
-    losses = [sum(training.step(number, PROBLEMS[:2])) for number in range(12)]
+    batches = [PROBLEMS[:2]] * 12
+    trainer = ScaleTrainer(PromptedModel(llama, tokenizer, PromptStyle(demonstrations=0)), batches)
+    losses = list(map(trainer.take_step, batches))
     assert losses[-1] < 0.99 * losses[0]

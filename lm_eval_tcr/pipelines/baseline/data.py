@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.analysis.sites import Passage
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
@@ -19,18 +18,19 @@ from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.storage.bundles import FINGERPRINT
-from lm_eval_tcr.storage.fits import FitFile
+from lm_eval_tcr.storage.fits import FitFile, LabelCounts
+from lm_eval_tcr.storage.sites import Trajectory
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.texts import TrainingText
 
 _ANY_ANSWER = "An answer."
 
 
-def solution_lessons(
+def solution_texts(
     prompted: PromptedModel, tasks: list[str], count: int, seed: int
 ) -> list[TrainingText]:
     """Every token of each gold solution, and of what ends it."""
-    lessons, ending = [], _ending(prompted)
+    texts, ending = [], _ending(prompted)
     for task in tasks:
         family, hops = parse_task(task)
         for problem in family.stream(hops, count, "train", seed):
@@ -38,8 +38,8 @@ def solution_lessons(
             response = prompted.tokens_after(request, problem.solution + ending)
             tokens = torch.tensor([*request.tokens, *response[:-1]], dtype=torch.int32)
             positions = range(len(request.tokens) - 1, len(tokens))
-            lessons.append(TrainingText(task, tokens, positions, [[token] for token in response]))
-    return lessons
+            texts.append(TrainingText(task, tokens, positions, [[token] for token in response]))
+    return texts
 
 
 def _ending(prompted: PromptedModel) -> str:
@@ -80,9 +80,9 @@ class FitFolder:
         """Those with errors to train on."""
         sites: Counter[str] = Counter()
         for example in self.examples():
-            sites[_task_of(example.passage)] += len(example)
-        counts = self._work.read("label")["train"]
-        if sites.total() != (expected := counts["errors"] - counts["dropped"]):
+            sites[example.trajectory.task] += len(example)
+        expected = self._work.read("label", dict[str, LabelCounts])["train"].repairable
+        if sites.total() != expected:
             raise TcrError(
                 f"{self._work.path} holds {sites.total()} of the fit's {expected} training errors. "
                 "Rerun its `tcr fit` command."
@@ -95,13 +95,13 @@ class FitFolder:
         )
         if not fault and self._work.record().settings["tokenizer"] != tokenizer_digest:
             fault = "tokens, or another chat template"
-        if not fault and (found := self._work.difference({}, prompted.backbone.model)):
-            fault = f"settings ({found})"
+        if not fault and (setting := self._work.difference({}, prompted.backbone.model)):
+            fault = f"settings ({setting})"
         self._work.warn_of_older_errors(prompted.vocabulary)
         if fault:
             raise TcrError(
                 f"The fit in {self.path} is of {self.bundle.model}, and this model has other "
-                f"{fault}. Give this model's own fit."
+                f"{fault}. Give a fit of this model."
             )
 
     def examples(self) -> Iterator[Example]:
@@ -109,24 +109,22 @@ class FitFolder:
         for path in sorted(self._work.path.glob("labels/*.json")):
             if "-validation-" not in path.stem:
                 name = f"labels/{path.stem}"
-                passages = [Passage.from_json(data) for data in self._work.read(name)]
-                for example in examples_of(passages, self._work.read_tensors(name)):
-                    if part_of(example.passage, self._held_out) == "train":
+                trajectories = self._work.read(name, list[Trajectory])
+                for example in examples_of(trajectories, self._work.read_tensors(name)):
+                    if part_of(example.trajectory, self._held_out) == "train":
                         yield from filter(len, [example.repairable()])
 
-    def lessons(self, tasks: list[str], most: int | None, of_heads: bool) -> list[TrainingText]:
+    def training_texts(
+        self, tasks: list[str], most: int | None, of_heads: bool
+    ) -> list[TrainingText]:
         """Up to `most` texts of each task. Wanted are the repairing heads, or the right tokens."""
-        lessons, taken = [], Counter[str]()
+        texts, taken = [], Counter[str]()
         for example in self.examples():
-            passage, task = example.passage, _task_of(example.passage)
+            trajectory, task = example.trajectory, example.trajectory.task
             if task in tasks and taken[task] != most:
                 taken[task] += 1
                 heads = [row.nonzero()[:, 0].tolist() for row in example.labels]
-                right = heads if of_heads else [site.right for site in passage.sites]
-                tokens = torch.tensor(passage.context, dtype=torch.int32)
-                lessons.append(TrainingText(task, tokens, passage.positions, right))
-        return lessons
-
-
-def _task_of(passage: Passage) -> str:
-    return f"{passage.family}_{passage.hops}"
+                right = heads if of_heads else [site.right for site in trajectory.sites]
+                tokens = torch.tensor(trajectory.context, dtype=torch.int32)
+                texts.append(TrainingText(task, tokens, trajectory.positions, right))
+        return texts

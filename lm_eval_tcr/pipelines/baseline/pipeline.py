@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.analysis.scans import only_gates_learn
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.baseline.card import TITLES, card, plan_lines
-from lm_eval_tcr.pipelines.baseline.data import solution_lessons
+from lm_eval_tcr.pipelines.baseline.data import solution_texts
 from lm_eval_tcr.pipelines.baseline.recipes import RECIPES
 from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
-from lm_eval_tcr.pipelines.baseline.steps import Steps
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
+from lm_eval_tcr.runtime.memory import frozen_weights
 from lm_eval_tcr.storage.baselines import BaselineFile, BaselinePlan, TaskData
 from lm_eval_tcr.training.lofit import SHARE_OF_HEADS
 from lm_eval_tcr.training.texts import TrainingText, schedule, tokens_read
@@ -64,8 +63,8 @@ def _train(
     batches = schedule(texts, settings.epochs, settings.batch_size, not is_lofit, settings.seed)
     plan = _plan(texts, batches, stages=2 if is_lofit else 1)
     work.announce("\n".join([TITLES[settings.kind], *plan_lines(settings, plan)]))
-    with prompted.decoder.evaluating(), only_gates_learn(model, _OUT_OF_MEMORY):
-        trained = RECIPES[settings.kind](prompted, settings, Steps(work, batches, settings.seed))
+    with prompted.decoder.evaluating(), frozen_weights(model, _OUT_OF_MEMORY):
+        trained = RECIPES[settings.kind](prompted, settings, work, batches)
     report = BaselineFile(
         model=model.name_or_path,
         fingerprint=fingerprint,
@@ -94,9 +93,11 @@ def _head_count(asked: int, available: int) -> int:
 
 def _training_texts(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
     if settings.fitted and settings.kind != "lofit":
-        return settings.fitted.lessons(settings.tasks, settings.problems, settings.kind == "exp1")
+        return settings.fitted.training_texts(
+            settings.tasks, settings.problems, settings.kind == "exp1"
+        )
     assert settings.problems, "LoFiT has a default."
-    return solution_lessons(prompted, settings.tasks, settings.problems, settings.seed)
+    return solution_texts(prompted, settings.tasks, settings.problems, settings.seed)
 
 
 def _digest(texts: list[TrainingText]) -> str:

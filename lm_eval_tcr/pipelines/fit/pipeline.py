@@ -26,8 +26,8 @@ from lm_eval_tcr.storage import fits
 from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile, ModelShape
 from lm_eval_tcr.storage.formats import Stored
 from lm_eval_tcr.storage.measurements import HeadRoles
-from lm_eval_tcr.training.optimising import Learner
 from lm_eval_tcr.training.probe import TrainableProbe
+from lm_eval_tcr.training.selectors import TrainableSelector
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Fit:
         if not self._work.has("locate"):
             self.locate()
         roles = self._work.read("locate", dict[str, HeadRoles])
-        choose = partial(cover, _as_json(roles), self._asked.heads)
+        choose = partial(cover, roles, self._asked.heads)
         if heads := self._work.compute_once("cover", choose, list[str]):
             return heads
         sites = sum(role.error_sites for role in roles.values())
@@ -192,7 +192,7 @@ class Fit:
         backbone = f"-{digest(self._asked.backbone)[:8]}" if kind == "lora" else ""
         return f"selectors/{kind}-{self._asked.loss}{backbone}"
 
-    def _learner(self, kind: str, heads: int) -> Learner:
+    def _learner(self, kind: str, heads: int) -> TrainableSelector:
         backbone = self._prompted.backbone
         if kind == "probe":
             return TrainableProbe(backbone.config.hidden_size, heads)
@@ -203,7 +203,7 @@ class Fit:
     def _train_selector(self, kind: str) -> fits.SelectorTraining:
         unit, sites = self._unit_of(kind), self._labels["train"].repairable
 
-        def train() -> Any:
+        def train() -> fits.SelectorTraining:
             return self._selectors.train(unit, self._learner(kind, len(self.cover())), sites)
 
         return self._work.compute_once(unit, train, fits.SelectorTraining)
@@ -234,10 +234,9 @@ class Fit:
 
     def _with_scales(self, report: fits.FitFile, stage: ScaleStage) -> fits.FitFile:
         """The scales are the default if they beat the first selector's vote in their families."""
-        training = self._train_scales(stage)
-        scales = fits.ScalesResult(**dict(training), **dict(stage.calibrate(self._selectors)))
+        scales = stage.calibrate(self._train_scales(stage), self._selectors)
         vote = self._selectors.calibrate(self._unit_of(self._settings.selectors[0]), stage.hops)
-        wins = _best_net(scales) > _best_net(fits.Calibration.model_validate(vote))
+        wins = _best_net(scales) > _best_net(vote)
         combine = "by-family" if wins else "majority"
         return report.model_copy(update={"scales": scales, "combine": combine})
 

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.scans import FIRST_LAYERS, SCREENED_SHARE
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.pipelines import costs
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.hop_search import GoldTrials
-from lm_eval_tcr.pipelines.scan_stage import SITES_FROM_ONE_PASSAGE, ScanSize
+from lm_eval_tcr.pipelines.scan_stage import SITES_FROM_ONE_TRAJECTORY, ScanSize
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.storage.fits import FitPlan
@@ -81,9 +82,11 @@ class FitCosts:
         layers = self.layers if exact else size.screened_share * self.layers + size.first_layers
         cost = 0.0
         for shared, distinct, errors, _ in self._fitted:
-            passages = 1.5 * size.sites / max(1, min(errors, SITES_FROM_ONE_PASSAGE))
-            cost += self.heads_per_layer * layers * costs.KNOCKOUT * (shared + passages * distinct)
-            cost += 0 if exact else costs.GRADIENTS * passages * (shared + distinct)
+            trajectories = 1.5 * size.sites / max(1, min(errors, SITES_FROM_ONE_TRAJECTORY))
+            cost += (
+                self.heads_per_layer * layers * costs.KNOCKOUT * (shared + trajectories * distinct)
+            )
+            cost += 0 if exact else costs.GRADIENTS * trajectories * (shared + distinct)
         return cost
 
     def training_problem(self) -> float:
@@ -117,7 +120,7 @@ class FitCosts:
 def make_plan(
     prompted: PromptedModel, settings: FitSettings, work: StageRunner, lora_size: float
 ) -> FitPlan:
-    trials, chosen = GoldTrials(Passes(prompted), work, settings.asked.seed), {}
+    trials, chosen = GoldTrials(TeacherForcing(prompted), work, settings.asked.seed), {}
     with work.progress("Trying hop counts", len(settings.hops)) as bar:
         for name, given in settings.hops.items():
             family = get_family(name)

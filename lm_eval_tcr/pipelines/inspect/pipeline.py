@@ -7,10 +7,10 @@ from typing import Any
 
 from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.lens import Lens
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
-from lm_eval_tcr.analysis.repairs import fresh_records
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.repairs import fresh_solutions
 from lm_eval_tcr.analysis.roles import top_count
-from lm_eval_tcr.analysis.sites import Passage
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.inspect import measures
@@ -22,7 +22,8 @@ from lm_eval_tcr.pipelines.settings import PromptOptions
 from lm_eval_tcr.pipelines.stage_runner import StageRunner, Unit
 from lm_eval_tcr.reporting import inspections
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
-from lm_eval_tcr.runtime.residuals import knocked_out, residuals_at
+from lm_eval_tcr.runtime.hooks import knocked_out
+from lm_eval_tcr.runtime.residuals import residuals_at
 from lm_eval_tcr.storage.inspections import (
     AfterRepair,
     AnswerWriting,
@@ -30,6 +31,7 @@ from lm_eval_tcr.storage.inspections import (
     InspectionFile,
 )
 from lm_eval_tcr.storage.measurements import HeadRoles
+from lm_eval_tcr.storage.sites import Trajectory
 
 # What a fit's scans depend on, besides the task's version.
 _SHARED_WITH_A_FIT = ("weights", "tokenizer", *PromptOptions.names())
@@ -145,8 +147,8 @@ class _Inspection:
 
     def _problems_with(self, wrong: bool) -> int:
         return sum(
-            any(site.type == self.plan.type and site.wrong == wrong for site in passage.sites)
-            for passage in self.plan.sample
+            any(site.type == self.plan.type and site.wrong == wrong for site in trajectory.sites)
+            for trajectory in self.plan.sample
         )
 
     def _roles(self, scan: ScanStage, also: Head | None = None) -> HeadRoles:
@@ -157,20 +159,22 @@ class _Inspection:
             heads = sorted({*screened, *scan.heads_in_fit(), *filter(None, [also])})
         return scan.roles(heads, [plan.type])[plan.type]
 
-    def _repaired(self, outcome: scans.Outcome) -> list[Passage]:
+    def _repaired(self, outcome: scans.Outcome) -> list[Trajectory]:
         """The error sites that the knockout repairs, each with the token that it writes."""
-        votes, passages = iter(outcome.vote), []
-        for passage in self.plan.sample:
+        votes, trajectories = iter(outcome.vote), []
+        for trajectory in self.plan.sample:
             sites = [
                 replace(site, written=vote, likeliest=vote)
-                for site, vote in zip(passage.sites, votes, strict=False)
+                for site, vote in zip(trajectory.sites, votes, strict=False)
                 if site.type == self.plan.type and site.wrong and vote in site.right
             ]
             if sites:
-                passages.append(passage.with_sites(sites))
-        return passages
+                trajectories.append(trajectory.with_sites(sites))
+        return trajectories
 
-    def _after_repair(self, head: Head, repaired: list[Passage], before: HeadRoles) -> AfterRepair:
+    def _after_repair(
+        self, head: Head, repaired: list[Trajectory], before: HeadRoles
+    ) -> AfterRepair:
         name = f"{self.family.name}-without-{head.layer}-{head.head}"
         with knocked_out(self.prompted.backbone, head):
             roles = self._roles(ScanStage(self.prompted, self.work, name, repaired))
@@ -190,13 +194,13 @@ class _Inspection:
 
     def _fresh_solutions(self, head: Head | None) -> list[FreshSolution]:
         """Of validation problems, which neither the scan nor the choice of the head has seen."""
-        passes = Passes(self.prompted, [head] if head else [])
+        forcing = TeacherForcing(self.prompted, [head] if head else [])
         folder = f"fresh-{head.layer}-{head.head}" if head else "fresh"
         units: list[Unit] = []
         for hops, count in zip(self.plan.hops, self.plan.fresh_problems, strict=True):
             problems = self.family.problems(hops, count, "validation", self.asked.seed)
             for start in range(0, len(problems), UNIT):
-                read = partial(fresh_records, passes, problems[start : start + UNIT], head)
+                read = partial(fresh_solutions, forcing, problems[start : start + UNIT], head)
                 units.append((f"{folder}/{hops}-{start}", read))
         names = self.work.compute_shared("Trying fresh problems", units, len(units))
         return [

@@ -4,16 +4,16 @@ import random
 from collections import Counter
 from functools import partial
 
-from lm_eval_tcr.analysis.collecting import gold_passages
-from lm_eval_tcr.analysis.prompted_model import Passes, PromptedModel
+from lm_eval_tcr.analysis.collecting import gold_trajectories
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.scans import sites_of
-from lm_eval_tcr.analysis.sites import Passage
+from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import costs
 from lm_eval_tcr.pipelines.hop_search import GoldTrials
 from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
 from lm_eval_tcr.pipelines.scan_stage import (
-    SITES_FROM_ONE_PASSAGE,
+    SITES_FROM_ONE_TRAJECTORY,
     ScanSize,
     sample_name,
     scan_sample,
@@ -22,6 +22,7 @@ from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.storage.fits import FamilySites
 from lm_eval_tcr.storage.inspections import InspectionPlan
 from lm_eval_tcr.storage.measurements import Trial
+from lm_eval_tcr.storage.sites import Trajectory
 from lm_eval_tcr.storage.work_folders import WorkFolder
 
 # From the largest to the smallest. The correct sites get as many sites and heads as the errors.
@@ -41,28 +42,28 @@ _SHARE_FOR_COLLECTING, _SHARE_FOR_SCANS = 0.2, 0.8
 
 
 class PlanWithSample(InspectionPlan):
-    """`work/plan.json`, which also holds the passages to scan."""
+    """`work/plan.json`, which also holds the trajectories to scan."""
 
-    sample: list[Passage]
+    sample: list[Trajectory]
 
 
 def make_plan(
     prompted: PromptedModel, asked: InspectOptions, work: StageRunner, fit: WorkFolder | None
 ) -> PlanWithSample:
     """Collecting takes its share of the budget, then the scans, and fresh problems get the rest."""
-    passes, family = Passes(prompted), asked.family
-    trials = GoldTrials(passes, work, asked.seed)
+    forcing, family = TeacherForcing(prompted), asked.family
+    trials = GoldTrials(forcing, work, asked.seed)
     from_fit = _sample_of_fit(asked, fit) if fit else []
-    longest = max((passage.hops for passage in from_fit), default=asked.hops)
+    longest = max((trajectory.hops for trajectory in from_fit), default=asked.hops)
     trial = trials.run(family, longest) if longest else trials.search(family)[-1]
-    hops = sorted({passage.hops for passage in from_fit}) or [trial.hops]
+    hops = sorted({trajectory.hops for trajectory in from_fit}) or [trial.hops]
     # A tiny hop count may have no validation problem, which must show before the scans.
     family.problems(hops[0], 1, "validation", asked.seed)
 
     timing = trials.timing()
     left = timing.affordable(asked.budget)
     most = max(UNIT, min(MOST_PROBLEMS, int(_SHARE_FOR_COLLECTING * left / trial.distinct_tokens)))
-    read = from_fit or _collect(passes, asked, work, trial.hops, most)
+    read = from_fit or _collect(forcing, asked, work, trial.hops, most)
     first_errors = _first_errors_of_fit(fit, family.name) if fit else _first_errors(read)
     kind = _error_type(asked, read, first_errors)
     # The first process collects alone, and all share what follows.
@@ -112,7 +113,7 @@ def _scan_cost(
     prompted: PromptedModel,
     asked: InspectOptions,
     size: ScanSize,
-    sample: list[Passage],
+    sample: list[Trajectory],
     trial: Trial,
 ) -> float:
     """Of two scans. A screen picks heads for errors and for correct sites, and after the repair."""
@@ -120,35 +121,35 @@ def _scan_cost(
     if asked.scan == "screened":
         heads = 3 * size.screened_share * len(prompted.heads)
         heads += 2 * size.first_layers * prompted.backbone.head_count
-    tokens = sum(len(passage.context) for passage in sample)
+    tokens = sum(len(trajectory.context) for trajectory in sample)
     distinct_tokens = tokens - (len(sample) - 1) * trial.shared_tokens
     return heads * costs.KNOCKOUT * distinct_tokens + 2 * (costs.GRADIENTS + 1) * tokens
 
 
-def _sample_of_fit(asked: InspectOptions, fit: WorkFolder) -> list[Passage]:
+def _sample_of_fit(asked: InspectOptions, fit: WorkFolder) -> list[Trajectory]:
     name = asked.family.name
     if not fit.has(sample_name(name)):
         raise TcrError(
             f"{fit.out} lists no scanned sites of {name}. If it was fitted on that family, "
             "repeat its command with --stage locate."
         )
-    sample = fit.read(sample_name(name), list[Passage])
-    hops = sorted({passage.hops for passage in sample})
+    sample = fit.read(sample_name(name), list[Trajectory])
+    hops = sorted({trajectory.hops for trajectory in sample})
     if asked.hops and hops != [asked.hops]:
         raise TcrError(f"{fit.out} scanned {name} at hops {hops}. Give --task {name}.")
     return sample
 
 
 def _collect(
-    passes: Passes, asked: InspectOptions, work: StageRunner, hops: int, most: int
-) -> list[Passage]:
+    forcing: TeacherForcing, asked: InspectOptions, work: StageRunner, hops: int, most: int
+) -> list[Trajectory]:
     """Training solutions, until they hold the largest sample of one type."""
     problems, size = asked.family.problems(hops, most, "train", asked.seed), SCAN_SIZES[0].sites
-    read: list[Passage] = []
+    read: list[Trajectory] = []
     with work.progress("Collecting", None) as bar:
         for start in range(0, len(problems), UNIT):
-            unit = partial(gold_passages, passes, problems[start : start + UNIT])
-            read += work.compute_once(f"sites/{start}", unit, list[Passage])
+            unit = partial(gold_trajectories, forcing, problems[start : start + UNIT])
+            read += work.compute_once(f"sites/{start}", unit, list[Trajectory])
             bar.update(len(read) - start)
             if asked.type or _first_errors(read).total() >= size:
                 kind = asked.type or _first_errors(read).most_common(1)[0][0]
@@ -158,8 +159,10 @@ def _collect(
     return read
 
 
-def _first_errors(passages: list[Passage]) -> Counter[int]:
-    return Counter(first.type or 0 for passage in passages if (first := passage.first_error))
+def _first_errors(trajectories: list[Trajectory]) -> Counter[int]:
+    return Counter(
+        first.type or 0 for trajectory in trajectories if (first := trajectory.first_error)
+    )
 
 
 def _first_errors_of_fit(fit: WorkFolder, family: str) -> Counter[int]:
@@ -168,9 +171,11 @@ def _first_errors_of_fit(fit: WorkFolder, family: str) -> Counter[int]:
     return +Counter({int(number): counts.first_errors for number, counts in types.items()})
 
 
-def _error_type(asked: InspectOptions, passages: list[Passage], first_errors: Counter[int]) -> int:
+def _error_type(
+    asked: InspectOptions, trajectories: list[Trajectory], first_errors: Counter[int]
+) -> int:
     """The one that was asked for, else the commonest among first errors."""
-    present = sorted({site.type or 0 for site in sites_of(passages) if site.needs_repair})
+    present = sorted({site.type or 0 for site in sites_of(trajectories) if site.needs_repair})
     commonest = (kind for kind, _ in first_errors.most_common() if kind in present)
     kind = asked.type or next(commonest, 0)
     if kind in present:
@@ -180,20 +185,20 @@ def _error_type(asked: InspectOptions, passages: list[Passage], first_errors: Co
     which = f" of type {kind}" if kind else ""
     fix = f"Give a --type from {present}" if present else "Try more hops or another task"
     raise TcrError(
-        f"In {len(passages)} training solutions of {asked.task} the model's likeliest token "
+        f"In {len(trajectories)} training solutions of {asked.task} the model's likeliest token "
         f"was never an error{which}. {fix}."
     )
 
 
-def _sample(passages: list[Passage], kind: int, size: int) -> list[Passage]:
+def _sample(trajectories: list[Trajectory], kind: int, size: int) -> list[Trajectory]:
     """As a fit's, with more solutions where those have too few correct sites."""
-    sample = scan_sample(passages, [kind], size)
-    used = {passage.question for passage in sample}
-    for passage in passages:
+    sample = scan_sample(trajectories, [kind], size)
+    used = {trajectory.question for trajectory in sample}
+    for trajectory in trajectories:
         missing = size - sum(not site.wrong for site in sites_of(sample))
-        correct = [site for site in passage.sites if site.type == kind and not site.wrong]
-        if missing > 0 and correct and passage.question not in used:
-            count = min(missing, len(correct), SITES_FROM_ONE_PASSAGE)
-            chosen = random.Random(passage.question).sample(correct, count)
-            sample.append(passage.with_sites([site for site in correct if site in chosen]))
+        correct = [site for site in trajectory.sites if site.type == kind and not site.wrong]
+        if missing > 0 and correct and trajectory.question not in used:
+            count = min(missing, len(correct), SITES_FROM_ONE_TRAJECTORY)
+            chosen = random.Random(trajectory.question).sample(correct, count)
+            sample.append(trajectory.with_sites([site for site in correct if site in chosen]))
     return sample

@@ -1,4 +1,4 @@
-"""What makes a pass quick on a GPU, counted on the processor."""
+"""What makes a pass quick on a GPU, counted on the CPU."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_eval_tcr.runtime import attention
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.caches import Cache
+from lm_eval_tcr.runtime.caches import KVCache
 from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
@@ -32,8 +32,8 @@ def padded_runner(model):
 def kernels_in_a_step(model, rows, gate):
     runner = padded_runner(model)
     contexts = [runner.open([10 + row] * (8 + row), 30, 4) for row in range(rows)]
-    for own in (None, gate):
-        runner.read([Query(context, own, [len(context.tokens) - 1]) for context in contexts])
+    for asked in (None, gate):
+        runner.read([Query(context, asked, [len(context.tokens) - 1]) for context in contexts])
     with Kernels() as kernels:
         runner.read([Query(context, gate, [len(context.tokens) - 1]) for context in contexts])
     return kernels.count
@@ -55,14 +55,14 @@ def test_rescalings_kernels_do_not_grow_with_the_heads():
 
 @torch.no_grad()
 def test_short_and_long_spans_share_a_pass_and_read_nothing_unwritten(any_model, monkeypatch):
-    reserve = Cache.reserve
+    reserve = KVCache.reserve
 
     def poisoned(cache, store, layer, like):
         return (
             store[layer] if layer in store else reserve(cache, store, layer, like).fill_(torch.nan)
         )
 
-    monkeypatch.setattr(Cache, "reserve", poisoned)
+    monkeypatch.setattr(KVCache, "reserve", poisoned)
     runner, short = padded_runner(any_model), attention.SHORT_SPAN
     texts = [list(range(n, 2 * n + 1)) for n in (3, short + 1, short, short + 9, 1)]
     contexts = [runner.open(text, 2 * short) for text in texts]
@@ -81,6 +81,6 @@ def test_cudnns_attention_is_off_during_a_pass_only(llama):
     )
     runner = padded_runner(llama)
     runner.read([Query(runner.open([5, 6], 2), None, [1])])
-    runner.backbone.logits_with_scales([5, 6], [1], torch.ones(4, 4))
+    runner.backbone.uncached_logits([5, 6], [1])
     oracles.next_logits(llama, [5, 6])
     assert seen == [False, False, True]

@@ -1,7 +1,6 @@
 """Sites: the places in a response at which one token keeps it right or makes it wrong."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,11 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Passage:
-    """A prompt, a text after it that is right up to the last site, and its sites in order.
+class Trajectory:
+    """A prompt, a response that is right up to its last site, and the sites in order.
 
-    `source` is `gold` for the solver's text, on which the model predicted each token in turn, and
-    `sampled` for the model's own.
+    `source` is `gold` for the solver's text, on which the model was teacher-forced, and `sampled`
+    for a response that the model wrote. `pieces` holds the text of each of `tokens`.
     """
 
     family: str
@@ -41,6 +40,10 @@ class Passage:
     sites: list[Site]
 
     @property
+    def task(self) -> str:
+        return f"{self.family}_{self.hops}"
+
+    @property
     def first_error(self) -> Site | None:
         return next((site for site in self.sites if site.wrong), None)
 
@@ -51,14 +54,17 @@ class Passage:
 
     @property
     def context(self) -> list[int]:
+        """The tokens before the last site."""
         return self.prompt + self.tokens[: self.sites[-1].index]
 
-    def with_sites(self, sites: list[Site]) -> "Passage":
+    def with_sites(self, sites: list[Site]) -> "Trajectory":
         return replace(self, sites=sites)
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Passage":
-        return cls(**data).with_sites([Site(**site) for site in data["sites"]])
+@dataclass(frozen=True)
+class Outcome:
+    """What a head scan stores of one knockout, or of the intact model, at each of its sites."""
+
+    written: list[float]  # the probability of the written token
+    right: list[float]  # that of the right tokens
+    vote: list[int]  # the likeliest token

@@ -1,29 +1,18 @@
 """One model in memory, which every contender of a comparison shares."""
 
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lm_eval.api.instance import Instance
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.timing import timed
 from lm_eval_tcr.harness.model import TcrLM
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.prompts import STOP, plain_prompt
 
-T = TypeVar("T")
 
-
-def timed(work: Callable[[], T]) -> tuple[float, T]:
-    began = time.perf_counter()
-    result = work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - began, result
-
-
-class Subject:
+class LoadedModel:
     def __init__(self, name: str, heads: str, device: str) -> None:
         self.name, self.heads = name, heads
         self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

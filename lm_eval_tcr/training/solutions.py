@@ -1,0 +1,93 @@
+"""Trains an intervention on the heads, by the cross-entropy of gold solutions.
+
+The intervention acts on the response alone. So the intact model prefills each prompt, and no
+gradient passes through it. The model's weights are frozen.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.runtime.caches import Context, Span
+from lm_eval_tcr.runtime.memory import frozen_weights
+from lm_eval_tcr.runtime.runner import Query, Runner
+from lm_eval_tcr.training.trainer import Trainer
+
+_BETAS = (0.8, 0.98)
+_WARM_UP_STEPS = 4
+# The tokens of the responses that go forward and back together, unless one alone has more.
+_TOKENS_AT_ONCE = 512
+
+
+class SolutionTrainer(Trainer[Sequence[Problem]]):
+    """Adam, with a short warm-up and a linear decay. `losses` has each problem's, in nats."""
+
+    # The message for a user whose gradients don't fit.
+    if_out_of_memory: str
+
+    def __init__(
+        self,
+        prompted: PromptedModel,
+        groups: list[dict[str, Any]],
+        batches: Sequence[Sequence[Problem]],
+    ) -> None:
+        super().__init__(torch.optim.Adam(groups, betas=_BETAS), batches, len(batches))
+        self.prompted, self.backbone = prompted, prompted.backbone
+        self._runner = Runner(self.backbone, kernels=prompted.kernels, work=prompted.decoder.work)
+        # One prompt of each family stays cached, so that its demonstrations are prefilled once.
+        self._cached_prompts: dict[str, Context] = {}
+
+    @abstractmethod
+    def intervention(self) -> AbstractContextManager[None]:
+        """Applies the parameters to the passes in its block, as those of runtime/hooks.py do."""
+
+    def rate_factor(self) -> float:
+        return min((self.step + 1) / _WARM_UP_STEPS, 1 - self.step / self.total)
+
+    def backward(self, batch: Sequence[Problem]) -> list[float]:
+        with self.prompted.decoder.evaluating():
+            spans = self._prefill(batch)
+            losses = [loss for group in _in_groups(spans) for loss in self._backward_of(group)]
+        for problem, span in zip(batch, spans, strict=True):
+            cached = self._cached_prompts.setdefault(problem.family.name, span.context)
+            if cached is not span.context:
+                self._runner.close(span.context, keep_as_donor=False)
+        return losses
+
+    def _prefill(self, problems: Sequence[Problem]) -> list[Span]:
+        """Reads the prompts, and returns the positions that predict each solution."""
+        spans, queries = [], []
+        for problem in problems:
+            request = self.prompted.request(problem)
+            tokens = [*request.tokens, *self.prompted.solution_tokens(request, problem)]
+            start, stop = len(request.tokens) - 1, len(tokens) - 1
+            context = self._runner.open(tokens, start)
+            queries.append(Query(context, None, [start - 1]))
+            spans.append(Span(context, None, None, 0, start, stop, list(range(start, stop))))
+        with self._runner.computing():
+            self._runner.read(queries)
+        return spans
+
+    def _backward_of(self, spans: list[Span]) -> list[float]:
+        backbone = self.backbone
+        targets = [token for span in spans for token in span.context.tokens[span.start + 1 :]]
+        with frozen_weights(backbone.model, self.if_out_of_memory), self.intervention():
+            logits = backbone.logits(backbone.run(spans, frozenset())[:, -1])
+            losses = F.cross_entropy(logits, backbone.tensor(targets), reduction="none")
+            losses.sum().backward()
+        return [float(part.sum()) for part in losses.detach().split(list(map(len, spans)))]
+
+
+def _in_groups(spans: list[Span]) -> list[list[Span]]:
+    groups: list[list[Span]] = [[]]
+    for span in spans:
+        if groups[-1] and sum(map(len, groups[-1])) + len(span) > _TOKENS_AT_ONCE:
+            groups.append([])
+        groups[-1].append(span)
+    return groups
