@@ -43,19 +43,19 @@ def command(
             print(json.dumps(verdict.to_json()))
         elif verdict.error is not None and not summary:
             out.print(marked_error(verdict, verdict.error, out.width), soft_wrap=True)
-    for task, tally in () if as_json else tallies.items():
-        out.print(task_summary(task, tally), soft_wrap=True)
-        if table := type_table(tally):
-            out.print(table)
-        out.print()
+    for task, tally in tallies.items():
+        if not as_json:
+            out.print(task_summary(task, tally), soft_wrap=True)
+            if table := type_table(tally):
+                out.print(table)
+            out.print()
+        elif tally.family and tally.answer_only:
+            count = tally.answer_only
+            notices.append(f"{task}: {count} scored on the answer alone (question not readable)")
     # A closed pipe must show here, where typer ends quietly, and not at interpreter exit.
     sys.stdout.flush()
     for notice in notices:
         print(printable(notice), file=sys.stderr)
-    for task, tally in tallies.items() if as_json else ():
-        if tally.family and tally.answer_only:
-            note = f"{task}: {tally.answer_only} scored on the answer alone (question not readable)"
-            print(note, file=sys.stderr)
     scored = sum(tally.responses for tally in tallies.values())
     if bad_rows:
         raise TcrError(f"{scored} scored, {bad_rows} left out; correct the lines named above")

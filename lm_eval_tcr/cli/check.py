@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.reporting.terminal import printable
 
 MAX_EXAMPLES = 10_000
 
 
 def _show(text: str) -> None:
-    """A pack's text stays text, whatever control characters it holds."""
-    print("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), flush=True)
+    print(printable(text), flush=True)
 
 
 def command(

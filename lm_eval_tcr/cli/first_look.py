@@ -13,6 +13,7 @@ from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.reporting.error_view import error_in_context
 from lm_eval_tcr.reporting.terminal import console, printable
+from lm_eval_tcr.runs.logs.settings import uses_scales
 from lm_eval_tcr.storage.traces import Response, Trigger
 
 
@@ -20,11 +21,8 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
     out, settings = console(), corrected.settings
     out.rule("Problem" if isinstance(prompt, Problem) else "Prompt")
     out.print(printable(prompt.question if isinstance(prompt, Problem) else prompt))
-    scaled = settings.get("scaled_families", "").split("+")
-    ours = settings["combine"] == "rescale" or (
-        isinstance(prompt, Problem) and prompt.family.name in scaled
-    )
-    rule = ", rescaled (our rule, not the paper's)" * (ours and settings["mode"].startswith("tcr"))
+    family = prompt.family.name if isinstance(prompt, Problem) else None
+    rule = ", rescaled (our rule, not the paper's)" if uses_scales(settings, family) else ""
     runs = {f"mode={settings['mode']}{rule}": corrected}
     if settings["mode"] != "base":
         same = {name: settings[name] for name in ("seed", "guided")}

@@ -1,4 +1,4 @@
-"""`tcr new-task`: a working family in the user's own folder."""
+"""`tcr new-task`: a working family in the user's folder."""
 
 import sys
 from contextlib import suppress
@@ -29,8 +29,8 @@ def command(
     files = loading.files_of(pack, name)
     if taken := [path for path in files if path.exists()]:
         raise TcrError(f"{taken[0]} already exists; choose another name, or remove it first")
-    if owner := discovery.locations()[0].get(name):
-        raise TcrError(f"{owner} already has a family {name}; choose another name")
+    if other_pack := discovery.locations()[0].get(name):
+        raise TcrError(f"{other_pack} already has a family {name}; choose another name")
 
     scaffold = Path(loading.__file__).parent / "scaffold"
     written = []

@@ -10,7 +10,8 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.judging import COLUMNS, Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run
-from lm_eval_tcr.runs.run import Notify, Run, TaskRun
+from lm_eval_tcr.runs.logs.settings import uses_scales
+from lm_eval_tcr.runs.run import Notify, Run
 from lm_eval_tcr.storage.lm_eval_logs import is_results
 from lm_eval_tcr.storage.records import BadRow, Record, split_records
 from lm_eval_tcr.storage.text_files import read_text
@@ -28,7 +29,12 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
     if filter_name is not None and runs and filter_name not in filters:
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(filters)}.")
     for run in runs:
-        if scaled := [task for task, task_run in run.tasks.items() if _had_scales(task, task_run)]:
+        scaled = [
+            task
+            for task, task_run in run.tasks.items()
+            if uses_scales(task_run.settings, family=task.rpartition("_")[0])
+        ]
+        if scaled:
             run.notify(f"{', '.join(scaled)} had learned scales, which is not the paper's rule.")
         if any(task_run.guided for task_run in run.tasks.values()):
             run.notify("Its fixed text was written for it, which is not the paper's protocol.")
@@ -58,14 +64,6 @@ def _run_names(paths: Sequence[Path]) -> list[str]:
         f"{name} ({names[:index].count(name) + 1})" if name in names[:index] else name
         for index, name in enumerate(names)
     ]
-
-
-def _had_scales(task: str, task_run: TaskRun) -> bool:
-    settings = task_run.settings
-    if settings.get("mode") not in ("tcr", "tcr-gold") or "scales" not in settings:
-        return False
-    families = filter(None, settings.get("scaled_families", "").split("+"))
-    return settings.get("combine") == "rescale" or task.rpartition("_")[0] in families
 
 
 def _read(path: Path, notify: Notify) -> Iterator[Response | Verdict | BadRow]:

@@ -1,15 +1,18 @@
-"""Replaces a set of files in a folder that may also hold the user's own."""
+"""Replaces a set of files in a folder that may also hold files of the user's."""
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.formats import Versioned
 
 MANIFEST = ".tcr-export.json"
-FORMAT = 1
+
+
+class Manifest(Versioned):
+    sha256: dict[str, str]  # of each file of the set, by name
 
 
 def replace_files(folder: Path, files: dict[str, bytes], unlisted: Iterable[str] = ()) -> None:
@@ -18,7 +21,7 @@ def replace_files(folder: Path, files: dict[str, bytes], unlisted: Iterable[str]
     In a folder with no manifest, the last set is what matches the patterns in `unlisted`.
     """
     hashes = {name: _sha256(data) for name, data in files.items()}
-    manifest = json.dumps({"format": FORMAT, "sha256": hashes}, indent=1).encode()
+    manifest = Manifest(sha256=hashes).to_bytes(indent=1)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # All is written before anything is touched, so a full disk leaves the last set whole.
@@ -37,8 +40,8 @@ def replace_files(folder: Path, files: dict[str, bytes], unlisted: Iterable[str]
 def _last_set(folder: Path, unlisted: Iterable[str]) -> list[Path]:
     present = [path for path in folder.iterdir() if path.is_file()]
     try:
-        hashes = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        hashes = Manifest.read(folder / MANIFEST).sha256
+    except TcrError:
         patterns = list(unlisted)
         return [path for path in present if any(map(path.match, patterns))]
     listed = (path for path in present if path.name in hashes)

@@ -1,12 +1,13 @@
 """Reads a file as text, in whichever encoding it was saved; and writes one whole."""
 
-import codecs
 import logging
-import re
+import math
 import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
+
+import charset_normalizer
 
 from lm_eval_tcr.errors import TcrError
 
@@ -15,13 +16,7 @@ logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 500_000_000
 STANDARD_INPUT = Path("-")
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -35,12 +30,25 @@ def read_text(path: Path) -> str:
     for magic, advice in _NOT_TEXT.items():
         if data.startswith(magic):
             raise TcrError(f"{path} is {advice}")
-    encoding = _encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _decode_damaged(path, data, encoding, error.start)
-    return text.lstrip("\ufeff").rstrip("\x1a\x00")
+    # A model's text can look like noise in any encoding. So of those that fit the whole file, the
+    # choice goes by its first bytes alone, which are a header or a JSON key.
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=24,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise TcrError(f"{path} is not text, or is cut off or damaged; save it again as UTF-8")
+    if match.encoding != "utf_8" and not match.bom:
+        logger.warning(
+            "%s is not plain UTF-8, so it is read as %s. If it is UTF-8 that is cut off or "
+            "damaged, its other characters are misread too: save it again.",
+            *(path, match.encoding),
+        )
+    return str(match).lstrip("\ufeff").rstrip("\x1a\x00")
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -70,26 +78,3 @@ def _read_bytes(path: Path) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise too_large
     return data
-
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    start = data[:200]
-    for zeros, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 2:
-            return encoding
-    return "utf-8"
-
-
-def _decode_damaged(path: Path, data: bytes, encoding: str, offset: int) -> str:
-    text = data.decode(encoding, "replace")
-    line = data[:offset].decode(encoding, "replace").count("\n") + 1
-    # One sound multi-byte character shows that the file is UTF-8 with some damage.
-    if encoding == "utf-8" and not re.search("[^\x00-\x7f\ufffd]", text):
-        logger.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252", path, line)
-        return data.decode("cp1252", "replace")
-    logger.warning("%s, line %d: damaged characters are read as U+FFFD", path, line)
-    return text

@@ -87,8 +87,8 @@ def test_the_error_is_marked_and_text_stays_text(folder, page):
     assert left.locator("pre").text_content() == sample.text
     assert MARKUP in sample.text
     assert left.locator("mark").all_text_contents() == [sample.error.found]
-    found = [sample.error.expected, sample.error.found]
-    assert left.locator(".finding code").all_text_contents() == found
+    values = [sample.error.expected, sample.error.found]
+    assert left.locator(".finding code").all_text_contents() == values
     assert page.locator("#rows img, main b").count() == 0
     assert page.inner_text("td >> nth=0") == "<b>=$a_$"
 
@@ -127,13 +127,13 @@ def test_exports(folder):
 
 def test_a_second_export_replaces_the_first_and_spares_the_users_files(folder, tmp_path):
     files = shutil.copytree(folder / "files", tmp_path / "files")
-    (files / "mine.csv").write_text("mine", "utf-8")
+    (files / "notes.csv").write_text("notes", "utf-8")
     of_two_runs = {path.name for path in files.glob("*-against-*")}
     result = report(folder / "second", "--out", tmp_path / "page.html", "--export", files)
     assert of_two_runs
     assert not of_two_runs & {path.name for path in files.iterdir()}
-    assert (files / "mine.csv").read_text("utf-8") == "mine"
-    assert "not this report's, such as mine.csv" in result.stderr
+    assert (files / "notes.csv").read_text("utf-8") == "notes"
+    assert "not this report's, such as notes.csv" in result.stderr
 
 
 @pytest.mark.parametrize("option", ["--out", "--export"])
@@ -169,8 +169,8 @@ def test_the_error_rate_counts_only_chains_that_reach_a_hop(tmp_path):
 
     (run,) = read_runs([write_run(tmp_path, answer, count=10)])
     rates = estimates.error_rates(run.tasks["objc_3"])
-    found = {hop: (round(rate.value * count), count) for hop, (rate, count) in rates.items()}
-    assert found == {1: (0, 9), 2: (2, 9), 3: (1, 5), 4: (1, 4)}
+    counts = {hop: (round(rate.value * count), count) for hop, (rate, count) in rates.items()}
+    assert counts == {1: (0, 9), 2: (2, 9), 3: (1, 5), 4: (1, 4)}
     shares = estimates.error_shares(run.tasks["objc_3"])
     assert (len(shares), estimates.key_types(shares)) == (2, ["err_4_local_calculation"])
 

@@ -14,6 +14,7 @@ from lm_eval_tcr.runs.reading import read_responses, read_runs
 from tests.reporting.written_runs import (
     add_trace,
     configure,
+    edit_results,
     failing,
     only,
     write_run,
@@ -169,6 +170,56 @@ def test_a_new_key_is_a_difference_only_where_it_changed_the_run(run, mode, fami
     added = {"mode": mode, "skip_basic": True, "skipped_heads": {family: "0:3"}}
     configure(new, tcr=TCR | added, weights_sha256="a")
     assert comparison(run, new)["settings"] == ["skipped_heads: None and 0:3"] * listed
+
+
+HF_ARGUMENTS = {"max_length": 2048, "add_bos_token": True}
+
+
+@pytest.mark.parametrize(
+    "given", [HF_ARGUMENTS | {"dtype": "auto"}, "max_length=2048,add_bos_token=True", None]
+)
+def test_what_new_runs_also_record_is_no_difference(run, given):
+    """The arguments are logged as a dict, as text, or not at all for a model given as an object."""
+    configure(run, model_args=given, model_dtype="torch.float32", tcr=TCR | {"run": "a"})
+    new = shutil.copytree(run, run.with_name("new"))
+    recorded = TCR | HF_ARGUMENTS | {"dtype": "float32", "run": "a"}
+    configure(new, tcr=recorded)
+    assert comparison(run, new)["settings"] == []
+    add_later(run, new)
+    assert_all_count(run, 20, 6)
+    longer = shutil.copytree(new, run.with_name("longer"))
+    configure(longer, tcr=recorded | {"max_length": 4096})
+    assert comparison(new, longer)["settings"] == ["max_length: 2048 and 4096"]
+
+
+def test_other_weights_show_although_the_new_run_records_more(run, written):
+    common = {"model_args": HF_ARGUMENTS, "model_dtype": "torch.float32"}
+    configure(run, tcr=TCR | {"run": "a"}, **common)
+    recorded = TCR | HF_ARGUMENTS | {"dtype": "float32", "run": "b"}
+    add_later(run, written / "limited", tcr=recorded, **common)
+    assert_all_refuse(run, "different weights")
+
+
+@pytest.mark.parametrize("odd", [None, "text", 3, [1], {TASK: None}, {TASK: ["\ud800"]}])
+def test_a_part_of_an_odd_shape_counts_as_missing(run, odd):
+    parts = ("results", "configs", "n-samples", "higher_is_better", "config")
+    edit_results(run, lambda results: results.update(dict.fromkeys(parts, odd)))
+    edit_rows(run, lambda row: row.update(filtered_resps=odd, arguments=odd, **{"\xe9": odd}))
+    assert_all_count(run, 20, 6)
+
+
+def test_half_a_surrogate_pair_costs_neither_a_response_nor_its_trace(run):
+    rows = edit_rows(run, lambda row: row.update(resps=[[row["resps"][0][0] + " \ud800"]]))
+    lines = [{"doc_hash": row["doc_hash"], "text": row["resps"][0][0]} for row in rows]
+    add_trace(run, [line | {"stop_reason": "eos"} for line in lines])
+    (read,) = read_runs([run])
+    assert all(sample.trace.text == sample.text for sample in read.tasks[TASK].samples)
+
+
+def test_a_damaged_trace_is_named_and_left_out(run):
+    add_trace(run, [line | {"triggers": [{}]} for line in think(run)])
+    assert "can't be used (line 1: `triggers.0.position` is missing)" in notices(run)
+    assert_all_count(run, 20, 3)
 
 
 def test_responses_that_ran_out_of_tokens_are_counted_apart(run, written):

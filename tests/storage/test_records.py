@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 
 import pandas as pd
 import pytest
@@ -111,11 +112,23 @@ def test_a_broken_quote_says_how_much_it_swallowed(read):
     assert good.place.line == 5
 
 
-def test_one_damaged_byte_does_not_garble_a_utf8_file(read, caplog):
+def test_a_guessed_encoding_is_never_silent(read, caplog):
+    """One damaged byte makes a UTF-8 file pass for Windows-1252, which garbles its accents."""
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        read(JSONL.encode(encoding))
+    assert not caplog.text
     first, second = read(JSONL.encode().replace(b"1 * 2", b"1 \xd7 2"))
-    assert first.fields == ROWS[0]
-    assert second.fields["question"] == "1 \ufffd 2"
-    assert "line 2" in caplog.text
+    assert second.fields["question"] == "1 \xd7 2"
+    assert "caf\xc3\xa9" in first.fields["question"]
+    assert "read as cp1252" in caplog.text and "damaged" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+def test_a_response_that_looks_like_noise_is_read_as_it_was_written(read, encoding):
+    rng = random.Random(0)
+    for length in (1, 5, 50, 500) * 5:
+        row = ROWS[1] | {"response": "".join(map(chr, rng.choices(range(0x3000), k=length)))}
+        assert read(json.dumps(row, ensure_ascii=False).encode(encoding))[0].fields == row
 
 
 @pytest.mark.parametrize(
@@ -123,6 +136,7 @@ def test_one_damaged_byte_does_not_garble_a_utf8_file(read, caplog):
     [
         (b" \n", "is empty"),
         (b"PK\x03\x04...", "save the sheet as CSV"),
+        ('{"task": "\u201d\u201d'.encode()[:-1], "cut off or damaged"),
         (b"some prose\n", "not JSONL"),
         (b"task,question,output\n", "line 1: the header has no column response"),
         (b"task,question,response,Response\n", "'response' twice"),

@@ -1,7 +1,7 @@
 """What an evaluation was run with, and whether two had the same settings and weights."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -63,6 +63,14 @@ def settings_of(evaluation: Evaluation, task: str) -> dict[str, Any]:
 
 def _is_secret(name: str) -> bool:
     return bool(_SECRET.search(name)) and name not in ("think_end_token", "add_bos_token")
+
+
+def uses_scales(settings: Mapping[str, Any], family: str | None) -> bool:
+    """Whether learned scales, and not the paper's vote, correct the problems of this family."""
+    if settings.get("mode") not in ("tcr", "tcr-gold") or "scales" not in settings:
+        return False
+    families = filter(None, settings.get("scaled_families", "").split("+"))
+    return settings.get("combine") == "rescale" or family in families
 
 
 def seeds_of(evaluation: Evaluation, task: str) -> str:
