@@ -10,11 +10,13 @@ import torch
 from lm_eval_tcr.correction.record import EarlierRun
 from lm_eval_tcr.correction.rule_decoder import RuleDecoder
 from lm_eval_tcr.correction.settings import Settings
+from lm_eval_tcr.decoding.generation import BUDGET_NAMES
 from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.options import as_whole
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
@@ -62,15 +64,17 @@ class CorrectedModel:
         `gen_kwargs` are `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`,
         `repetition_penalty` and `eos_token_id`. A prompt that is listed twice is sampled twice.
         """
+        recorded = dict(self._earlier.gen_kwargs)
+        budgets = [as_whole(recorded.pop(name)) for name in BUDGET_NAMES if name in recorded]
+        max_new_tokens = next(iter(budgets), None) if max_new_tokens is None else max_new_tokens
+        until = recorded.pop("until", ())
+        stop, gen_kwargs = stop or until, gen_kwargs or recorded
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         style = PromptStyle(chat, system, demonstrations, chat_template_args or {}, multiturn)
         requests: list[Request] = []
         repeats: Counter[str] = Counter()
         for prompt in [prompts] if isinstance(prompts, str | Problem) else prompts:
             request = style.request(self.tokenizer, prompt, max_new_tokens, stops)
-            if max_new_tokens is None:
-                budget = self._earlier.budget(request.max_new_tokens)
-                request = replace(request, max_new_tokens=budget)
             requests.append(replace(request, key=digest(request.prompt, repeats[request.prompt])))
             repeats[request.prompt] += 1
 
@@ -81,7 +85,6 @@ class CorrectedModel:
                     on_text(index, row.states[position + 1].piece, triggers.get(position))
 
         policy = self._decoder.policy(gen_kwargs)
-        policy = policy if gen_kwargs else self._earlier.policy(policy)
         self._decoder.check(requests)
         responses = dict(self._decoder.decode(requests, policy, batch_size, stream))
         return [responses[index] for index in range(len(requests))]

@@ -37,7 +37,10 @@ _BARE_OPENS, _BARE_CLOSES = r"(?-i:\Aanalysis[^\sa-z:,.])", r"(?-i:assistantfina
 _MARKER = re.compile(
     rf"(?=[<\[\u25c1a])(?:(?P<opens>{_OPENS}|{_BARE_OPENS})|{_CLOSES}|{_BARE_CLOSES})", re.I
 )
-_OPEN_AT_END = re.compile(rf"(?:{_OPENS})(?:thought|<\|message\|>)?\Z", re.I)
+# Some templates write the first words of the thinking too, on the line after the marker.
+_OPEN_AT_END = re.compile(
+    rf"((?:{_OPENS})(?:thought|<\|message\|>)?)(?:\n[\w ,.'!]{{1,40}})?\Z", re.I
+)
 _LONGEST_MARKER = 54
 
 
@@ -51,8 +54,8 @@ def is_marker(token_text: str) -> bool:
 
 def left_open(prompt: str) -> str:
     """The opening marker that ends a prompt, without the space after it; else ""."""
-    found = _OPEN_AT_END.search(prompt.rstrip()[-_LONGEST_MARKER:])
-    return found[0] if found else ""
+    found = _OPEN_AT_END.search(prompt.rstrip()[-2 * _LONGEST_MARKER :])
+    return found[1] if found else ""
 
 
 def with_opening(prompt: str, response: str) -> str:

@@ -11,8 +11,7 @@ def announcement(rule: Rule) -> str:
     guided = " Decoding is guided, which is not the paper's protocol." * rule.guided
     if rule.mode in _PLAIN:
         return f"Rule: {_PLAIN[rule.mode]}, because the mode is {rule.mode}.{guided}"
-    author = "the paper's" if rule.is_the_papers else "ours, not the paper's"
-    choice = f"{rule.combine} ({author}), because {rule.reason}"
+    choice = f"{rule.combine} ({_author(rule)}), because {rule.reason}"
     if rule.corrects:
         line = f"{choice}. It triggers {_trigger(rule)}. At a trigger, {rule.summary()}"
     else:
@@ -25,6 +24,14 @@ def announcement(rule: Rule) -> str:
         line += f". It triggers {_trigger(rule)}"
         line += f", as does {choice}" * (rule.detector == "entropy")
     return f"Rule: {line}.{guided}"
+
+
+def _author(rule: Rule) -> str:
+    if not rule.is_the_papers:
+        return "ours, not the paper's"
+    ours = {"scope": ("response", "token"), "selector": ("ranked",), "entropy": ("processed",)}
+    given = [f"{name}={value}" for name in ours if (value := getattr(rule, name)) in ours[name]]
+    return "the paper's" + f", but with our {' and '.join(given)}" * bool(given)
 
 
 def _trigger(rule: Rule) -> str:

@@ -1,24 +1,20 @@
 """`config.tcr`: how a rule is written into the results, and how that is passed back as settings."""
 
-import logging
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from lm_eval_tcr.correction.plugins import part_name, user_parts
 from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.correction.selectors import trained_selector
 from lm_eval_tcr.decoding.policy import Policy
-from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import heads_text
-
-logger = logging.getLogger(__name__)
 
 # These come from the bundle, so passing them back can only check that it is still the same.
 _OF_THE_BUNDLE = ("selector_weights", "scales", "scaled_families")
 _OUTCOMES = ("version", "run", "responses", "tokens", "triggers", "changed")
-_Value = TypeVar("_Value")
 
 
 def record_of(rule: Rule, seed: int) -> dict[str, Any]:
@@ -46,7 +42,7 @@ def record_of(rule: Rule, seed: int) -> dict[str, Any]:
 
 
 def generation_record(policy: Policy, max_new_tokens: int) -> dict[str, Any]:
-    sampling = {item.name: getattr(policy.sampling, item.name) for item in fields(Sampling)}
+    sampling = asdict(policy.sampling) | {"eos_token_ids": list(policy.sampling.eos_token_ids)}
     return sampling | {"max_new_tokens": max_new_tokens, "dola_layers": list(policy.dola_layers)}
 
 
@@ -54,26 +50,26 @@ def generation_record(policy: Policy, max_new_tokens: int) -> dict[str, Any]:
 class EarlierRun:
     """What a `config.tcr` that is passed back holds besides settings. Otherwise it is empty."""
 
-    run: str | None = None
-    of_the_bundle: Mapping[str, Any] = field(default_factory=dict)
-    budgets: frozenset[int] = frozenset()
-    samplings: frozenset[tuple[Sampling, tuple[int, ...]]] = frozenset()
-    _warned: set[str] = field(default_factory=set)
+    run: str | None
+    of_the_bundle: dict[str, Any]
+    # As the run was given them, and as it resolved them for each of its tasks.
+    gen_kwargs: dict[str, Any]
+    generation: list[dict[str, Any]]
 
     @classmethod
     def split(cls, arguments: Mapping[str, Any]) -> tuple["EarlierRun", dict[str, Any]]:
         """The earlier run, and the arguments that are left."""
         left = {name: value for name, value in arguments.items() if name not in _OUTCOMES}
         of_the_bundle = {name: left.pop(name) for name in _OF_THE_BUNDLE if name in left}
-        entries = left.pop("generation", None) or ()
         try:
-            budgets = frozenset(entry["max_new_tokens"] for entry in entries)
-            samplings = frozenset(map(_sampling_of, entries))
-        except (KeyError, TypeError):
+            generation = json.loads(json.dumps(left.pop("generation", None) or []))
+            gen_kwargs = dict(left.pop("gen_kwargs", _common_settings(generation)))
+        except (KeyError, TypeError, ValueError):
             raise TcrError(
-                "`generation` must be as a run recorded it. Leave it out, and use --gen_kwargs."
+                "`generation` and `gen_kwargs` are model arguments only as a run recorded them. "
+                "Leave them out, and use --gen_kwargs."
             ) from None
-        return cls(arguments.get("run"), of_the_bundle, budgets, samplings), left
+        return cls(arguments.get("run"), of_the_bundle, gen_kwargs, generation), left
 
     def check_bundle(self, record: Mapping[str, Any]) -> None:
         for name, value in self.of_the_bundle.items():
@@ -84,33 +80,23 @@ class EarlierRun:
                     f"and its bundle. For another run, leave `{name}` out."
                 )
 
-    def budget(self, asked: int) -> int:
-        return self._recorded("token budget", asked, self.budgets)
-
-    def policy(self, asked: Policy) -> Policy:
-        pair = (asked.sampling, asked.dola_layers)
-        sampling, layers = self._recorded("way of sampling", pair, self.samplings)
-        return replace(asked, sampling=sampling, dola_layers=layers)
-
-    def _recorded(self, name: str, asked: _Value, recorded: Collection[_Value]) -> _Value:
-        """The record doesn't say which task had which value, so it can stand in only for one."""
-        if not recorded or asked in recorded:
-            return asked
-        if len(recorded) > 1:
-            raise TcrError(
-                f"The recorded run had more than one {name}, and this request has none of them. "
-                "Give that run's tasks and generation settings, or leave `generation` out."
-            )
-        if name not in self._warned:
-            self._warned.add(name)
-            logger.warning(
-                "The recorded %s replaces this run's. To use your own, leave `generation` out.",
-                name,
-            )
-        return next(iter(recorded))
+    def differs(self, run: str, generation: Iterable[dict[str, Any]]) -> bool:
+        """Whether a run with this hash and these generation settings is another than this one."""
+        if self.generation and any(entry not in self.generation for entry in generation):
+            return True
+        return self.run not in (None, run)
 
 
-def _sampling_of(entry: Mapping[str, Any]) -> tuple[Sampling, tuple[int, ...]]:
-    values = {item.name: entry[item.name] for item in fields(Sampling)}
-    values["eos_token_ids"] = tuple(values["eos_token_ids"])
-    return Sampling(**values), tuple(entry["dola_layers"])
+def _common_settings(generation: list[dict[str, Any]]) -> dict[str, Any]:
+    """Stands in for `gen_kwargs`, which the first release didn't record."""
+    names = {"max_new_tokens": "max_new_tokens", "eos_token_ids": "eos_token_id"}
+    names |= {"do_sample": "do_sample", "repetition_penalty": "repetition_penalty"}
+    if all(entry["do_sample"] for entry in generation):
+        names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+    if all(entry["dola_layers"] for entry in generation):
+        names["dola_layers"] = "dola_layers"
+    return {
+        argument: generation[0][name]
+        for name, argument in names.items()
+        if generation and all(entry[name] == generation[0][name] for entry in generation)
+    }

@@ -22,7 +22,8 @@ def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Ru
     combine, reason = _choose_rule(settings, bundle)
     kind = rules()[combine]
     offered = kind.defaults_from(bundle, given) if bundle else {}
-    if bundle and settings.skip_basic and settings.heads is None:
+    may_skip = settings.skip_basic and settings.heads is None
+    if bundle and may_skip and settings.mode in ("tcr", "tcr-gold"):
         offered["skipped_heads"] = bundle.basic
     values: dict[str, Any] = {name: value for name, value in offered.items() if value is not None}
     values |= given | {"combine": combine, "reason": reason, "bundle": bundle}

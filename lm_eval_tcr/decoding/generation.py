@@ -30,7 +30,7 @@ def checked_number(name: str, value: Any) -> Any:
     if not (is_number and lowest <= number <= highest and math.isfinite(number)):
         kind = "a whole number" if name == "top_k" else "a number"
         limit = f"from {lowest:g} " + ("up" if highest == math.inf else f"to {highest}")
-        raise TcrError(f"{name}={value!r} must be {kind} {limit}.")
+        raise TcrError(f"{name}={number!r} must be {kind} {limit}.")
     return number if name == "top_k" else float(number)
 
 

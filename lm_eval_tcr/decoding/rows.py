@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from lm_eval_tcr.alignment.restarts import LABEL, LONGEST_LABEL, restart
+from lm_eval_tcr.alignment.restarts import LABEL, LINES_TO_TELL, LONGEST_LABEL, restart
 from lm_eval_tcr.alignment.thinking import left_open
 from lm_eval_tcr.decoding.guided import Place, TokenGuide
 from lm_eval_tcr.decoding.request import Request
@@ -25,6 +25,8 @@ class RowState:
     # Enough of the latest text, special tokens included, to find a stop string in.
     tail: str = ""
     thinking: bool = False
+    # After a label such as `Solution:`, how many more line breaks may show a restart.
+    lines_to_watch: int = 0
     place: Place | None = None
     stop_reason: str | None = None
     # What readers and selectors have worked out up to here, by their own keys.
@@ -105,16 +107,21 @@ class Row:
             state.stop_reason = "length"
 
     def _has_restarted(self) -> bool:
-        """Whether the newest token completes a label under which an answered problem restarts."""
+        """Whether the problem is answered, and the newest token shows that the model starts over.
+
+        A model that thinks first is never stopped, since what looks like an answer may be a draft.
+        """
         last, state = self.states[-2:]
-        if self.request.task is None or state.thinking or not state.piece:
+        request = self.request
+        if request.task is None or request.think_end:
             return False
-        labels = LABEL.finditer(last.tail + state.piece)
-        if not any(label.end() > len(last.tail) for label in labels):
+        state.lines_to_watch = max(0, last.lines_to_watch - ("\n" in state.piece))
+        if any(label.end() > len(last.tail) for label in LABEL.finditer(last.tail + state.piece)):
+            state.lines_to_watch = LINES_TO_TELL
+        if not last.lines_to_watch or "\n" not in state.piece or left_open(request.prompt):
             return False
-        text = "".join(new.piece for old, new in pairwise(self.states) if not old.thinking)
-        opening = "" if self.request.think_end else left_open(self.request.prompt)
-        return restart(parse_task(self.request.task)[0].grammar, opening + text) is not None
+        text = "".join(earlier.piece for earlier in self.states)
+        return restart(parse_task(request.task)[0].grammar, text) is not None
 
     def _write_fixed_text(self) -> None:
         place = self.states[-1].place

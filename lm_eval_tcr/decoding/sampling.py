@@ -93,11 +93,17 @@ class Sampling:
 def check_generation(gen_kwargs: Mapping[str, Any]) -> None:
     """Refuses what no model could be decoded with, so that none need be loaded first."""
     given = {name: value for name, value in gen_kwargs.items() if value is not None}
-    for name in BUDGET_NAMES:
+    for name in (*BUDGET_NAMES, "max_length"):
         budget = as_whole(given.pop(name, 1))
         if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
             raise TcrError(f"{name}={budget!r} must be a whole number from 1 up.")
-    elsewhere = ("until", "stop", "max_length", "dola_layers")
+    for name, kind, words in (("until", str, "text"), ("eos_token_id", int, "token id")):
+        value = given.get(name, [])
+        if not all(
+            isinstance(v, kind) for v in (value if isinstance(value, list | tuple) else [value])
+        ):
+            raise TcrError(f"{name}={value!r} must be a {words}, or a list of them.")
+    elsewhere = ("until", "stop", "dola_layers")
     _check_given({name: value for name, value in given.items() if name not in elsewhere}, None)
 
 

@@ -17,6 +17,7 @@ class Vocabulary:
         markers = {text: t for t in special if is_marker(text := self._decode([t]))}
         if "<|channel|>" not in markers:
             markers.pop("<|end|>", None)  # Outside gpt-oss's format it ends a turn, as in Phi-3.
+        self.special_markers = tuple(markers)
         self.special = special - set(markers.values())
         self._anchor = self.encode("a")
         self._anchor_length = len(self._decode(self._anchor))

@@ -32,6 +32,16 @@ def think_end() -> str | None:
     return model.tok_decode(end, skip_special_tokens=False) if isinstance(end, int) else end
 
 
+def loses_thinking() -> bool:
+    """Whether lm-eval's own decoding of this model's tokens hides how its thinking ended."""
+    from lm_eval_tcr.decoding.vocabulary import Vocabulary
+
+    model = _model.get()
+    if "HFLM" not in class_names(model):
+        return False
+    return bool(think_end() or Vocabulary(model.tokenizer).special_markers)
+
+
 def check_requests(task: str, requests: Sequence[Any]) -> None:
     model = _model.get()
     kinds = class_names(model)

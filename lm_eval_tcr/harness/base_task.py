@@ -132,14 +132,23 @@ class ReasoningTask(ConfigurableTask):
 
     def apply_filters(self) -> Any:
         """Before any filter, each response is made to read the same on every back end."""
-        think_end, unexplained = backends.think_end(), 0
+        think_end, unexplained, unknown = backends.think_end(), 0, 0
+        loses_thinking = backends.loses_thinking()
         for instance in self.instances:
             for index, response in enumerate(instance.resps):
-                if isinstance(response, str):
+                if loses_thinking and type(response) is str:  # It comes from an older cache.
+                    unknown += 1
+                elif isinstance(response, str):
                     marked = with_unfinished_thinking_marked(instance.args[0], response, think_end)
                     instance.resps[index] = self.scored_part(marked)
                     ended = getattr(marked, "reached_limit", None) is False
                     unexplained += ended and ends_in_thinking(marked)
+        if unknown:
+            logger.warning(
+                "%s: %d responses come from a --use_cache file that doesn't record whether their "
+                "thinking ended, so cut-off thinking may count as an answer. Use a new cache.",
+                *(self.task_name, unknown),
+            )
         if unexplained:
             logger.warning(
                 "%s: %d responses end inside their thinking, before the token limit, and have no "

@@ -1,6 +1,5 @@
 """Our task names inside lm-eval's `TaskManager`: listed ones, and any other hop count."""
 
-import difflib
 import logging
 import re
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from lm_eval.tasks._index import Entry, Kind
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families, parse_task
-from lm_eval_tcr.problems.discovery import locations, paper_tasks
+from lm_eval_tcr.problems.discovery import locations, paper_tasks, suggest_task
 from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG
 
 logger = logging.getLogger(__name__)
@@ -37,10 +36,7 @@ def likely_meant(name: str) -> str | None:
     """The name of ours that this one is, or is nearly."""
     if is_ours(name):
         return name
-    stem, hops = re.findall(r"(?s)\A(.*?)[_-]?([0-9]*)\Z", name[:100].lower())[0]
-    known = [*locations()[0], *(() if hops else (BIG_GSM, PAPER_TAG))]
-    close = difflib.get_close_matches(stem, known, n=1, cutoff=0.7)
-    return "_".join(filter(None, (close[0], hops))) if close else None
+    return suggest_task(name)
 
 
 def refuse_misspelt(unknown: Iterable[str]) -> None:

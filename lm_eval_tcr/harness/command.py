@@ -42,6 +42,8 @@ def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
         file = getattr(namespace, "config", None)
         if not (file and "batch_size" in config.load_yaml_config(file)):
             config.batch_size = None
+    if config.model == MODEL_NAME and "version" in config.model_args:
+        config.metadata = without_version(config.metadata)
     return config
 
 
@@ -50,3 +52,8 @@ def as_dict(arguments: str | dict[str, Any]) -> dict[str, Any]:
     from lm_eval.utils import simple_parse_args_string
 
     return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments
+
+
+def without_version(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A `config.tcr` has ours, which lm-eval would copy into each task's metadata as the task's."""
+    return {name: value for name, value in arguments.items() if name != "version"}

@@ -6,6 +6,7 @@ from typing import Any
 from lm_eval.models.utils import postprocess_generated_text
 
 from lm_eval_tcr.alignment import thinking
+from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 
 # A chat template that switches thinking off closes an empty block within this many characters.
@@ -28,6 +29,8 @@ class Completion(str):
 
 def postprocess(generation: str, stop: Any, think_end_token: str | None) -> Completion:
     """lm-eval's `postprocess_generated_text`, but noting what it cut off."""
+    if think_end_token and ends_in_thinking(generation):
+        think_end_token = None  # In gpt-oss's format, `<|message|>` also opens the thinking.
     text = Completion.of(postprocess_generated_text(generation, stop, think_end_token), generation)
     if think_end_token and think_end_token in generation:
         text.thinking_removed = True
@@ -48,7 +51,7 @@ def from_tokens(
         special = {vocabulary.text(token): token for token in vocabulary.special}
         think_end = special.get(think_end, think_end)
     start = 0
-    if isinstance(think_end, int):
+    if isinstance(think_end, int) and not ends_in_thinking(vocabulary.response_text(tokens)):
         start = max((i + 1 for i, token in enumerate(tokens) if token == think_end), default=0)
     text = vocabulary.response_text(tokens[start:])
     if isinstance(think_end, int):
@@ -67,6 +70,6 @@ def with_unfinished_thinking_marked(prompt: Any, response: str, think_end: str |
     if think_end and getattr(response, "reached_limit", False):
         told_by_markers = seen and thinking.is_marker(think_end)
         switched_off = think_end in seen[-_PROMPT_END:]
-        if not (told_by_markers or switched_off or thinking.ends_in_thinking(marked)):
+        if not (told_by_markers or switched_off or ends_in_thinking(marked)):
             marked = thinking.with_opening("<think>", marked)
     return Completion.of(marked, response)

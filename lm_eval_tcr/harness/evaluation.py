@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from lm_eval_tcr.harness import backends, journal, preflight, saving
+from lm_eval_tcr.harness import backends, journal, preflight, repeating, saving
+from lm_eval_tcr.harness.command import as_dict
 from lm_eval_tcr.harness.metrics import OUT_OF_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -15,18 +16,22 @@ logger = logging.getLogger(__name__)
 WEIGHTS = "weights_sha256"
 
 
-def simple_evaluate(run: dict[str, Any], proceed: Callable[[], Any]) -> Any:
+def simple_evaluate(run: dict[str, Any], proceed: Callable[..., Any]) -> Any:
     """`run` holds the call's arguments, and `proceed` makes the call."""
+    changes = repeating.unpacked(run) if preflight.is_our_model(run.get("model")) else {}
+    run = run | changes
     if not preflight.check_run(run):
         return proceed()
     saving.check_places(run)
     try:
-        results = proceed()
+        results = proceed(**changes)
     except BaseException:
         journal.retain()
         raise
     if results and WEIGHTS in results:
         results["config"][WEIGHTS] = results.pop(WEIGHTS)
+    if results and "tcr" in results["config"]:
+        results["config"]["tcr"]["gen_kwargs"] = dict(as_dict(run.get("gen_kwargs") or {}))
     if results and (tracker := run.get("evaluation_tracker")):
         saving.name_folder(tracker, run, results)
         if tracker.output_path:

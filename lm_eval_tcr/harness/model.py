@@ -14,6 +14,8 @@ from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.correction.bundle_choice import possible_bundles
 from lm_eval_tcr.correction.plugins import check_parts
 from lm_eval_tcr.correction.record import EarlierRun, generation_record
+from lm_eval_tcr.correction.resolve import resolve
+from lm_eval_tcr.correction.selectors import trained_selector
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.dola import candidate_layers
 from lm_eval_tcr.decoding.randomness import digest
@@ -50,7 +52,7 @@ class TcrLM(HFLM):
         dtype: Any = None,
         **arguments: Any,
     ) -> None:
-        self._earlier, arguments = EarlierRun.split(arguments)
+        self.earlier, arguments = EarlierRun.split(arguments)
         settings = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
         self._settings = Settings(**settings)
         model_arguments.check_names(arguments)
@@ -77,7 +79,7 @@ class TcrLM(HFLM):
         with self._precision():
             self.corrected = CorrectedModel(self.model, self.tokenizer, **settings)
         self.decoder = self.corrected._decoder
-        self._earlier.check_bundle(self.corrected.settings)
+        self.earlier.check_bundle(self.corrected.settings)
 
     @classmethod
     def create_from_arg_obj(
@@ -120,16 +122,23 @@ class TcrLM(HFLM):
         if all(shape):
             check_heads(self._settings.heads or (), *shape)
             candidate_layers(self._settings.mode, self._settings.dola_layers, config)
-            possible_bundles(self._settings, pretrained, (shape[0], shape[1]), self._tuning)
+            found = possible_bundles(self._settings, pretrained, (shape[0], shape[1]), self._tuning)
+            if (
+                len(found) < 2
+                and (self._settings.detector, self._settings.corrector) == (None,) * 2
+            ):
+                trained_selector(resolve(self._settings, found[0] if found else None, config))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         self._begin_evaluation()
-        jobs = make_jobs(self, requests, self._earlier)
+        jobs = make_jobs(self, requests)
         distinct = list({id(job): job for job in jobs}.values())
         self.decoder.check([job.request for job in distinct], self.max_length)
         self._refuse_cached_repeats(distinct)
-        run = digest(self._identify())
-        if self._earlier.run not in (None, run):
+        self._identify()
+        run = str(self._run)
+        generation = (generation_record(j.policy, j.request.max_new_tokens) for j in distinct)
+        if self.earlier.differs(run, generation):
             logger.warning("This is not the recorded run again: the model or a setting differs.")
         self._journal = Journal(self._journal_root, run) if self._journal_root else None
         responses = self._respond(distinct, disable_tqdm or self.rank != 0)
@@ -246,7 +255,9 @@ class TcrLM(HFLM):
     def _identify(self) -> dict[str, Any]:
         """Done for each evaluation, since the weights may have been trained in between."""
         identity = identity_of(self)
-        self._weights, self._run = identity["weights"], digest(identity)
+        # Skipped heads bear on one family each, so they are in the keys of its requests instead.
+        of_all_requests = {key: value for key, value in identity.items() if key != "skipped_heads"}
+        self._weights, self._run = identity["weights"], digest(of_all_requests)
         return identity
 
     def _precision(self) -> Any:

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,9 +45,15 @@ def check_names(arguments: dict[str, Any], config: Any = None) -> None:
     for name in arguments.keys() - {*_HF_NAMES, *documented}:
         if hasattr(config, name):
             continue
-        near = difflib.get_close_matches(name, _TCR_NAMES, cutoff=0.8 if config is None else 0.65)
-        if near or (config and difflib.get_close_matches(name, _HF_NAMES, cutoff=0.88)):
+        near = _near(name, _TCR_NAMES, 0.8 if config is None else 0.65)
+        if config is not None:
+            near = near or _near(name, [*_HF_NAMES, *COMMON_NAMES], 0.8)
+        if near or name.startswith("load_in_"):
             raise unknown_name(name)
+
+
+def _near(name: str, names: Sequence[str], cutoff: float) -> list[str]:
+    return difflib.get_close_matches(name, names, n=1, cutoff=cutoff)
 
 
 def worth_recording(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -59,8 +66,8 @@ def worth_recording(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def unknown_name(name: str) -> TcrError:
-    if name in COMMON_NAMES:
-        return TcrError(f"`{name}` is a generation setting. Move it to --gen_kwargs.")
+    if meant := _near(name, COMMON_NAMES, 0.85):
+        return TcrError(f"`{meant[0]}` is a generation setting. Move it to --gen_kwargs.")
     if name.startswith("load_in_"):
         return TcrError(
             f"transformers does not take `{name}`. Give a checkpoint that was saved quantised."

@@ -19,14 +19,20 @@ from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.loading import BIG_GSM
 
 
+def is_our_model(model: Any) -> bool:
+    return model == MODEL_NAME or "TcrLM" in class_names(model)
+
+
 def check_run(run: dict[str, Any]) -> bool:
     """`run` holds the arguments of `simple_evaluate`. False if none of it is ours to check."""
-    model = run.get("model")
-    our_model = model == MODEL_NAME or "TcrLM" in class_names(model)
+    our_model = is_our_model(run.get("model"))
     if our_model and run.get("gen_kwargs"):
         from lm_eval_tcr.decoding.sampling import check_generation
 
-        check_generation(as_dict(run["gen_kwargs"]))
+        given = as_dict(run["gen_kwargs"])
+        if "stop" in given:
+            raise TcrError("The generation setting `stop` is unknown. Write `until`.")
+        check_generation(given)
     try:
         from lm_eval_tcr.harness import catalogue
 

@@ -90,12 +90,12 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any], needs: tuple[str, .
     setattr(owner, name, wrapper)
 
 
-def _by_name(around: Callable[[dict[str, Any], Callable[[], Any]], Any]) -> Callable[..., Any]:
-    """Gives `around` a call's arguments by name, and the call itself."""
+def _by_name(around: Callable[[dict[str, Any], Callable[..., Any]], Any]) -> Callable[..., Any]:
+    """Gives `around` a call's arguments by name, and the call itself, which takes changes."""
 
     def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
-        return around(named, lambda: original(*args, **kwargs))
+        return around(named, lambda **changes: original(**named | changes))
 
     return wrapper
 

@@ -3,13 +3,12 @@
 import json
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lm_eval.models.utils import handle_stop_sequences, postprocess_generated_text
 from lm_eval.utils import handle_non_serializable, hash_string, warning_once
 
-from lm_eval_tcr.correction.record import EarlierRun
 from lm_eval_tcr.decoding.generation import BUDGET_NAMES
 from lm_eval_tcr.decoding.policy import Policy
 from lm_eval_tcr.decoding.randomness import digest
@@ -52,7 +51,7 @@ class Job:
         )
 
 
-def make_jobs(lm: Any, instances: list[Any], earlier: EarlierRun) -> list[Job]:
+def make_jobs(lm: Any, instances: list[Any]) -> list[Job]:
     """One for each instance. Those that pad a rank's share get the job that they copy."""
     jobs: dict[tuple[object, ...], Job] = {}
     policies: dict[str, Policy] = {}
@@ -65,11 +64,11 @@ def make_jobs(lm: Any, instances: list[Any], earlier: EarlierRun) -> list[Job]:
         seen[identity] += 1
         if (*identity, repeat) not in jobs:
             request = _request(lm, prompt, gen_kwargs, instance.doc, repeat)
-            request = replace(request, max_new_tokens=earlier.budget(request.max_new_tokens))
             if repr(gen_kwargs) not in policies:
-                policies[repr(gen_kwargs)] = earlier.policy(lm.decoder.policy(gen_kwargs))
+                policies[repr(gen_kwargs)] = lm.decoder.policy(gen_kwargs)
             policy = policies[repr(gen_kwargs)]
-            key = digest(request, policy.sampling, policy.dola_layers)
+            skipped = lm.decoder.rule.skipped_heads.get(request.family, ())
+            key = digest(request, policy.sampling, policy.dola_layers, *skipped)
             jobs[(*identity, repeat)] = Job(instance, repeat, request, policy, key)
         ordered.append(jobs[(*identity, repeat)])
     return ordered

@@ -23,6 +23,8 @@ def claim(database: Any, settings: dict[str, Any]) -> bool:
         cause = f"with other settings ({', '.join(names)})"
         if "combine" in names and stored.get("combine"):
             cause += f", under combine={stored['combine']}"
+    if stored is not None and names == ["skipped_heads"] and "skipped_heads" in settings:
+        cause += ", as with skip_basic=false, which you can pass to go on with it"
     raise TcrError(
         f"The use_cache file {getattr(database, 'filename', '')} was written {cause}, and its "
         "responses would pass for this run's. Give --use_cache another path."

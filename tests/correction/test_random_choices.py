@@ -27,7 +27,8 @@ def test_an_unseeded_call_repeats_and_a_seeded_one_keeps_its_seed(
 ):
     def call():
         model = CorrectedModel(llama, tokenizer, heads="0:1+1:2+2:3+3:0", votes=1, tau=0)
-        return model.settings["seed"], model.generate("Go", temperature=2, max_new_tokens=8)
+        (response,) = model.generate("Go", temperature=2, max_new_tokens=8)
+        return model.settings["seed"], response.tokens, [t.heads for t in response.triggers]
 
     as_a_new_process()
     first = call()

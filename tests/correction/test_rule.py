@@ -83,6 +83,7 @@ def test_a_threshold_that_would_be_ignored_is_refused():
         ({"combine": "majority"}, ["majority (the paper's)", "you gave combine=majority"]),
         ({"votes": 3}, ["majority (the paper's)", "`votes`, which changed", "use by-family"]),
         ({"scope": "context"}, ["`scope`, which changed"]),
+        ({"scope": "token"}, ["the paper's, but with our scope=token"]),
         ({"selector": "probe"}, ["`selector`, which changed"]),
         ({"detector": MarginTrigger()}, ["`detector`, which changed", "your examples.margin"]),
         ({"corrector": "examples.mean_ablation:MeanAblation"}, ["MeanAblation (yours)"]),

@@ -143,7 +143,9 @@ def test_an_answered_problem_stops_at_a_restart_as_hf_is_cut_there(reciting, lab
         assert (scored.text, scored.chain_correct) == (PROBLEM.solution + "\n", 1)
         assert scored.out_of_tokens == 0
     (response,) = CorrectedModel.generate(lm.corrected, PROBLEM, max_new_tokens=400)
-    assert (response.text, response.stop_reason) == (f"{PROBLEM.solution}\n\n{label}", "stop")
+    first_line = PROBLEM.solution.splitlines(keepends=True)[0]
+    assert response.text == f"{PROBLEM.solution}\n\n{label}{first_line}"
+    assert response.stop_reason == "stop"
 
 
 @pytest.mark.slow
@@ -154,6 +156,7 @@ def test_an_answered_problem_stops_at_a_restart_as_hf_is_cut_there(reciting, lab
         "{wrong}\n\nWait, I made a mistake.\n\nSolution:\n{solution}",
         "{wrong} I made a mistake.\n\nSolution:\n{solution}",
         "{wrong}\n\nLet me check.\n\nAnswer:\nOops, I made a mistake.\n{solution}",
+        "{wrong}\n\nAnswer:\nWait, I made a mistake.\n{solution}",
         "<think>{wrong}\n\nAnswer:\nNo.</think>{solution}",
         "Answer:\n{solution}",
     ],
@@ -247,3 +250,32 @@ def test_guided_text_is_no_thinking_even_where_the_template_opens_a_block(tokeni
     text = scores(lm, 900, apply_chat_template=True).text
     assert text.startswith(PROBLEM.solution[:20])
     assert align(PROBLEM, str(text)).has_steps
+
+
+@pytest.mark.parametrize("kind", ["hf", "tcr-hf"])
+def test_a_draft_in_thinking_that_the_prompt_opened_is_no_restart(reciting, kind):
+    draft = PROBLEM.solution.removesuffix(".") + "1.\n\nAnswer:\nHmm.\nNo.\n</think>\n"
+    lm, _ = reciting(kind, draft + PROBLEM.solution, prompt_end="<think>\n")
+    assert scores(lm, apply_chat_template=True).chain_correct == 1
+
+
+@pytest.mark.parametrize("kind", ["hf", "tcr-hf"])
+def test_an_end_token_that_also_opens_the_thinking(reciting, kind):
+    special, _, opening, closing = FORMATS["gpt-oss"]
+    lm, length = reciting(kind, opening + GUESS, special, think_end_token="<|message|>")
+    cut = scores(lm, length - 2)
+    assert (cut.exact_match, cut.out_of_tokens) == (0, 1)
+    whole = opening + "Hmm." + closing + GUESS
+    assert scores(reciting(kind, whole, special, think_end_token="<|message|>")[0]).text == GUESS
+
+
+def test_a_template_may_write_the_first_words_of_the_thinking(reciting):
+    lm, length = reciting("hf", GUESS, prompt_end="<think>\nOkay,")
+    assert scores(lm, length - 2, apply_chat_template=True).exact_match == 0
+
+
+def test_an_older_caches_text_is_scored_as_it_was_with_a_warning(reciting, monkeypatch, caplog):
+    lm, _ = reciting("hf", "", ["<think>", "</think>"], "<think>\n")
+    monkeypatch.setattr(lm, "generate_until", lambda requests: [GUESS] * len(requests))
+    assert scores(lm, apply_chat_template=True).exact_match == 1
+    assert "doesn't record whether their thinking ended" in caplog.text

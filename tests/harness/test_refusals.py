@@ -57,8 +57,11 @@ def test_generation_settings_are_refused_before_the_model_is_made(model, setting
 def test_tcr_hf_checks_them_on_other_peoples_tasks_too(tmp_path):
     write_own_task(tmp_path, "greeting")
     asked = {"model_args": "pretrained=./absent", "include_path": str(tmp_path)}
-    with pytest.raises(TcrError, match="num_beams=4 is not implemented"):
-        evaluate("tcr-hf", ["greeting"], gen_kwargs="num_beams=4", **asked)
+    refusals = {"num_beams=4": "not implemented", "stop=x": "Write `until`", "until=5": "a text"}
+    refusals |= {"eos_token_id=abc": "a token id", "max_length=abc": "a whole number"}
+    for settings, message in refusals.items():
+        with pytest.raises(TcrError, match=message):
+            evaluate("tcr-hf", ["greeting"], gen_kwargs=settings, **asked)
 
 
 def test_whole_numbers_that_lm_eval_reads_as_floats_are_taken(saved_model):
@@ -75,7 +78,12 @@ def test_whole_numbers_that_lm_eval_reads_as_floats_are_taken(saved_model):
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("party_nl_50", "parity_nl_50"), ("parity-nl-50", "parity_nl_50"), ("objc10", "objc_10")],
+    [
+        ("party_nl_50", "parity_nl_50"),
+        ("parity-nl-50", "parity_nl_50"),
+        ("objc10", "objc_10"),
+        ("mdn_3", "mdm_3"),
+    ],
 )
 def test_a_misspelt_task_gets_a_suggestion(typed, meant, monkeypatch, capsys):
     with pytest.raises(TcrError, match=f"Did you mean {meant}"):

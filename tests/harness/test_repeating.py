@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from lm_eval_tcr import CorrectedModel, TcrError
+from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.harness.identity import identity_of
 from lm_eval_tcr.harness.model import TcrLM
 from lm_eval_tcr.problems import get_family
@@ -38,7 +38,6 @@ def test_from_python(first, caplog):
     recorded, _ = first
     assert recorded["triggers"]
     assert run(recorded) == first
-    assert "The recorded way of sampling replaces" in caplog.text
     assert "not the recorded run" not in caplog.text
     run(recorded | {"seed": 8})
     assert "not the recorded run" in caplog.text
@@ -50,7 +49,11 @@ def test_from_the_command_line(first, tmp_path, monkeypatch):
     given = ("--model_args", json.dumps(recorded), "--output_path", tmp_path / "again")
     assert command(monkeypatch, "--model", "tcr-hf", *shown, *given) == 0
     (results,) = (tmp_path / "again").rglob("results_*.json")
-    assert json.loads(results.read_bytes())["config"]["tcr"] == recorded
+    results = json.loads(results.read_bytes())
+    assert results["config"]["tcr"] == recorded
+    config = results["configs"]["moas_2"]
+    assert config["generation_kwargs"].items() >= {("do_sample", True), ("max_gen_toks", 9)}
+    assert config["metadata"]["version"] != recorded["version"]
 
 
 def test_a_model_in_memory_takes_the_record_too(first, llama, tokenizer):
@@ -58,15 +61,30 @@ def test_a_model_in_memory_takes_the_record_too(first, llama, tokenizer):
     corrected = CorrectedModel(llama, tokenizer, **recorded)
     assert corrected.settings.items() <= recorded.items()
     problem = get_family("moas").draw(2, 0)
-    sampled = corrected.generate(problem, demonstrations=0, temperature=0.8, max_new_tokens=9)
-    assert corrected.generate(problem, demonstrations=0) == sampled
+    (sampled,) = corrected.generate(problem, demonstrations=0, temperature=0.8, max_new_tokens=9)
+    assert corrected.generate(problem, demonstrations=0)[0].tokens == sampled.tokens
 
 
-def test_a_record_of_several_budgets_does_not_guess_among_them(first):
-    recorded, _ = first
-    (entry,) = recorded["generation"]
-    with pytest.raises(TcrError, match="more than one token budget"):
-        run(recorded | {"generation": [entry, entry | {"max_new_tokens": 11}]})
+def test_a_record_of_the_first_release_has_no_gen_kwargs(first):
+    recorded, texts = first
+    again, same_texts = run({k: v for k, v in recorded.items() if k != "gen_kwargs"})
+    assert (same_texts, again["generation"]) == (texts, recorded["generation"])
+
+
+def test_the_users_generation_settings_beat_the_records(first, caplog):
+    (entry,) = run(first[0], gen_kwargs="max_gen_toks=3")[0]["generation"]
+    assert (entry["max_new_tokens"], entry["temperature"]) == (3, 0.8)
+    assert "not the recorded run" in caplog.text
+
+
+def test_skipping_a_head_outdates_only_its_familys_journal(saved_model, tmp_path, caplog):
+    basic = {"combine": "majority", "basic": {"moas": "1:2"}}
+    bundle = tiny.bundle_with_scales(tmp_path, torch.ones(4, 4), 0, **basic)
+    arguments = {"pretrained": saved_model, "bundle": str(bundle), "journal": str(tmp_path / "j")}
+    run(arguments | {"skip_basic": False}, gen_kwargs="max_gen_toks=3")
+    run(arguments, gen_kwargs="max_gen_toks=3")
+    assert "Resuming: 2 of 4" in caplog.text
+    assert "but never 1:2 in moas" in caplog.text
 
 
 def test_no_secret_is_recorded(saved_model):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.decoding.step import DecodingStep, Vote
-from lm_eval_tcr.runtime.gates import Gate, Head
+from lm_eval_tcr.runtime.gates import Gate, Head, heads_text
 
 
 class Majority(Rule):
@@ -20,7 +20,9 @@ class Majority(Rule):
 
     def summary(self) -> str:
         asked = min(self.votes, len(self.heads))
-        return f"knockouts of {asked} of {len(self.heads)} heads vote (selector={self.selector})"
+        vote = f"knockouts of {asked} of {len(self.heads)} heads vote (selector={self.selector})"
+        skipped = (f"{heads_text(heads)} in {name}" for name, heads in self.skipped_heads.items())
+        return ", but never ".join([vote, *skipped])
 
     @cached_property
     def _knockouts(self) -> dict[Head, Gate]:
