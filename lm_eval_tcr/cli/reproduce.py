@@ -1,16 +1,19 @@
 """`tcr reproduce`: the paper's tables for one model."""
 
-import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 from typer import Option
 
 from lm_eval_tcr.cli import model_options as options
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.distributed import process_rank
 from lm_eval_tcr.storage.paths import check_writable
+
+if TYPE_CHECKING:
+    from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 
 _WHAT, _HOW, _TRAINING, _PARTS = "What to run", "How to decode", "Training", "Doing a part"
 
@@ -64,63 +67,70 @@ def command(
     multiturn: options.Multiturn = None,
 ) -> None:
     """Run the paper's experiments on a model, and write its tables with intervals."""
-    given = dict(locals())
-    out, leads = out.expanduser(), os.environ.get("RANK", "0") == "0"
+    given, out = dict(locals()), out.expanduser()
+    for name in ("out", "plan", "prepare", "cell", "report"):
+        del given[name]
     if sum(map(bool, (plan, prepare, cell, report))) > 1 or cell == "":
         raise TcrError("Give only one of --plan, --prepare, --report and --cell with its cell.")
     if not report:
-        for name in ("out", "plan", "prepare", "cell", "report"):
-            del given[name]
-        _run(given, out, plan, prepare, cell, leads)
-    if leads and not (plan or prepare or cell):
-        from lm_eval_tcr.reporting.reproduction_view import write_report
-        from lm_eval_tcr.reporting.terminal_view import print_section
-
-        for section in write_report(out):
-            print_section(section)
-            print()
-        print(f"Open {(out / 'report.html').resolve().as_uri()}", file=sys.stderr)
+        _run(_settings(given), out, plan, prepare, cell)
+    if process_rank() == 0 and not (plan or prepare or cell):
+        _report(out)
 
 
-def _run(
-    given: dict[str, Any], out: Path, plan: bool, prepare: bool, cell: str | None, leads: bool
-) -> None:
+def _settings(given: dict[str, Any]) -> "ReproduceSettings":
     from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 
     given["gen_kwargs"] = options.checked_generation(given["gen_kwargs"])
     for name in ("model_args", "fit_args", "baseline_args"):
-        option, text = f"--{name.replace('_', '-')}", given[name]
-        given[name] = options.parse_arguments(option, text) if text else {}
-    settings = ReproduceSettings.of({name: own for name, own in given.items() if own is not None})
+        given[name] = options.parse_arguments(f"--{name.replace('_', '-')}", given[name])
+    return ReproduceSettings.of(given)
 
+
+def _run(
+    settings: "ReproduceSettings", out: Path, plan: bool, prepare: bool, cell: str | None
+) -> None:
     from lm_eval_tcr.pipelines.fit.pipeline import NothingToFitError
-    from lm_eval_tcr.pipelines.reproduce.pipeline import NoTasksError, Reproduction, pick
-
-    def say(text: str, stream: Any) -> None:
-        if leads:
-            print(text, file=stream, flush=True)
+    from lm_eval_tcr.pipelines.reproduce.hop_counts import NoTasksError
+    from lm_eval_tcr.pipelines.reproduce.pipeline import Reproduction, cell_named
 
     if not plan:
         check_writable(out, "--out", folder=True)
     reproduction = Reproduction(settings, out)
-    prepared = reproduction.is_prepared
-    if cell and not prepared:
+    was_prepared = reproduction.is_prepared
+    if cell and not was_prepared:
         raise TcrError(
             "The cells share a hop search or training that is not done. Run the command once with "
             "--prepare in place of --cell."
         )
     try:
         if not cell:
-            say(reproduction.plan(), sys.stdout if plan else sys.stderr)
+            _print_once(reproduction.plan(), sys.stdout if plan else sys.stderr)
         if plan:
             return
         cells = reproduction.prepare()
     except (NoTasksError, NothingToFitError) as finding:
-        say(f"No cell was run. {finding}", sys.stdout)
-        raise typer.Exit(1 if leads else 0) from None
-    if not prepared:
-        say(reproduction.plan(), sys.stderr)
+        _print_once(f"No cell was run. {finding}", sys.stdout)
+        raise typer.Exit(1 if process_rank() == 0 else 0) from None
+    if not was_prepared:  # The tasks and the methods are known only now.
+        _print_once(reproduction.plan(), sys.stderr)
     if prepare:
-        say("\n".join(map(str, cells)), sys.stdout)
+        _print_once("\n".join(map(str, cells)), sys.stdout)
     else:
-        reproduction.run([pick(cells, cell)] if cell else cells)
+        reproduction.run([cell_named(cell, cells)] if cell else cells)
+
+
+def _report(out: Path) -> None:
+    from lm_eval_tcr.reporting.reproduction_view import write_report
+    from lm_eval_tcr.reporting.terminal_view import print_section
+    from lm_eval_tcr.runs.reproduction import compute_report
+
+    for section in write_report(compute_report(out), out):
+        print_section(section)
+        print()
+    print(f"Open {(out / 'report.html').resolve().as_uri()}", file=sys.stderr)
+
+
+def _print_once(text: str, stream: TextIO) -> None:
+    if process_rank() == 0:
+        print(text, file=stream, flush=True)

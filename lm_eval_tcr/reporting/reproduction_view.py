@@ -1,12 +1,12 @@
-"""A reproduction's figures as sections, with the paper's values on rows of their own."""
+"""A reproduction's figures as sections, with the paper's values on separate rows."""
 
-import json
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.reporting import exports
-from lm_eval_tcr.reporting.figures import style as figures
+from lm_eval_tcr.reporting.figures.style import legend, panels, shares_against_hops
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import (
     METRIC_TITLES,
@@ -19,114 +19,76 @@ from lm_eval_tcr.reporting.sections import (
     type_title,
 )
 from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT
-from lm_eval_tcr.runs.reproduction import AVERAGE, VALID, Figures, figures_of
+from lm_eval_tcr.runs.reproduction import AVERAGE, VALID
 from lm_eval_tcr.runs.run import ANSWER, CHAIN
 from lm_eval_tcr.stats import Estimate
-from lm_eval_tcr.storage.text_files import write_whole
+from lm_eval_tcr.storage.measurements import Measured
+from lm_eval_tcr.storage.reproductions import (
+    REPORT_FILE,
+    Accuracy,
+    Mean,
+    MeansByMethod,
+    Report,
+)
 
 HERE, PAPER = "measured here", "THE PAPER"
 _TITLES = METRIC_TITLES | {
     VALID: "final answer right, of the responses with steps (the paper's measure)"
 }
-_SETTINGS: tuple[str, ...] = (
-    "selector",
-    "combine",
-    "tau",
-    "votes",
-    "scope",
-    "heads",
-    "trained_on",
-    "seeds",
+_SHOWN_SETTINGS = (
+    *("selector", "combine", "tau", "votes", "scope", "heads", "trained_on", "seeds"),
+    *("scaled_families", "scales_tau"),
 )
-_SETTINGS += ("scaled_families", "scales_tau")
-_PARTS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
+_DISTRIBUTIONS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
 _EXPORTED = ("methods", "lengths", "cost", "table-[14]", "table-2-*", "figure-8-*", "big-gsm*")
+Rows = list[list[Cell]]
 
 
-def write_report(out: Path) -> list[Section]:
-    found = figures_of(out)
-    parts = (_overview, _table_1, _table_2, _table_4, _figure_8, _big_gsm, _cost)
-    sections = [section for section in (part(found) for part in parts) if section.blocks]
-    write_whole(out / "report.json", (json.dumps(found, indent=1) + "\n").encode())
+def write_report(report: Report, out: Path) -> list[Section]:
+    """Writes the JSON, the page and the exported tables, and returns the page's sections."""
+    views = (_overview, _table_1, _table_2, _table_4, _figure_8, _big_gsm, _cost)
+    sections = [section for view in views if (section := view(report)).blocks]
+    report.write(out / REPORT_FILE)
     write_page(out / "report.html", sections)
     exports.export(sections, out / "tables", unlisted=_EXPORTED)
     return sections
 
 
-def _estimate(found: dict[str, Any] | None, **style: Any) -> Estimate | None:
-    return Estimate(found["value"], found["ci"], **style) if found else None
-
-
-def _printed(value: float | None) -> Estimate | None:
-    return None if value is None else Estimate(value, scale=1)
-
-
-def _paper(found: Figures, part: str) -> dict[str, Any]:
-    return (found["paper"] or {}).get(part, {})
-
-
-def _conditions(found: Figures) -> list[str]:
-    """For a table that is exported, and so stands alone."""
-    notes, methods = [_asked(found)], found["methods"]
-    used = (
-        f"{name}: {own['selector']}"
-        for name, own in methods.items()
-        if "selector" in own and name != "ours"
-    )
-    if selectors := "; ".join(used):
-        notes.append(f"The selector of {selectors}.")
-    if found["departures"]:
-        notes.append(f"Not as in the paper: {', '.join(found['departures'])}.")
-    return notes + found["caveats"]
-
-
-def _asked(found: Figures) -> str:
-    decoding = "sampled" if found["generation"]["do_sample"] else "greedy"
-    decoding += ", guided (not the paper's protocol)" * found["guided"]
-    data = f"{found['split']} split, data seed {found['data_seed']}"
-    return f"{found['model']}; {data}; {decoding}; prompts: {found['prompt']}."
-
-
-def _overview(found: Figures) -> Section:
-    blocks: list[Block] = [_asked(found)]
-    if found["paper"]:
-        changed = ", ".join(found["departures"])
+def _overview(report: Report) -> Section:
+    blocks: list[Block] = [_how_it_was_run(report)]
+    if report.paper:
+        exceptions = f", EXCEPT FOR {_listed(report.departures)}" if report.departures else ""
         blocks.append(
-            f"The protocol is the paper's for {found['protocol']}"
-            + f", EXCEPT FOR {changed}" * bool(changed)
-            + f". Rows marked {PAPER} are copied from it, and were not measured here. "
-            + found["paper"].get("note", "")
+            f"The protocol is the paper's for {report.protocol}{exceptions}. Rows marked {PAPER} "
+            f"are copied from it, and were not measured here. {report.paper.note}"
         )
-    used = [key for key in _SETTINGS if any(key in own for own in found["methods"].values())]
-    rows: list[list[Cell]] = [
-        [name, *(_listed(own.get(key)) for key in used)] for name, own in found["methods"].items()
+    used = {name for settings in report.methods.values() for name in settings}
+    columns = [name for name in _SHOWN_SETTINGS if name in used]
+    rows: Rows = [
+        [method, *(_listed(settings.get(name)) for name in columns)]
+        for method, settings in report.methods.items()
     ]
-    blocks.append(Table("methods", "The methods' settings.", ["method", *used], rows))
-    left_out = {k: why for k, why in found["left_out"].items() if k not in found["methods"]}
-    blocks += [f"{name} was not run: it {why}." for name, why in left_out.items()]
-    for family, search in found["searches"].items():
-        tried = [f"{t} {own['right']} of {own['problems']}" for t, own in search["trials"].items()]
-        fate = f"{search['hops']} hops" if search["hops"] else "no hop count in range, so left out"
-        blocks.append(f"{family}: {fate}. Validation chains right: {', '.join(tried) or '-'}.")
-    return Section("Reproduction", [*blocks, *map(Notice, found["notices"])])
+    blocks.append(Table("methods", "The methods' settings.", ["method", *columns], rows))
+    for method, reason in report.left_out.items():
+        if method not in report.methods:
+            blocks.append(f"{method} was not run: it {reason}.")
+    for family, search in report.searches.items():
+        outcome = f"{search.hops} hops" if search.hops else "no hop count in range, so left out"
+        scores = _listed(search.scores()) or "-"
+        blocks.append(f"{family}: {outcome}. Validation chains right: {scores}.")
+    return Section("Reproduction", [*blocks, *map(Notice, report.notices)])
 
 
-def _listed(value: Any) -> str | None:
-    if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return None if value is None else str(value)
-
-
-def _table_1(found: Figures) -> Section:
-    rows: list[list[Cell]] = []
-    for part, title in _PARTS.items():
-        for selector, parts in (found["table_1"] or {}).items():
-            if hits := parts[part]:
-                shares = [_estimate(hits[key]) for key in _HITS]
-                rows.append([title, HERE, selector, *shares, hits["sites"], hits["problems"]])
-        if printed := _paper(found, "hit_at_1").get(part):
-            shares = [_printed(printed.get(key)) for key in _HITS]
+def _table_1(report: Report) -> Section:
+    rows: Rows = []
+    for distribution, title in _DISTRIBUTIONS.items():
+        for selector, by_distribution in (report.table_1 or {}).items():
+            if hits := by_distribution[distribution]:
+                shares = [_measured(getattr(hits, name)) for name in _HITS]
+                rows.append([title, HERE, selector, *shares, hits.sites, hits.problems])
+        if report.paper and (printed := report.paper.hit_at_1.get(distribution)):
+            shares = [_printed(printed.get(name)) for name in _HITS]
             rows.append([title, PAPER, "lora", *shares, None, None])
     header = ["errors", "source", "selector", *_HITS.values(), "sites", "problems"]
     caption = "Hit@1 in % on the fit's unseen errors, with 95% intervals. The paper's is sampled."
@@ -138,147 +100,202 @@ def _table_1(found: Figures) -> Section:
     return Section("Table 1: choosing the head", blocks)
 
 
-def _by_method(
-    found: Figures,
-    measured: dict[str, Any],
-    printed: dict[str, Any],
-    columns: list[str],
-    **style: Any,
-) -> tuple[list[str], list[list[Cell]]]:
-    """The paper's average is shown only where it is over the same tasks."""
-    rows: list[list[Cell]] = []
-    for name, own in measured.items():
-        rows.append([name, HERE, *(_estimate(own.get(task), **style) for task in columns)])
-        theirs = printed.get(name, {})
-        if set(theirs) - {AVERAGE, "big_gsm"} != set(found["tasks"]):
-            theirs = {task: value for task, value in theirs.items() if task != AVERAGE}
-        if theirs.keys() & set(columns):
-            rows.append([name, PAPER, *(_printed(theirs.get(task)) for task in columns)])
-    if any(row[1] == PAPER for row in rows):
-        return ["method", "source", *columns], rows
-    return ["method", *columns], [[row[0], *row[2:]] for row in rows]
-
-
-def _accuracy_tables(
-    found: Figures, name: str, title: str, own: dict[str, Any], tasks: list[str], as_paper: bool
-) -> list[Block]:
-    if not own["shares"]:
-        return []
-    columns, notes = tasks + [AVERAGE] * (len(tasks) > 1), _conditions(found)
-    printed = _paper(found, "accuracy") if as_paper else {}
-    caption = f"{title.capitalize()}, in %, with 95% intervals."
-    tables = [Table(name, caption, *_by_method(found, own["shares"], printed, columns), notes)]
-    if own["changes"]:
-        header, rows = _by_method(found, own["changes"], {}, columns, signed=True)
-        for row, change in zip(rows, own["changes"].values(), strict=True):
-            row.append("+".join(str(change[task]["n"]) for task in tasks if task in change))
-        caption = "Its change in points, paired by problem, with uncorrected 95% intervals."
-        header = ["change", *header[1:], "problems"]
-        tables.append(Table(f"{name}-changes", caption, header, rows, [title, *notes]))
-    return [*tables]
-
-
-def _counts(
-    name: str, shares: dict[str, Any], tasks: list[str], what: str = "Problems"
-) -> list[Block]:
-    def count(own: dict[str, int]) -> str:
-        return f"{own['n']}" + f" ({own['responses']})" * (own["responses"] > own["n"])
-
-    rows: list[list[Cell]] = [
-        [method, *(count(own[task]) if task in own else None for task in tasks)]
-        for method, own in shares.items()
-    ]
-    caption = f"{what}, and responses where there are more. A problem counts once."
-    return [Table(f"{name}-problems", caption, ["method", *tasks], rows)] if rows else []
-
-
-def _table_2(found: Figures) -> Section:
-    tasks, tables = found["tasks"], found["table_2"]
-    blocks = _counts("table-2", tables[ANSWER]["shares"], tasks)
-    if found["paper"]:
-        blocks += _counts("table-2-valid", tables[VALID]["shares"], tasks, "Problems with steps")
+def _table_2(report: Report) -> Section:
+    tasks, tables = report.tasks, report.table_2
+    blocks = _problem_counts("table-2", tables[ANSWER], tasks)
+    if report.paper:
+        blocks += _problem_counts("table-2-valid", tables[VALID], tasks, "Problems with steps")
     # Steps that were taken while thinking are not in the scored text, so none would be valid.
-    papers = ANSWER if found.get("thinks") else VALID
-    for metric in (VALID, ANSWER, CHAIN) if found["paper"] else (CHAIN, ANSWER):
+    papers_metric = ANSWER if report.thinks else VALID
+    for metric in (VALID, ANSWER, CHAIN) if report.paper else (CHAIN, ANSWER):
         name, title = f"table-2-{metric}", f"{_TITLES[metric]}: {metric}"
-        blocks += _accuracy_tables(found, name, title, tables[metric], tasks, metric == papers)
-    if printed := _paper(found, "tokens"):
-        table = _by_method(found, found["tokens"], printed, tasks, scale=1)
-        blocks.append(Table("lengths", "Tokens of a response, with 95% intervals.", *table))
+        with_paper = metric == papers_metric
+        blocks += _accuracy_tables(report, name, title, tables[metric], tasks, with_paper)
+    if report.paper and report.paper.tokens:
+        header, rows = _beside_the_paper(report, report.tokens, report.paper.tokens, tasks, scale=1)
+        blocks.append(Table("lengths", "Tokens of a response, with 95% intervals.", header, rows))
     return Section("Table 2: accuracy, with the ablations", blocks)
 
 
-def _table_4(found: Figures) -> Section:
-    rows: list[list[Cell]] = []
-    for task, own in found["table_4"].items():
-        key, types = own["key_share"], ", ".join(map(type_title, own["key_types"])) or "none"
-        shares = [_estimate(own[metric]) for metric in (VALID, CHAIN, "off_template", "incomplete")]
-        erring = key["n"] if key else 0
-        rows.append([task, HERE, own[CHAIN]["n"], *shares, erring, _estimate(key), types])
-        if printed := _paper(found, "errors").get(task):
-            shares = [_printed(printed["accuracy"]), None, None, None]
-            key_types = _printed(printed["key_share"]), _listed(printed["key_types"])
-            rows.append([task, PAPER, None, *shares, None, *key_types])
-    header = ["task", "source", "problems", VALID, CHAIN, "off_template", "incomplete"]
+def _table_4(report: Report) -> Section:
+    metrics = (VALID, CHAIN, "off_template", "incomplete")
+    rows: Rows = []
+    for task, errors in report.table_4.items():
+        shares = [_measured(getattr(errors, metric)) for metric in metrics]
+        with_error = errors.key_share.n if errors.key_share else 0
+        key_types = ", ".join(map(type_title, errors.key_types)) or "none"
+        key_columns = _measured(errors.key_share), key_types
+        rows.append([task, HERE, errors.chain_correct.n, *shares, with_error, *key_columns])
+        if report.paper and (printed := report.paper.errors.get(task)):
+            shares = [_printed(printed.accuracy), None, None, None]
+            printed_columns = _printed(printed.key_share), _listed(printed.key_types)
+            rows.append([task, PAPER, None, *shares, None, *printed_columns])
+    header = ["task", "source", "problems", *metrics]
     header += ["problems with an error", "key types' share", "key types"]
     caption = (
         f"The plain model, in %, with 95% intervals. A key type has {KEY_TYPE_PERCENT}% or more of "
         "these first errors, and the other types have the rest."
     )
-    table = Table("table-4", caption, header, rows, _conditions(found))
+    table = Table("table-4", caption, header, rows, _table_notes(report))
     return Section("Table 4: key error types", [table] if rows else [])
 
 
-def _figure_8(found: Figures) -> Section:
+def _figure_8(report: Report) -> Section:
     blocks: list[Block] = []
-    tasks = found["sweep_tasks"]
-    for metric, shares in found["figure_8"].items():
-        if swept := {name: own for name, own in shares.items() if own.keys() - set(found["tasks"])}:
-            name, caption = f"figure-8-{metric}", f"{_TITLES[metric].capitalize()} against hops"
-            caption += ", in %, with 95% intervals."
-            rows: list[list[Cell]] = [
-                [task, method, own[task]["n"], _estimate(own[task])]
-                for task in tasks
-                for method, own in swept.items()
-                if task in own
-            ]
-            header = ["task", "method", "problems", metric]
-            blocks.append(Chart(name, caption, partial(_sweep, tasks, swept)))
-            blocks.append(Table(name, caption, header, rows, _conditions(found)))
+    for metric, shares in report.figure_8.items():
+        swept = {
+            method: by_task
+            for method, by_task in shares.items()
+            if by_task.keys() - set(report.tasks)
+        }
+        if not swept:
+            continue
+        name = f"figure-8-{metric}"
+        caption = f"{_TITLES[metric].capitalize()} against hops, in %, with 95% intervals."
+        rows: Rows = [
+            [task, method, by_task[task].n, _measured(by_task[task])]
+            for task in report.sweep_tasks
+            for method, by_task in swept.items()
+            if task in by_task
+        ]
+        header = ["task", "method", "problems", metric]
+        blocks.append(Chart(name, caption, partial(_draw_sweep, report.sweep_tasks, swept)))
+        blocks.append(Table(name, caption, header, rows, _table_notes(report)))
     return Section("Figure 8: accuracy against hops", blocks)
 
 
-def _sweep(tasks: list[str], shares: dict[str, Any]) -> Any:
-    families: dict[str, dict[int, str]] = {}
+def _draw_sweep(tasks: list[str], shares: MeansByMethod) -> Any:
+    families: dict[str, dict[int, str]] = defaultdict(dict)
     for task in tasks:
-        family, _, hops = task.rpartition("_")
-        families.setdefault(family, {})[int(hops)] = task
-    figure, panels = figures.panels(len(families), columns=2)
-    for axes, (family, by_hops) in zip(panels, families.items(), strict=True):
+        family, _, count = task.rpartition("_")
+        families[family][int(count)] = task
+    figure, all_axes = panels(len(families), columns=2)
+    for axes, (family, by_hops) in zip(all_axes, families.items(), strict=True):
         lines = {
-            name: {
-                n: Estimate(own[t]["value"], own[t]["ci"]) for n, t in by_hops.items() if t in own
+            method: {
+                hops: Estimate(by_task[task].value, by_task[task].ci)
+                for hops, task in by_hops.items()
+                if task in by_task
             }
-            for name, own in shares.items()
+            for method, by_task in shares.items()
         }
-        figures.shares_against_hops(axes, family, sorted(by_hops), lines)
-    figures.legend(figure)
+        shares_against_hops(axes, family, sorted(by_hops), lines)
+    legend(figure)
     return figure
 
 
-def _big_gsm(found: Figures) -> Section:
-    own, tasks = found["big_gsm"], found["other_tasks"]
-    tables = _accuracy_tables(found, "big-gsm", _TITLES[ANSWER], own, tasks, as_paper=True)
-    return Section("Table 11: Big-GSM", _counts("big-gsm", own["shares"], tasks) + tables)
+def _big_gsm(report: Report) -> Section:
+    accuracy, tasks = report.big_gsm, report.other_tasks
+    tables = _accuracy_tables(report, "big-gsm", _TITLES[ANSWER], accuracy, tasks, with_paper=True)
+    return Section("Table 11: Big-GSM", _problem_counts("big-gsm", accuracy, tasks) + tables)
 
 
-def _cost(found: Figures) -> Section:
-    keys = ("responses", "wall", "wall_over_base", "processor", "processor_over_base")
-    rows: list[list[Cell]] = [[name, *map(own.get, keys)] for name, own in found["cost"].items()]
+def _cost(report: Report) -> Section:
+    rows: Rows = [
+        [method, cost.responses, cost.wall, cost.wall_over_base, cost.cpu, cost.cpu_over_base]
+        for method, cost in report.cost.items()
+    ]
     header = ["method", "responses timed", "wall", "over base", "processor", "over base"]
     caption = "Seconds of decoding for a response in one process. One timing, so no interval."
-    unlike = ", ".join(found["unlike_batches"])
-    notes = [f"Timed in other batch sizes than base, or on another device: {unlike}."] * bool(
-        unlike
-    )
+    notes = []
+    if methods := _listed(report.unlike_batches):
+        notes.append(f"Timed in other batch sizes than base, or on another device: {methods}.")
     return Section("Cost", [Table("cost", caption, header, rows, notes)] if rows else [])
+
+
+def _accuracy_tables(
+    report: Report, name: str, title: str, accuracy: Accuracy, tasks: list[str], with_paper: bool
+) -> list[Block]:
+    """One of the methods' shares, and one of the changes between methods."""
+    if not accuracy.shares:
+        return []
+    columns, notes = [*tasks, AVERAGE] if len(tasks) > 1 else tasks, _table_notes(report)
+    printed = report.paper.accuracy if with_paper and report.paper else {}
+    header, rows = _beside_the_paper(report, accuracy.shares, printed, columns)
+    caption = f"{title.capitalize()}, in %, with 95% intervals."
+    shares = Table(name, caption, header, rows, notes)
+    rows = [
+        [
+            pair,
+            *(_measured(by_task.get(task), signed=True) for task in columns),
+            "+".join(str(by_task[task].n) for task in tasks if task in by_task),
+        ]
+        for pair, by_task in accuracy.changes.items()
+    ]
+    caption = "Its change in points, paired by problem, with uncorrected 95% intervals."
+    header = ["change", *columns, "problems"]
+    changes = Table(f"{name}-changes", caption, header, rows, [title, *notes])
+    return [shares, changes] if rows else [shares]
+
+
+def _beside_the_paper(
+    report: Report,
+    measured: MeansByMethod,
+    printed: dict[str, dict[str, float]],
+    columns: list[str],
+    **style: Any,
+) -> tuple[list[str], Rows]:
+    """A header, and a row for each method. Under it is the paper's row, if there is one."""
+    rows: Rows = []
+    for method, by_task in measured.items():
+        rows.append([method, HERE, *(_measured(by_task.get(task), **style) for task in columns)])
+        paper_row = dict(printed.get(method, {}))
+        if paper_row.keys() - {AVERAGE, "big_gsm"} != set(report.tasks):
+            paper_row.pop(AVERAGE, None)  # It is over other tasks.
+        if paper_row.keys() & set(columns):
+            rows.append([method, PAPER, *(_printed(paper_row.get(task)) for task in columns)])
+    if any(row[1] == PAPER for row in rows):
+        return ["method", "source", *columns], rows
+    return ["method", *columns], [[method, *values] for method, _, *values in rows]
+
+
+def _problem_counts(
+    name: str, accuracy: Accuracy, tasks: list[str], counted: str = "Problems"
+) -> list[Block]:
+    def count(share: Mean) -> str:
+        return f"{share.n}" if share.responses == share.n else f"{share.n} ({share.responses})"
+
+    rows: Rows = [
+        [method, *(count(by_task[task]) if task in by_task else None for task in tasks)]
+        for method, by_task in accuracy.shares.items()
+    ]
+    caption = f"{counted}, and responses where there are more. A problem counts once."
+    return [Table(f"{name}-problems", caption, ["method", *tasks], rows)] if rows else []
+
+
+def _table_notes(report: Report) -> list[str]:
+    """For a table that is exported, and so stands alone."""
+    notes = [_how_it_was_run(report)]
+    selectors = [
+        f"{method}: {settings['selector']}"
+        for method, settings in report.methods.items()
+        if "selector" in settings and method != "ours"
+    ]
+    if selectors:
+        notes.append(f"The selector of {'; '.join(selectors)}.")
+    if report.departures:
+        notes.append(f"Not as in the paper: {_listed(report.departures)}.")
+    return notes + report.caveats
+
+
+def _how_it_was_run(report: Report) -> str:
+    decoding = "sampled" if report.generation["do_sample"] else "greedy"
+    if report.guided:
+        decoding += ", guided (not the paper's protocol)"
+    data = f"{report.split} split, data seed {report.data_seed}"
+    return f"{report.model}; {data}; {decoding}; prompts: {report.prompt}."
+
+
+def _measured(mean: Measured | None, **style: Any) -> Estimate | None:
+    return Estimate(mean.value, mean.ci, **style) if mean else None
+
+
+def _printed(value: float | None) -> Estimate | None:
+    """A value of the paper's, which is in % already and has no interval."""
+    return None if value is None else Estimate(value, scale=1)
+
+
+def _listed(value: Any) -> str | None:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return None if value is None else str(value)

@@ -1,4 +1,4 @@
-"""Every figure of a reproduction, from its finished cells. Shares run from 0 to 1."""
+"""Computes every figure of a reproduction from its finished cells."""
 
 import json
 import math
@@ -9,258 +9,235 @@ from typing import Any
 
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runs import cells, estimates
-from lm_eval_tcr.runs.cells import Cell, Timing
+from lm_eval_tcr.runs import estimates
+from lm_eval_tcr.runs.cells import METHODS, Records, finished_cells
 from lm_eval_tcr.runs.comparison import compare
-from lm_eval_tcr.runs.logs.pooling import pool_notices
+from lm_eval_tcr.runs.logs.pooling import pool_notices, pool_run
 from lm_eval_tcr.runs.logs.settings import weights_conflict
-from lm_eval_tcr.runs.reading import read_runs
+from lm_eval_tcr.runs.reproduction_caveats import caveats, unlike_batches
 from lm_eval_tcr.runs.run import ANSWER, CHAIN, Run, TaskRun
+from lm_eval_tcr.storage.reproductions import (
+    LAYOUT_FILE,
+    Accuracy,
+    CellTiming,
+    Cost,
+    DecodingTime,
+    ErrorTypes,
+    Layout,
+    Mean,
+    MeansByMethod,
+    Report,
+)
 
 VALID = "exact_match_valid"
 AVERAGE = "average"
-# Besides each method against `base`.
+# The pairs of methods that are compared, besides each method with `base`.
 _PAIRS = (
     *(("ours", "tcr"), ("ours", "dola"), ("ours", "sham")),
     *(("tcr", "sham"), ("tcr", "rr"), ("tcr", "random"), ("tcr-gold", "random-gold")),
 )
 _PAPER_VALUES = Path(__file__).with_name("paper_values.json")
-_TABLES = ("tasks", "error_tasks", "sweep_tasks", "other_tasks")
-_OF_THE_VOTE = {"heads", "selector_weights", "tau", "votes", "scope", "entropy"}
-_ALIKE_BATCHES = 1.25
-Figures = dict[str, Any]
-Records = dict[Cell, dict[str, Any]]
 
 
-def figures_of(out: Path) -> Figures:
-    """The tasks are those of the last command, and the methods and seeds all that are there."""
-    if not (out / cells.LAYOUT).is_file():
+def compute_report(out: Path) -> Report:
+    """The tasks are those of the last command. The methods and seeds are all that are there."""
+    if not (out / LAYOUT_FILE).is_file():
         raise TcrError(f"{out} holds no reproduction. Run the command without --report.")
-    layout = cells.read_stored(out / cells.LAYOUT)
-    shown = {task for table in _TABLES for task in layout[table]}
-    records = {c: own for c, own in cells.finished_cells(out).items() if c.task in shown}
+    layout = Layout.read(out / LAYOUT_FILE)
+    shown = {*layout.tasks, *layout.error_tasks, *layout.sweep_tasks, *layout.other_tasks}
+    records = {cell: record for cell, record in finished_cells(out).items() if cell.task in shown}
     if not records:
         raise TcrError(f"No cell in {out} is finished. Run the command without --report.")
-    notices = _unfinished(layout.pop("cells"), records) + _mixed_settings(records)
-    notices += _unlike_sham(records)
-    if layout["split"] == "validation" and {"tcr", "ours"} & {cell.method for cell in records}:
-        notices.append("A fit chooses tau and its rule on validation problems, perhaps on these.")
-    layout["caveats"] = list(dict.fromkeys(notices))
-    runs = _runs(out, records, notices)
-    tasks, base = layout["tasks"], runs.get("base", Run("base")).tasks
-    hits = (record["hit_at_1"] for record in records.values() if record["hit_at_1"])
-    return layout | {
-        "methods": {name: _method(name, records) for name in runs},
-        "table_1": next(hits, None),
-        "table_2": {
-            metric: _accuracy(runs, tasks, metric, notices) for metric in (CHAIN, ANSWER, VALID)
+    notices = caveats(layout, records)
+    runs = _runs_by_method(out, records, notices)
+    base = runs["base"].tasks if "base" in runs else {}
+    table_2 = {m: _accuracy(runs, layout.tasks, m, notices) for m in (CHAIN, ANSWER, VALID)}
+    big_gsm = _accuracy(runs, layout.other_tasks, ANSWER, notices)
+    return Report(
+        **layout.model_dump(exclude={"cells"}, exclude_unset=True),
+        caveats=caveats(layout, records),
+        methods={method: _method_settings(method, records) for method in runs},
+        table_1=next((record.hit_at_1 for record in records.values() if record.hit_at_1), None),
+        table_2=table_2,
+        table_4={task: _error_types(base[task]) for task in layout.error_tasks if task in base},
+        figure_8={metric: _shares(runs, layout.sweep_tasks, metric) for metric in (CHAIN, ANSWER)},
+        big_gsm=big_gsm,
+        tokens=_response_lengths(runs, layout.tasks),
+        cost=_costs(list(runs), layout.tasks, records),
+        unlike_batches=unlike_batches(records),
+        cells={
+            str(cell): CellTiming(problems=record.problems, **dict(record.time))
+            for cell, record in records.items()
         },
-        "table_4": {task: _errors(base[task]) for task in layout["error_tasks"] if task in base},
-        "figure_8": {m: _shares(runs, layout["sweep_tasks"], m) for m in (CHAIN, ANSWER)},
-        "big_gsm": _accuracy(runs, layout["other_tasks"], ANSWER, notices),
-        "tokens": _tokens(runs, tasks),
-        "cost": _cost(list(runs), tasks, records),
-        "unlike_batches": _unlike_batches(records),
-        "cells": {
-            str(c): {"problems": own["problems"]} | own["time"] for c, own in records.items()
-        },
-        "paper": json.loads(_PAPER_VALUES.read_bytes()).get(layout["protocol"]),
-        "notices": list(dict.fromkeys(notices)),
-    }
+        paper=json.loads(_PAPER_VALUES.read_bytes()).get(layout.protocol),
+        notices=list(dict.fromkeys(notices)),
+    )
 
 
-def _runs(out: Path, records: Records, notices: list[str]) -> dict[str, Run]:
-    """For each method, with its seeds pooled."""
-    runs = {name: Run(name) for name in cells.METHODS if any(c.method == name for c in records)}
+def _runs_by_method(out: Path, records: Records, notices: list[str]) -> dict[str, Run]:
+    """Each method's seeds are pooled."""
+    runs = {name: Run(name) for name in METHODS if any(cell.method == name for cell in records)}
     for cell in records:
-        (run,) = read_runs([cell.folder(out)])
-        log = run.tasks[cell.task]
-        own = [notice.partition(": ")[2] for notice in run.notices]
-        later = list(pool_notices(cell.task, log))
-        notices += [line for line in own if "not the paper's" not in line and line not in later]
-        if (pooled := runs[cell.method].tasks.setdefault(cell.task, log)) is not log:
-            pooled.samples += log.samples
-            pooled.evaluations += log.evaluations
-        if other := weights_conflict(pooled.evaluations):
-            folder = cell.folder(out).parent
+        run = pool_run(cell.folder(out), cell.method)
+        task_run = run.tasks[cell.task]
+        # These are given below, once for all seeds.
+        repeated = list(pool_notices(cell.task, task_run))
+        lines = (notice.removeprefix(f"{run.name}: ") for notice in run.notices)
+        notices += [line for line in lines if line not in repeated]
+        if (pooled := runs[cell.method].tasks.setdefault(cell.task, task_run)) is not task_run:
+            pooled.samples += task_run.samples
+            pooled.evaluations += task_run.evaluations
+        if conflict := weights_conflict(pooled.evaluations):
             raise TcrError(
-                f"The seeds in {folder} were run with different weights ({other}).\n"
-                "Delete that folder, and repeat the command without --report."
+                f"The seeds in {cell.folder(out).parent} were run with different weights "
+                f"({conflict}).\nDelete that folder, and repeat the command without --report."
             )
     for run in runs.values():
-        for task, log in run.tasks.items():
-            notices += [f"{run.name}: {line}" for line in pool_notices(task, log, "--gen-kwargs")]
+        for task, task_run in run.tasks.items():
+            notices += [
+                f"{run.name}: {line}" for line in pool_notices(task, task_run, "--gen-kwargs")
+            ]
     return runs
 
 
-def _unfinished(wanted: dict[str, int], records: Records) -> list[str]:
-    done = {str(cell): record["problems"] for cell, record in records.items()}
-    if not (lacking := [name for name, count in wanted.items() if done.get(name, 0) < count]):
-        return []
-    share = f"{len(lacking)} of the last command's {len(wanted)} cells"
-    return [f"Unfinished: {share}, such as {lacking[0]}."]
+def _method_settings(method: str, records: Records) -> dict[str, Any]:
+    cells = [cell for cell in records if cell.method == method]
+    distinct: dict[str, list[Any]] = defaultdict(list)
+    for cell in cells:
+        for name, value in records[cell].settings.items():
+            if value not in distinct[name]:
+                distinct[name].append(value)
+    settings = {name: values if values[1:] else values[0] for name, values in distinct.items()}
+    return settings | {"seeds": sorted({cell.seed for cell in cells})}
 
 
-def _mixed_settings(records: Records) -> list[str]:
-    """Methods that were run at different times may have had different bundles."""
-    seen: dict[tuple[str, str], dict[Any, str]] = defaultdict(dict)
-    for cell, record in records.items():
-        if cell.method not in ("ours", "exp1", "exp2"):
-            for name in record["settings"].keys() & _OF_THE_VOTE:
-                seen[cell.task, name].setdefault(record["settings"][name], cell.method)
-    return [
-        f"warning: {' and '.join(methods.values())} were run with different {name}."
-        for (_, name), methods in seen.items()
-        if len(methods) > 1
-    ]
-
-
-def _unlike_sham(records: Records) -> list[str]:
-    """Under sampling, a lower threshold gains by writing the likeliest token more often."""
-    shams = {c.task: own["settings"].get("tau") for c, own in records.items() if c.method == "sham"}
-    notices = []
-    for cell, record in records.items():
-        if cell.method == "ours" and cell.task in shams:
-            own, sham = record["settings"], shams[cell.task]
-            scaled = cell.task.rpartition("_")[0] in own.get("scaled_families", "").split("+")
-            tau = own.get("scales_tau", own["tau"]) if scaled else own["tau"]
-            if tau != sham:
-                notices.append(
-                    f"warning: sham has a tau of {sham} where ours has {tau}, so ours less sham is "
-                    f"partly the trigger's doing. Run the two in another folder with --tau {tau}."
-                )
-    return notices
-
-
-def _method(name: str, records: Records) -> dict[str, Any]:
-    own = {cell: record["settings"] for cell, record in records.items() if cell.method == name}
-    values: dict[str, list[Any]] = defaultdict(list)
-    for key, value in (item for settings in own.values() for item in settings.items()):
-        values[key] += [value] * (value not in values[key])
-    settings = {key: found[0] if len(found) == 1 else found for key, found in values.items()}
-    return settings | {"seeds": sorted({cell.seed for cell in own})}
-
-
-def _share(log: TaskRun, metric: str) -> dict[str, Any] | None:
-    if (found := estimates.estimate(log, metric)) is None:
+def _share(task_run: TaskRun, metric: str) -> Mean | None:
+    if (estimate := estimates.estimate(task_run, metric)) is None:
         return None
-    n = len(estimates.problem_means(log, metric))
-    responses = sum(math.isfinite(own.scores[metric]) for own in log.samples)
-    return {"value": found.value, "ci": found.interval, "n": n, "responses": responses}
+    return Mean(
+        value=estimate.value,
+        ci=estimate.interval,
+        n=len(estimates.problem_means(task_run, metric)),
+        responses=sum(math.isfinite(sample.scores[metric]) for sample in task_run.samples),
+    )
 
 
-def _shares(runs: dict[str, Run], tasks: list[str], metric: str) -> dict[str, dict[str, Any]]:
-    """By method, then by task. A task in which no response has the metric is left out."""
-    return {
-        name: {t: own for t in tasks if t in run.tasks and (own := _share(run.tasks[t], metric))}
-        for name, run in runs.items()
-        if run.tasks.keys() & set(tasks)
-    }
+def _shares(runs: dict[str, Run], tasks: list[str], metric: str) -> MeansByMethod:
+    """A task in which no response has the metric is left out."""
+    shares = {}
+    for method, run in runs.items():
+        if by_task := {
+            task: _share(run.tasks[task], metric) for task in tasks if task in run.tasks
+        }:
+            shares[method] = {task: share for task, share in by_task.items() if share}
+    return shares
 
 
-def _average(tasks: list[list[float]], paired: bool) -> dict[str, Any]:
-    ends = stats.average_interval(tasks, paired)
-    return {"value": fmean(map(fmean, tasks)), "ci": ends, "n": sum(map(len, tasks))}
+def _average(tasks: list[list[float]], paired: bool) -> Mean:
+    """From each task's values by problem. The tasks weigh the same."""
+    interval = stats.average_interval(tasks, paired)
+    return Mean(value=fmean(map(fmean, tasks)), ci=interval, n=sum(map(len, tasks)))
 
 
-def _accuracy(
-    runs: dict[str, Run], tasks: list[str], metric: str, notices: list[str]
-) -> dict[str, Any]:
-    """There is an average only over all of the tasks, so that any two can be compared."""
-    shares, changes = _shares(runs, tasks, metric), {}
-    for name, own in shares.items():
-        if len(own) == len(tasks) > 1:
-            means = [estimates.problem_means(runs[name].tasks[task], metric) for task in tasks]
-            own[AVERAGE] = _average(means, paired=False)
-    for pair in (*((name, "base") for name in shares if name != "base"), *_PAIRS):
+def _accuracy(runs: dict[str, Run], tasks: list[str], metric: str, notices: list[str]) -> Accuracy:
+    """An average is given only over all of the tasks, so that any two can be compared."""
+    shares = _shares(runs, tasks, metric)
+    for method, by_task in shares.items():
+        if len(by_task) == len(tasks) > 1:
+            means = [estimates.problem_means(runs[method].tasks[task], metric) for task in tasks]
+            by_task[AVERAGE] = _average(means, paired=False)
+    changes: MeansByMethod = {}
+    against_base = [(method, "base") for method in shares if method != "base"]
+    for pair in (*against_base, *_PAIRS):
         common = [task for task in tasks if all(task in shares.get(name, ()) for name in pair)]
         if not common:
             continue
         second, first = (Run(name, {t: runs[name].tasks[t] for t in common}) for name in pair)
         title = " less ".join(pair)
         try:
-            result = compare(first, second, metric)
+            comparison = compare(first, second, metric)
         except TcrError as error:
             notices.append(f"{title}: {error}")
             continue
-        if pair[1] == "base" and metric != VALID:
-            notices += [f"{title}, {notice}" for notice in result.notices]
+        if pair in against_base and metric != VALID:
+            notices += [f"{title}, {notice}" for notice in comparison.notices]
         changes[title] = {
-            task: {"value": row.change.delta, "ci": row.change.interval, "n": row.problems}
-            | {"fixed": row.fixed, "broken": row.broken}
-            for task, row in result.tasks.items()
-        }
-        if len(result.tasks) == len(tasks) > 1:
-            changes[title][AVERAGE] = _average(
-                [row.change.by_problem for row in result.tasks.values()], paired=True
+            task: Mean(
+                value=row.change.delta,
+                ci=row.change.interval,
+                n=row.problems,
+                fixed=row.fixed,
+                broken=row.broken,
             )
-    return {"shares": shares, "changes": changes}
+            for task, row in comparison.tasks.items()
+        }
+        if len(comparison.tasks) == len(tasks) > 1:
+            by_problem = [row.change.by_problem for row in comparison.tasks.values()]
+            changes[title][AVERAGE] = _average(by_problem, paired=True)
+    return Accuracy(shares=shares, changes=changes)
 
 
-def _errors(log: TaskRun) -> dict[str, Any]:
-    shares = estimates.error_shares(log)
-    key, total = estimates.key_types(shares), sum(own.value for own in shares.values())
-    erring = len({own.problem for own in log.samples if own.error_metric})
+def _error_types(task_run: TaskRun) -> ErrorTypes:
+    shares = estimates.error_shares(task_run)
+    key_types, total = estimates.key_types(shares), sum(share.value for share in shares.values())
     key_share = None
-    if erring:
-        value = min(1.0, sum(shares[name].value for name in key) / total)
-        key_share = {"value": value, "ci": stats.wilson(value, erring), "n": erring}
-    metrics = (VALID, CHAIN, "off_template", "incomplete")
-    return {metric: _share(log, metric) for metric in metrics} | {
-        "key_types": key,
-        "key_share": key_share,
-        "types": {name: own.value / total for name, own in shares.items()},
-    }
+    if problems := len({sample.problem for sample in task_run.samples if sample.error_metric}):
+        value = min(1.0, sum(shares[name].value for name in key_types) / total)
+        key_share = Mean(value=value, ci=stats.wilson(value, problems), n=problems)
+    return ErrorTypes(
+        exact_match_valid=_share(task_run, VALID),
+        chain_correct=_share(task_run, CHAIN),
+        off_template=_share(task_run, "off_template"),
+        incomplete=_share(task_run, "incomplete"),
+        key_types=key_types,
+        key_share=key_share,
+        types=estimates.shares_of_errors(shares),
+    )
 
 
-def _tokens(runs: dict[str, Run], tasks: list[str]) -> dict[str, dict[str, Any]]:
-    """The length of a response, thinking included."""
-    lengths: dict[str, dict[str, Any]] = defaultdict(dict)
-    for name, run in runs.items():
-        for task, log in ((task, run.tasks[task]) for task in tasks if task in run.tasks):
-            if all(own.trace for own in log.samples):
+def _response_lengths(runs: dict[str, Run], tasks: list[str]) -> MeansByMethod:
+    """In tokens, thinking included."""
+    lengths: MeansByMethod = defaultdict(dict)
+    for method, run in runs.items():
+        for task in tasks:
+            if (task_run := run.tasks.get(task)) and all(
+                sample.trace for sample in task_run.samples
+            ):
                 means = [
-                    fmean(len(own.trace.tokens) for own in samples if own.trace)
-                    for samples in log.by_problem().values()
+                    fmean(len(sample.trace.tokens) for sample in samples if sample.trace)
+                    for samples in task_run.by_problem().values()
                 ]
-                found = {"value": fmean(means), "ci": stats.student(means), "n": len(means)}
-                lengths[name][task] = found
-    return dict(lengths)
+                lengths[method][task] = Mean(
+                    value=fmean(means), ci=stats.student(means), n=len(means)
+                )
+    return lengths
 
 
-def _unlike_batches(records: Records) -> list[str]:
-    """The methods that were timed on another device than `base`, or in batches of another size."""
-    batches: dict[tuple[str, str], list[Any]] = defaultdict(list)
+def _costs(methods: list[str], tasks: list[str], records: Records) -> dict[str, Cost]:
+    """Each method is set against `base` on the tasks on which it was timed."""
+    timings: dict[tuple[str, str], list[DecodingTime]] = defaultdict(list)
     for cell, record in records.items():
-        batches[cell.method, cell.task] += record.get("batches", [])
-    unlike = []
-    for (method, task), own in batches.items():
-        if own and (base := batches.get(("base", task))):
-            less, more = sorted(fmean(batch["rows"] for batch in some) for some in (own, base))
-            if more > _ALIKE_BATCHES * less or len({batch["device"] for batch in own + base}) > 1:
-                unlike.append(method)
-    return list(dict.fromkeys(unlike))
+        if record.time.responses:
+            timings[cell.method, cell.task].append(record.time)
 
-
-def _cost(methods: list[str], tasks: list[str], records: Records) -> dict[str, dict[str, Any]]:
-    """Seconds a response, averaged over the tasks; and over `base`'s, on the same tasks."""
-    parts = defaultdict(list)
-    for cell, record in records.items():
-        if record["time"]["responses"]:
-            parts[cell.method, cell.task].append(Timing(**record["time"]))
-    timings = {key: Timing.total(own) for key, own in parts.items()}
-
-    def seconds(method: str, timed: list[str], clock: str) -> float:
-        return fmean(
-            getattr(timings[method, t], clock) / timings[method, t].responses for t in timed
+    def per_response(method: str, timed_tasks: list[str]) -> DecodingTime | None:
+        if not timed_tasks or any((method, task) not in timings for task in timed_tasks):
+            return None
+        totals = [DecodingTime.total(timings[method, task]) for task in timed_tasks]
+        return DecodingTime(
+            responses=sum(total.responses for total in totals),
+            wall=fmean(total.wall / total.responses for total in totals),
+            cpu=fmean(total.cpu / total.responses for total in totals),
         )
 
-    cost: dict[str, dict[str, Any]] = {}
+    costs = {}
     for method in methods:
-        if timed := [task for task in tasks if (method, task) in timings]:
-            cost[method] = {"responses": sum(timings[method, task].responses for task in timed)}
-            for clock in ("wall", "processor"):
-                own = cost[method][clock] = seconds(method, timed, clock)
-                base = all(("base", t) in timings for t in timed) and seconds("base", timed, clock)
-                cost[method][f"{clock}_over_base"] = own / base if base else None
-    return cost
+        timed_tasks = [task for task in tasks if (method, task) in timings]
+        if timing := per_response(method, timed_tasks):
+            base = per_response("base", timed_tasks)
+            costs[method] = Cost(
+                **dict(timing),
+                wall_over_base=timing.wall / base.wall if base and base.wall else None,
+                cpu_over_base=timing.cpu / base.cpu if base and base.cpu else None,
+            )
+    return costs

@@ -16,12 +16,15 @@ from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.harness.journal import Journal
-from lm_eval_tcr.pipelines.reproduce import evaluation, hop_choice, sharing
-from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
+from lm_eval_tcr.harness.loaded_evaluator import LoadedEvaluator
+from lm_eval_tcr.pipelines.costs import Timing
+from lm_eval_tcr.pipelines.reproduce import hop_counts
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
+from lm_eval_tcr.pipelines.reproduce.work_queue import Piece, split_up
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runs.cells import LAYOUT, Cell, Timing, finished_cells
+from lm_eval_tcr.runs.cells import Cell, finished_cells
 from lm_eval_tcr.runs.reading import read_responses, read_runs
+from lm_eval_tcr.storage.reproductions import LAYOUT_FILE, DecodingTime, Layout
 from tests import tiny
 from tests.harness.evaluation import evaluate
 
@@ -32,7 +35,9 @@ SMALL = f"--tasks moas_3 --problems 3 {SHORT}"
 @pytest.fixture(autouse=True)
 def _no_slow_housekeeping(monkeypatch):
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
-    monkeypatch.setattr(evaluation.gc, "collect", lambda: 0)
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    # The test with two processes times the model.
+    monkeypatch.setattr(Timing, "of_decoding", lambda *_: Timing(tokens=1000, seconds=1))
 
 
 @pytest.fixture
@@ -48,7 +53,7 @@ def reproduce(saved_model, tmp_path):
 
 @pytest.fixture
 def bundle(tmp_path):
-    """Its vote triggers above 0.9, and its own rule above 0.2."""
+    """Its vote triggers above 0.9, and the rule that it prefers above 0.2."""
     (tmp_path / "bundle").mkdir()
     scales = torch.rand(4, 4, generator=torch.Generator().manual_seed(0)) * 2
     return tiny.bundle_with_scales(tmp_path / "bundle", scales, 0.2)
@@ -58,7 +63,7 @@ def bundle(tmp_path):
 def decoded(monkeypatch):
     """The keys of the responses that are decoded, as against those taken from a journal."""
     add, keys = Journal.add, []
-    monkeypatch.setattr(Journal, "add", lambda *own: (add(*own), keys.append(own[1])))
+    monkeypatch.setattr(Journal, "add", lambda *given: (add(*given), keys.append(given[1])))
     return keys
 
 
@@ -82,6 +87,7 @@ def report_in(out):
     return json.loads((out / "report.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_path):
     out = tmp_path / "out"
     done = reproduce(
@@ -125,10 +131,10 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
         ]
     base, ours = read_runs([out / "runs" / "base", out / "runs" / "ours"])
     assert "2 of 2 responses ran out of tokens" in " ".join(report_in(out)["notices"])
-    assert [own for own in base.notices + ours.notices if "out of tokens" not in own] == [
+    assert [line for line in base.notices + ours.notices if "out of tokens" not in line] == [
         "ours: moas_3 had learned scales, which is not the paper's rule."
     ]
-    assert all(sample.trace["triggers"] for sample in ours.tasks["moas_3"].samples)
+    assert all(sample.trace.triggers for sample in ours.tasks["moas_3"].samples)
     assert (ours.tasks["moas_3"].settings["tau"], base.tasks["moas_3"].settings.get("tau")) == (
         0.2,
         None,
@@ -161,7 +167,7 @@ def test_no_response_is_decoded_twice(reproduce, bundle, decoded, tmp_path, monk
     report = report_in(out)
     assert report["table_2"]["exact_match"]["changes"]["tcr less base"]["moas_3"]["n"] == 4
     # The kill took the time of two responses with it.
-    assert [(own["problems"], own["responses"]) for own in report["cells"].values()] == [
+    assert [(cell["problems"], cell["responses"]) for cell in report["cells"].values()] == [
         (5, 3),
         (4, 4),
     ]
@@ -240,14 +246,14 @@ def thin_model(architecture, layers, heads):
 def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch):
     architecture, tasks, sampling, system, papers_llc = PROTOCOLS[name]
     heads, out = load_bundle(name), tmp_path / "out"
-    usual = ReproduceSettings(heads.model)
+    usual = ReproduceSettings.of({"model": heads.model})
     assert (", ".join(usual.tasks), usual.seeds, usual.departures()) == (tasks, [0, 1, 2], [])
-    assert usual.of_the_fit([])["heads"] == len(heads.heads)
+    assert usual.fit_options([])["heads"] == len(heads.heads)
     thinking = "{% if enable_thinking is false %}<no thinking>{% endif %}"
     monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template + thinking)
     if name == "qwen2.5-7b":
         model = thin_model(architecture, heads.layers, heads.heads_per_layer)
-    else:  # The paper's own heads need all of its layers, which is slow.
+    else:  # The paper's heads need all of its layers, which is slow.
         model = tiny.tiny_model(architecture, 2)
         heads = load_bundle(tiny.bundle_with_scales(tmp_path, torch.ones(2, 4), 0.2, selector=None))
     done = reproduce(
@@ -258,10 +264,10 @@ def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch)
     used = stored(out, "tcr/llc_6/2", "results_*")["config"]["tcr"]
     assert (used["tau"], used["selector"], used["combine"]) == (0.3, "random", "majority")
     assert used["heads"] == "+".join(map(str, heads.heads))
-    (own,) = used["generation"]
+    (generation,) = used["generation"]
     names = ("temperature", "top_p", "top_k", "repetition_penalty")
-    assert own["do_sample"] and tuple(map(own.get, names)) == sampling[:4]
-    assert sampling[4] in own["eos_token_ids"]
+    assert generation["do_sample"] and tuple(map(generation.get, names)) == sampling[:4]
+    assert sampling[4] in generation["eos_token_ids"]
     prompt = stored(out, "tcr/llc_6/2", "samples_*")[0]["arguments"]["gen_args_0"]["arg_0"]
     assert prompt.startswith(f"<s>system: {system}" if system else "<s>user: ")
     assert prompt.endswith("<no thinking>") == (name == "qwen3-8b")
@@ -286,30 +292,22 @@ def test_a_protocol_sends_one_user_turn_and_a_folder_keeps_its_layout(reproduce,
         question = row["doc"]["question"]
         assert style.text(tiny.tiny_tokenizer(), question, get_family("moas")) == prompt
     reproduce(options, out=out)
-    assert "multiturn=True" in json.loads((out / LAYOUT).read_bytes())["departures"]
+    assert "multiturn=True" in Layout.read(out / LAYOUT_FILE).departures
     with pytest.raises(TcrError, match="multiturn"):
         reproduce(f"{options} --no-multiturn", out=out)
 
 
 def test_the_token_budget_reaches_a_fit_that_samples():
     def budget(**options):
-        return ReproduceSettings("any", **options).of_the_fit(["moas_3"]).get("max_new_tokens")
+        settings = ReproduceSettings.of({"model": "any"} | options)
+        return settings.fit_options(["moas_3"]).get("max_new_tokens")
 
     given = {"gen_kwargs": {"max_new_tokens": 9000}}
     assert budget(**given) is budget(protocol="qwen3-8b") is None
     assert budget(**given, fit_args={"source": "sampled"}) == 9000
     assert budget(**given, protocol="qwen3-8b") == 9000
-    assert ReproduceSettings("any", "r1-qwen-7b").generation["max_gen_toks"] > 4 * 1819
-
-
-def test_the_commit_is_read_from_the_hubs_cache(tmp_path):
-    commit, cached = "c0ffee" + "0" * 34, tmp_path / "models--some--model"
-    for name, text in {"refs/main": commit, f"snapshots/{commit}/config.json": "{}"}.items():
-        (cached / name).parent.mkdir(parents=True)
-        (cached / name).write_text(text, encoding="ascii")
-    for revision, found in (("main", commit), (commit, commit), ("other", "")):
-        assert evaluation.loaded_commit("some/model", revision, {"cache_dir": tmp_path}) == found
-    assert evaluation.loaded_commit(str(tmp_path), "main", {}) == ""
+    thinking = ReproduceSettings.of({"model": "any", "protocol": "r1-qwen-7b"})
+    assert thinking.generation["max_gen_toks"] > 4 * 1819
 
 
 def test_logs_that_were_not_saved_cost_no_response(reproduce, decoded, tmp_path, monkeypatch):
@@ -341,7 +339,7 @@ def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tm
     records = finished_cells(tmp_path / "out")
     assert {cell.method for cell in records} == {"base", "tcr"}
     assert {
-        cell.task: (record["settings"]["heads"], record["settings"]["tau"])
+        cell.task: (record.settings["heads"], record.settings["tau"])
         for cell, record in records.items()
         if cell.method == "tcr"
     } == {"parity_nl_50": ("0:7", 0.4), "moas_50": ("0:6", 0.4), "objc_30": ("4:8", 0.4)}
@@ -353,7 +351,7 @@ def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tm
 
 
 @pytest.mark.parametrize(
-    ("percent", "tried", "found"),
+    ("percent", "tried", "chosen"),
     [
         (lambda hops: 100 - 4 * hops, [5, 6, 8], 8),
         (lambda hops: 70, [5], 5),
@@ -364,29 +362,30 @@ def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tm
         (lambda hops: 100, [5, 6, 8, 12, 16], None),
     ],
 )
-def test_the_hop_search(percent, tried, found):
+def test_the_hop_search(percent, tried, chosen):
     asked = []
     usable = range(2, 20).__contains__
-    assert hop_choice.search(5, usable, lambda n: asked.append(n) or percent(n)) == found
+    assert hop_counts.search(5, usable, lambda n: asked.append(n) or percent(n)) == chosen
     assert asked == tried
 
 
+@pytest.mark.slow
 def test_hop_counts_come_from_validation_problems(reproduce, tmp_path, monkeypatch):
-    run, splits = Evaluator.run, {}
+    decode, splits = LoadedEvaluator.decode, {}
 
-    def good_at_short_sums(self, order, problems):
-        splits.setdefault(order.metadata["split"], []).append(order.task)
-        if order.metadata["split"] == "test":
-            return run(self, order, problems)
-        share = {"moas_2": 1, "moas_3": 1, "moas_4": 0.5}.get(order.task, 0)
-        return {"chain_correct,none": share}, Timing()
+    def good_at_short_sums(self, request, problems):
+        splits.setdefault(request.metadata["split"], []).append(request.task)
+        if request.metadata["split"] == "test":
+            return decode(self, request, problems)
+        share = {"moas_2": 1, "moas_3": 1, "moas_4": 0.5}.get(request.task, 0)
+        return {"chain_correct,none": share}, DecodingTime.total([])
 
     options = "--methods base --problems 1 --trial-problems 2 --demonstrations 0"
     options += " --gen-kwargs max_new_tokens=2"
     done = reproduce(f"{options} --tasks llc", status=1)
     assert "No hop count has 20% to 70%" in done.stdout and "llc_2 0 of 2" in done.stdout
     assert "ran out of tokens counted as wrong (llc_2 1 of 2)" in done.stdout
-    monkeypatch.setattr(Evaluator, "run", good_at_short_sums)
+    monkeypatch.setattr(LoadedEvaluator, "decode", good_at_short_sums)
     done = reproduce(f"{options} --tasks moas,llc")
     assert splits == {
         "validation": ["moas_2", "moas_3", "moas_4"],
@@ -396,6 +395,7 @@ def test_hop_counts_come_from_validation_problems(reproduce, tmp_path, monkeypat
     assert (tmp_path / "out" / "tables" / "figure-8-chain_correct.png").exists()
 
 
+@pytest.mark.slow
 def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_path, monkeypatch):
     folder, out, words = (
         saved(tmp_path / "coin", model, tokenizer),
@@ -443,17 +443,18 @@ def test_it_fits_and_trains_what_is_missing(reproduce, model, tokenizer, tmp_pat
 
 def test_pieces_let_two_processes_end_together():
     costs = {"base": 1.0, "tcr": 3.0, "ours": 2.0}
-    whole = [sharing.Piece(Cell(name, "t", 0), range(200), cost) for name, cost in costs.items()]
-    pieces, busy = sharing.divided(whole, 2), [0.0, 0.0]
+    whole = [Piece(Cell(name, "t", 0), range(200), cost) for name, cost in costs.items()]
+    pieces, busy = split_up(whole, 2), [0.0, 0.0]
     for name in costs:
-        own = [piece.problems for piece in pieces if piece.cell.method == name]
-        assert [index for problems in own for index in problems] == list(range(200))
+        parts = [piece.problems for piece in pieces if piece.cell.method == name]
+        assert [index for problems in parts for index in problems] == list(range(200))
     for piece in pieces:
-        busy[busy.index(min(busy))] += len(piece.problems) * piece.seconds
+        busy[busy.index(min(busy))] += piece.seconds
     assert max(busy) < 1.05 * sum(busy) / 2 and len(pieces) < 12
-    assert sharing.divided(whole, 1) == whole
+    assert split_up(whole, 1) == whole
 
 
+@pytest.mark.slow
 def test_two_processes_write_what_one_does(reproduce, saved_model, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -481,8 +482,8 @@ def test_two_processes_write_what_one_does(reproduce, saved_model, tmp_path):
     ("options", "cause"),
     [
         ("--methods base,best", "'best' is unknown"),
-        ("--seeds 1,x", "seeds='x'"),
-        ("--split train", "test, validation"),
+        ("--seeds 1,x", "seeds.1='x'"),
+        ("--split train", "'test' or 'validation'"),
         ("--problems 0", "problems=0"),
         ("--batch-size many", "batch_size='many'"),
         ("--tasks objc_0", "objc takes 1 to"),
@@ -494,7 +495,7 @@ def test_two_processes_write_what_one_does(reproduce, saved_model, tmp_path):
         ("--big-gsm-file absent.jsonl", "cannot read"),
         ("--bundle absent", "bundle=absent"),
         ("--bundle qwen3-8b --budget 5", "nothing is fitted"),
-        ("--fit-args selecter=probe", "no setting of a fit"),
+        ("--fit-args selecter=probe", "not a setting of a fit"),
         ("--baselines --baseline-args epochs=0", "epochs=0"),
         ("--protocol r1-qwen-7b --tasks llc", "only for parity_nl"),
         ("--plan --cell 1", "only one"),

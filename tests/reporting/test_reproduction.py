@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from lm_eval_tcr import stats
+from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.reporting.reproduction_view import write_report
 from lm_eval_tcr.reporting.sections import Table, cell_text
-from lm_eval_tcr.runs import cells
-from lm_eval_tcr.runs.reproduction import figures_of
+from lm_eval_tcr.runs.cells import Cell
+from lm_eval_tcr.runs.reproduction import compute_report
+from lm_eval_tcr.storage.reproductions import CELL_FILE, LAYOUT_FILE, CellRecord, Layout
 from tests.reporting.written_runs import failing, write_run
 
 TASKS = ["objc_30", "objc_4"]
@@ -33,41 +35,42 @@ def out(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
         for key, (count, wrong, seconds) in CELLS.items():
-            cell = cells.Cell(*key)
+            cell = Cell(*key)
             write_run(cell.folder(out), failing(wrong), [cell.task], count=count, seed=cell.seed)
             record = {
                 "problems": count,
+                "data": "v1",
                 "settings": {"rr": {"tau": 0.5}, "tcr": {"tau": 0.3}}.get(cell.method, {}),
                 "time": {"responses": count, "wall": seconds, "processor": seconds / 2},
                 "hit_at_1": None,
             }
-            cells.write_stored(cell.folder(out) / cells.RECORD, cell._asdict() | record)
+            CellRecord(**cell._asdict() | record).write(cell.folder(out) / CELL_FILE)
     layout = {"model": "scripted", "protocol": "qwen2.5-7b", "split": "test", "data_seed": 0}
     layout |= {"guided": False, "generation": {"do_sample": True}, "prompt": "plain"}
     layout |= {"tasks": TASKS, "error_tasks": TASKS, "sweep_tasks": [], "other_tasks": []}
     layout |= {"departures": [], "searches": {}, "left_out": {}, "cells": {}}
-    cells.write_stored(out / cells.LAYOUT, layout)
+    Layout(**layout).write(out / LAYOUT_FILE)
     return out
 
 
 def test_tasks_weigh_the_same_and_a_problem_counts_once(out):
-    found = figures_of(out)
-    shares, changes = found["table_2"]["chain_correct"].values()
+    report = compute_report(out).to_json()
+    shares, changes = report["table_2"]["chain_correct"].values()
     assert shares["base"]["average"]["value"] == pytest.approx((0.4 + 0.8) / 2)
     pooled = shares["tcr"]["objc_30"]
     assert (pooled["value"], pooled["n"], pooled["responses"]) == (0.7, 10, 20)
-    assert pooled["ci"] == stats.wilson(0.7, 10)
+    assert tuple(pooled["ci"]) == stats.wilson(0.7, 10)
     # In objc_4 only the ten problems that both have are compared.
     by_problem = [[0, 0, 0.5, 0.5, 1, 1, 0, 0, 0, 0], [0, 1, 1, 1, 0, 0, 0, 0, 0, -1]]
     average = changes["tcr less base"]["average"]
     assert (average["value"], average["n"]) == (pytest.approx(0.25), 20)
     assert average["ci"] == pytest.approx(stats.average_interval(by_problem, paired=True))
     assert "average" not in shares["rr"] | changes["rr less base"]
-    assert "warning: rr and tcr were run with different tau." in found["notices"]
-    errors = found["table_4"]["objc_30"]
+    assert "warning: rr and tcr were run with different tau." in report["notices"]
+    errors = report["table_4"]["objc_30"]
     assert [name[:5] for name in errors["key_types"]] == ["err_4"]
     assert (errors["key_share"]["value"], errors["key_share"]["n"]) == (1, 6)
-    over_base = {name: own["wall_over_base"] for name, own in found["cost"].items()}
+    over_base = {name: cost["wall_over_base"] for name, cost in report["cost"].items()}
     assert over_base == {"base": 1, "rr": 4.5 / 3, "tcr": (3 + 7) / (1 + 3)}
 
 
@@ -83,16 +86,17 @@ def test_tasks_weigh_the_same_and_a_problem_counts_once(out):
 def test_a_sham_that_triggers_elsewhere_than_ours_is_pointed_out(out, tmp_path, ours, warned):
     copy = shutil.copytree(out, tmp_path / "copy")
     for method, settings in (("sham", {"tau": 0.5}), ("ours", ours)):
-        folder = cells.Cell(method, "objc_4", 0).folder(copy)
-        shutil.copytree(cells.Cell("rr", "objc_4", 0).folder(copy), folder)
-        record = cells.read_stored(folder / cells.RECORD)
-        cells.write_stored(folder / cells.RECORD, record | {"method": method, "settings": settings})
-    found = [text for text in figures_of(copy)["caveats"] if "ours less sham" in text]
-    assert ["a tau of 0.5 where ours has 0.1" in text for text in found] == [True] * warned
+        folder = Cell(method, "objc_4", 0).folder(copy)
+        shutil.copytree(Cell("rr", "objc_4", 0).folder(copy), folder)
+        record = CellRecord.read(folder / CELL_FILE)
+        record.model_copy(update={"method": method, "settings": settings}).write(folder / CELL_FILE)
+    caveats = [text for text in compute_report(copy).caveats if "ours less sham" in text]
+    assert ["a tau of 0.5 where ours has 0.1" in text for text in caveats] == [True] * warned
 
 
 def test_the_papers_values_stand_apart_and_only_beside_the_same_task(out):
-    tables = {b.name: b for s in write_report(out) for b in s.blocks if isinstance(b, Table)}
+    sections = write_report(compute_report(out), out)
+    tables = {b.name: b for s in sections for b in s.blocks if isinstance(b, Table)}
     rows = [[*map(cell_text, row)] for row in tables["table-2-exact_match_valid"].rows]
     assert rows[0][:3] == ["base", "measured here", "40.0 (16.8 to 68.7)"]
     assert rows[1] == ["base", "THE PAPER", "52.0", "-", "-"]
@@ -100,6 +104,21 @@ def test_the_papers_values_stand_apart_and_only_beside_the_same_task(out):
     assert json.loads((out / "report.json").read_bytes())["format"] == 1
 
 
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("{", "is damaged. Delete it"),
+        ('{"format": 1, "method": "rr"}', "is damaged. Delete it"),
+        ('{"format": 2}', "has format 2, and this release reads 1. Upgrade"),
+    ],
+)
+def test_a_record_that_cannot_be_read_says_what_to_do(tmp_path, content, advice):
+    (tmp_path / CELL_FILE).write_text(content, encoding="ascii")
+    with pytest.raises(TcrError, match=advice):
+        CellRecord.read(tmp_path / CELL_FILE)
+
+
+@pytest.mark.slow
 def test_the_report_alone_imports_no_model_code(out):
     command = [
         sys.executable,

@@ -1,17 +1,20 @@
 """Which cells a reproduction has: each table's tasks, by its methods and their seeds."""
 
+import math
 from dataclasses import dataclass
 
-from lm_eval_tcr.pipelines.reproduce import hop_choice, protocols
 from lm_eval_tcr.pipelines.reproduce.methods import Methods
+from lm_eval_tcr.pipelines.reproduce.protocols import FIGURE_8_FAMILIES
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.problems import parse_task
 from lm_eval_tcr.problems.loading import BIG_GSM
-from lm_eval_tcr.runs.cells import Cell
+from lm_eval_tcr.runs.cells import METHODS, Cell
 
-_OF_THE_SWEEP = ("base", "tcr", "ours", "tcr-gold")
-_OF_BIG_GSM = ("base", "tcr", "ours")
+_SWEEP_METHODS = ("base", "tcr", "ours", "tcr-gold")
+_BIG_GSM_METHODS = ("base", "tcr", "ours")
+# A task that is not the paper's is swept over these multiples of its hop count.
+_SWEEP_FACTORS = (0.5, 1.5, 2)
 
 
 @dataclass(frozen=True)
@@ -25,36 +28,40 @@ class Grid:
 
     @classmethod
     def of(cls, settings: ReproduceSettings, tasks: list[str], sizes: TaskSizes) -> "Grid":
-        paper, errors, sweep = settings.paper, [], []
+        paper, error_tasks, sweep_tasks = settings.paper, [], []
         parsed = [parse_task(task) for task in tasks]
-        swept = {family.name for family, _ in parsed}
-        swept = swept.intersection(protocols.FIGURE_8_FAMILIES) or swept
+        families = {family.name for family, _ in parsed}
+        swept = families.intersection(FIGURE_8_FAMILIES) or families
         for family, hops in parsed:
-            as_in_paper = paper is not None and paper.hops.get(family.name) == hops
-            error_hops = paper.error_hops.get(family.name, hops) if paper and as_in_paper else hops
-            errors.append(f"{family.name}_{error_hops}")
-            if settings.sweep and family.name in swept and not settings.task_heads:
-                others = family.hop_counts if as_in_paper else hop_choice.around(hops)
-                usable = {own for own in others if sizes.is_usable(family, own)}
-                sweep += [f"{family.name}_{own}" for own in sorted({hops, *usable})]
-        errors, sweep = list(dict.fromkeys(errors)), list(dict.fromkeys(sweep))
-        return cls(tasks, errors, sweep, [BIG_GSM] * settings.big_gsm)
+            error_hops, sweep = hops, [math.ceil(factor * hops) for factor in _SWEEP_FACTORS]
+            if paper and paper.hops.get(family.name) == hops:
+                error_hops, sweep = paper.error_hops.get(family.name, hops), [*family.hop_counts]
+            error_tasks.append(f"{family.name}_{error_hops}")
+            if settings.asked.sweep and family.name in swept and not settings.task_heads:
+                usable = {count for count in sweep if sizes.is_usable(family, count)}
+                sweep_tasks += [f"{family.name}_{count}" for count in sorted({hops, *usable})]
+        return cls(
+            tasks,
+            list(dict.fromkeys(error_tasks)),
+            list(dict.fromkeys(sweep_tasks)),
+            [BIG_GSM] if settings.asked.with_big_gsm else [],
+        )
 
     def cells(self, methods: Methods) -> list[Cell]:
         """Table 2 first, a task at a time, so that a run cut short has something to compare."""
         names = methods.names
-        parts = (
-            (self.tasks, names),
-            (self.error_tasks, ["base"]),
-            (self.other_tasks, _OF_BIG_GSM),
-            (self.sweep_tasks, _OF_THE_SWEEP),
+        tables = (
+            (self.tasks, METHODS),
+            (self.error_tasks, ("base",)),
+            (self.other_tasks, _BIG_GSM_METHODS),
+            (self.sweep_tasks, _SWEEP_METHODS),
         )
         cells = (
             Cell(method, task, seed)
-            for tasks, wanted in parts
+            for tasks, in_table in tables
             for task in tasks
             for method in names
-            if method in wanted
+            if method in in_table
             for seed in methods.seeds(method)
         )
         return list(dict.fromkeys(cells))

@@ -1,22 +1,27 @@
 """The methods that are compared, each as the arguments of `tcr-hf` that make it."""
 
-import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from lm_eval_tcr.correction.bundles import Bundle
 from lm_eval_tcr.correction.resolve import resolve
 from lm_eval_tcr.correction.rule import Rule
-from lm_eval_tcr.correction.settings import Settings
+from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.runs.cells import METHODS
+from lm_eval_tcr.runs.cells import METHODS, Cell
+from lm_eval_tcr.runtime.gates import heads_text
+from lm_eval_tcr.storage.fits import FitFile
+from lm_eval_tcr.storage.reproductions import HitRatesBySelector
 
-TRAINED = ("lofit", "exp1", "exp3")
-_FROM_A_FIT = ("exp1", "exp3")
+# The baselines with an adapter to train. The last two train on the errors in a fit's work folder.
+TRAINED, TRAINED_ON_A_FIT = ("lofit", "exp1", "exp3"), ("exp1", "exp3")
 _BASELINES = (*TRAINED, "exp2")
-_OF_THE_PAPER = {
+_PAPERS_RULE = "majority"
+# The methods that trigger where the paper's rule does.
+_PAPERS_RULE_AND_ABLATIONS = {
     "rr": {"mode": "rr"},
     "sham": {"mode": "sham"},
     "random": {"mode": "tcr", "selector": "random"},
@@ -28,110 +33,114 @@ _OF_THE_PAPER = {
 
 
 def needs_bundle(settings: ReproduceSettings) -> bool:
-    """`rr` and `sham` take only their threshold from it."""
-    without = {"base", "dola", "lofit", *(() if settings.tau is None else ("rr", "sham"))}
-    listed = settings.methods and not settings.baselines
-    return not settings.task_heads and not (listed and set(settings.methods) <= without)
-
-
-def needs_labels(settings: ReproduceSettings) -> bool:
-    """Whether a baseline trains on a fit's work folder, which no shipped bundle has."""
-    return settings.baselines or not set(_FROM_A_FIT).isdisjoint(settings.methods)
+    if settings.task_heads:
+        return False
+    if settings.asked.baselines or not settings.asked.methods:
+        return True
+    # `rr` and `sham` take only their threshold from it.
+    without = {*PLAIN_MODES, "lofit", *(() if settings.tau is None else ("rr", "sham"))}
+    return not without.issuperset(settings.asked.methods)
 
 
 @dataclass
 class Methods:
-    """`bundle` is None where none is needed, and until it is fitted."""
-
     settings: ReproduceSettings
+    # None where none is needed, and until it is fitted.
     bundle: Bundle | None
     # For each baseline that has been trained, the arguments that load it.
-    trained: dict[str, dict[str, Any]] = field(default_factory=dict)
+    adapters: dict[str, dict[str, Any]]
 
     @property
     def names(self) -> list[str]:
-        for name in self.settings.methods:
-            if lack := self._lack(name):
-                raise TcrError(f"The method {name} {lack}. Leave it out of --methods.")
-        return [name for name in self._asked if name not in self.left_out]
+        """Refuses a method that was asked for by name and can't be run."""
+        for method in self.settings.asked.methods:
+            if reason := self._why_impossible(method):
+                raise TcrError(f"The method {method} {reason}. Leave it out of --methods.")
+        return [method for method in self._wanted() if method not in self.left_out]
 
     @property
     def left_out(self) -> dict[str, str]:
-        """Why, for each one that is usual but was not asked for by name."""
-        unnamed = (name for name in self._asked if name not in self.settings.methods)
-        return {name: why for name in unnamed if (why := self._lack(name) or self._copy(name))}
+        """The usual methods that are not run, each with the reason."""
+        return {
+            method: reason
+            for method in self._wanted()
+            if method not in self.settings.asked.methods
+            and (reason := self._why_impossible(method) or self._why_redundant(method))
+        }
 
     def is_ready(self, method: str) -> bool:
         """Whether all that it needs has been fitted or trained."""
         if method in TRAINED:
-            return method in self.trained
-        return method in ("base", "dola") or bool(self.bundle) or not needs_bundle(self.settings)
+            return method in self.adapters
+        return method in PLAIN_MODES or bool(self.bundle) or not needs_bundle(self.settings)
 
-    def arguments(self, method: str, task: str) -> dict[str, Any]:
-        if method in ("base", "dola"):
+    def model_args(self, cell: Cell) -> dict[str, Any]:
+        method, settings = cell.method, self.settings
+        if method in PLAIN_MODES:
             return {"mode": method}
+        if method == "exp1" and settings.tau is not None:
+            return self.adapters[method] | {"tau": settings.tau}
         if method in TRAINED:
-            own_tau = method != "exp1" or self.settings.tau is None
-            return self.trained[method] | ({} if own_tau else {"tau": self.settings.tau})
-        source: dict[str, Any] = {"bundle": self.bundle.name} if self.bundle else {}
+            return self.adapters[method]
+        heads: dict[str, Any] = {"bundle": self.bundle.name} if self.bundle else {}
         if method == "ours":
             # A setting of the vote would bring the paper's rule back.
-            unset = dict.fromkeys({"votes", "scope"} & set(self.settings.model_args))
-            return {"mode": "tcr", "combine": self.bundle and self.bundle.combine} | source | unset
-        if head := self.settings.task_heads.get(task.rpartition("_")[0]):
-            source = {"heads": head, "selector": "ranked"}
-        own = _OF_THE_PAPER[method]
-        # The ablations must trigger where the paper's TCR does, whatever else the bundle holds.
-        tau = self._vote(own["selector"] if method == "exp2" else None).tau
-        return source | own | {"combine": "majority", "tau": tau}
+            unset = dict.fromkeys({"votes", "scope"} & set(settings.model_args))
+            return {"mode": "tcr", "combine": self.bundle and self.bundle.combine} | heads | unset
+        if head := settings.task_heads.get(cell.family):
+            heads = {"heads": head, "selector": "ranked"}
+        arguments = _PAPERS_RULE_AND_ABLATIONS[method]
+        # Spelled out, since an ablation's selector could take another threshold from the bundle.
+        tau = self._papers_rule(arguments["selector"] if method == "exp2" else None).tau
+        return heads | arguments | {"combine": _PAPERS_RULE, "tau": tau}
 
     def seeds(self, method: str) -> list[int]:
         """A method that draws no random number is run once."""
-        unselected = self.bundle is not None and self._vote().selector == "random"
-        draws = method.startswith("random") or (unselected and method in ("tcr", "tcr-gold"))
-        return self.settings.seeds if self.settings.sampled or draws else [0]
+        draws_heads = method in ("random", "random-gold")
+        if self.bundle and method in ("tcr", "tcr-gold"):
+            draws_heads = self._papers_rule().selector == "random"
+        return self.settings.seeds if self.settings.samples or draws_heads else [0]
 
-    def hit_rates(self) -> dict[str, Any] | None:
-        """Table 1, by selector, as the bundle's fit measured it."""
-        if self.bundle is None or not self.bundle.trained:
-            return None
-        try:
-            report = json.loads((self.bundle.folder / "fit.json").read_bytes())
-            hits = {kind: report["selectors"][kind]["hit_at_1"] for kind in self.bundle.trained}
-            return hits if report["heads"] == "+".join(map(str, self.bundle.heads)) else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+    def hit_rates(self) -> HitRatesBySelector | None:
+        """Table 1, as the bundle's fit measured it. A bundle need not have a fit's report."""
+        bundle = self.bundle
+        if bundle and bundle.trained:
+            with suppress(TcrError, KeyError):
+                fit = FitFile.read(bundle.folder / FitFile.NAME)
+                if fit.heads == heads_text(bundle.heads):
+                    return {name: fit.selectors[name].hit_at_1 for name in bundle.trained}
+        return None
 
-    def _vote(self, selector: str | None = None) -> Rule:
-        given = Settings(combine="majority", selector=selector, tau=self.settings.tau)
+    def _papers_rule(self, selector: str | None = None) -> Rule:
+        given = Settings(combine=_PAPERS_RULE, selector=selector, tau=self.settings.tau)
         return resolve(given, self.bundle)
 
-    @property
-    def _asked(self) -> list[str]:
-        settings = self.settings
-        usual = ["base", "tcr"] if settings.task_heads else set(METHODS) - set(_BASELINES)
-        asked = {*(settings.methods or usual), *(_BASELINES if settings.baselines else ())}
-        return [name for name in METHODS if name in asked]
+    def _wanted(self) -> list[str]:
+        asked = self.settings.asked
+        usual = ["base", "tcr"] if self.settings.task_heads else set(METHODS) - set(_BASELINES)
+        wanted = {*(asked.methods or usual), *(_BASELINES if asked.baselines else ())}
+        return [method for method in METHODS if method in wanted]
 
-    def _lack(self, method: str) -> str | None:
+    def _why_impossible(self, method: str) -> str | None:
         bundle, settings = self.bundle, self.settings
         if settings.task_heads and method in ("ours", "random", "random-gold", *_BASELINES):
             return "needs a bundle, and this protocol has one head for each task"
         if bundle is None:
-            unscaled = method == "ours" and FitSettings.of(settings.of_the_fit([])).scales == 0
-            return "needs scales, which --fit-args scales=100 would train" if unscaled else None
-        if method == "ours" and bundle.combine in (None, "majority"):
+            if method == "ours" and FitSettings.of(settings.fit_options([])).scales == 0:
+                return "needs scales, which --fit-args scales=100 would train"
+            return None
+        if method == "ours" and bundle.combine in (None, _PAPERS_RULE):
             return "needs a bundle that prefers another rule to the paper's"
         if method == "exp2" and "probe" not in bundle.trained:
             return "needs a bundle with a probe"
-        if method in _FROM_A_FIT and not (bundle.folder / "work" / "label.json").is_file():
+        if method in TRAINED_ON_A_FIT and not (bundle.folder / "work" / "label.json").is_file():
             return "needs a bundle that still has its fit's work folder"
         return None
 
-    def _copy(self, method: str) -> str | None:
-        if method == "sham" and not self.settings.sampled:
+    def _why_redundant(self, method: str) -> str | None:
+        if method == "sham" and not self.settings.samples:
             return "equals base unless it samples"
-        selector = _OF_THE_PAPER.get(method, {}).get("selector")
-        if self.bundle and selector == self._vote().selector:
+        selector = _PAPERS_RULE_AND_ABLATIONS.get(method, {}).get("selector")
+        if self.bundle and selector == self._papers_rule().selector:
             return "has the bundle's own selector, so tcr or tcr-gold is the same"
         return None

@@ -5,124 +5,138 @@ import sys
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundles import load_bundle
-from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import big_gsm
+from lm_eval_tcr.harness.loaded_evaluator import LoadedEvaluator
 from lm_eval_tcr.pipelines.costs import Timing
-from lm_eval_tcr.pipelines.reproduce import hop_choice, plan
-from lm_eval_tcr.pipelines.reproduce.cell_runs import CellRuns
-from lm_eval_tcr.pipelines.reproduce.evaluation import Evaluator
+from lm_eval_tcr.pipelines.reproduce import plan
+from lm_eval_tcr.pipelines.reproduce.cell_runner import CellRunner
 from lm_eval_tcr.pipelines.reproduce.grid import Grid
-from lm_eval_tcr.pipelines.reproduce.hop_trials import HopTrials, out_of_tokens_notice
+from lm_eval_tcr.pipelines.reproduce.hop_counts import (
+    HopSearcher,
+    NoTasksError,
+    out_of_tokens_notice,
+)
 from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, Methods, needs_bundle
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.pipelines.reproduce.sharing import SMALLEST_PIECE, Piece, Team, divided
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.pipelines.reproduce.training import Training, check_baselines
-from lm_eval_tcr.pipelines.setting_checks import family_and_hops
+from lm_eval_tcr.pipelines.reproduce.work_queue import (
+    SMALLEST_PIECE,
+    Piece,
+    WorkQueue,
+    barrier,
+    broadcast,
+    split_up,
+)
+from lm_eval_tcr.pipelines.settings import family_and_hops
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
-from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.runs import cells
 from lm_eval_tcr.runs.cells import Cell
+from lm_eval_tcr.storage.reproductions import LAYOUT_FILE, HopSearch, Layout
 
 logger = logging.getLogger(__name__)
 
-_COMMAND = "reproduce"
-
-
-class NoTasksError(Exception):
-    """A finding, not a fault: at no hop count is the model neither too good nor too bad."""
-
 
 class Reproduction:
-    """Loads the model. Every process of a launch must make the same calls."""
+    """Loads the model. Then call `plan`, `prepare` and `run`, alike in every process."""
 
     def __init__(self, settings: ReproduceSettings, out: Path) -> None:
-        StageRunner(out, _COMMAND).check_out()
-        check_baselines(settings)
-        if settings.bundle is not None:
-            load_bundle(settings.bundle)
-        if settings.big_gsm_file is not None:
-            big_gsm.load_rows(settings.metadata)
-        self._settings, self._out = settings, out
-        self._work, self._team = StageRunner(out, _COMMAND), Team(out / "work" / "claims")
-        if self._work.has(_COMMAND):
-            settings.keep_turns_of(self._work.record().settings)
-        self._evaluator = own = Evaluator(settings)
-        prompt = bool(settings.chat), settings.system or "", settings.demonstrations
-        style = PromptStyle(*prompt, own.plain.chat_template_args, bool(settings.multiturn))
-        self._prompted = PromptedModel(own.model, own.tokenizer, style, settings.sampling)
-        if self._team.agreed(self._work.has(_COMMAND)):
-            self._claim()
-        self._sizes = TaskSizes(settings, self._prompted, own.plain.max_length)
-        self._trials = HopTrials(settings, own, self._sizes, self._work)
-        self._training = Training(settings, self._prompted, own.model, out)
-        self._methods = Methods(settings, self._training.bundle(), self._training.baselines())
-        self._runs = CellRuns(out, own, self._methods, self._sizes)
-        self._open = [name for name in settings.tasks if family_and_hops(name)[1] is None]
-        self._searches = {name: self._trials.found(name) for name in self._open}
-        # Nobody writes until all have read what is there.
-        self._team.agreed(None)
+        self._out, self._work = out, StageRunner(out, "reproduce")
+        self._work.check_out()
+        _check_inputs(settings)
+        if self._work.is_started:
+            settings = settings.resuming(self._work.record().settings)
+        self._settings, self._queue = settings, WorkQueue(self._work.path / "claims")
+        self._evaluator = evaluator = LoadedEvaluator(
+            settings.asked.model,
+            settings.model_args | {"guided": settings.asked.guided},
+            settings.style,
+            settings.generation,
+            settings.asked.batch_size or "auto",
+        )
+        lm = evaluator.plain
+        self._prompted = PromptedModel(lm.model, lm.tokenizer, evaluator.style, settings.sampling)
+        # A new folder is started only by `prepare`, so that a plan writes nothing.
+        if broadcast(self._work.is_started):
+            self._start_or_resume()
+        self._sizes = TaskSizes(settings, self._prompted, lm.max_length)
+        self._searcher = HopSearcher(settings, evaluator, self._sizes, self._work)
+        self._training = training = Training(settings, self._prompted, out)
+        self._methods = Methods(settings, training.find_bundle(), training.find_adapters())
+        self._runner = CellRunner(out, evaluator, self._methods, self._sizes)
+        self._to_search = [name for name in settings.tasks if family_and_hops(name)[1] is None]
+        self._searches = self._finished_searches()
+        barrier()  # No process writes until all have read what is there.
 
     @property
     def is_prepared(self) -> bool:
         return not (self._unsearched or self._lacks_bundle or self._untrained)
 
     def plan(self) -> str:
-        """It writes nothing."""
-        settings, grid, processes = self._settings, self._grid(), self._team.processes
-        steps = plan.cell_steps(self._pieces(self._cells(grid)))
-        lines = plan.opening(self._methods, grid)
+        settings, grid, processes = self._settings, self._grid(), self._work.processes
+        pieces = self._pieces(self._cells(grid))
+        steps = []
+        if families := self._unsearched:
+            first_tasks = [f"{name}_{self._searcher.start(name)}" for name in families]
+            seconds = sum(map(self._estimated_seconds, first_tasks))
+            steps.append(plan.search_step(settings, families, seconds))
         if self._lacks_bundle:
-            steps.insert(0, plan.fit_step(settings, grid.tasks, self._plain_seconds, processes))
-        if names := self._unsearched:
-            each = sum(self._plain_seconds(self._task(name) or "") for name in names)
-            steps.insert(0, plan.search_step(settings, names, each))
-        if untrained := self._untrained:
-            lines.append(f"to train, in time that is not counted here: {', '.join(untrained)}")
-        return plan.describe(settings.model, lines, steps, processes)
+            steps.append(plan.fit_step(settings, grid.tasks, self._estimated_seconds, processes))
+        steps += plan.cell_steps(pieces)
+        return plan.describe(self._methods, grid, self._untrained, steps, processes)
 
     def prepare(self) -> list[Cell]:
         """Searches, fits and trains, as far as that is still to do. Returns all the cells."""
-        if not self._team.agreed(self._work.has(_COMMAND)):
-            self._claim()
-        for name in self._team.share(self._unsearched):
-            self._trials.search(name)
-        self._searches = {name: self._trials.found(name) for name in self._open}
-        if (notice := out_of_tokens_notice(self._searches)) and self._team.leads:
+        if not broadcast(self._work.is_started):
+            self._start_or_resume()
+        for family in self._queue.take(self._unsearched):
+            self._searcher.run(family)
+        self._searches = self._finished_searches()
+        if self._work.leads and (notice := out_of_tokens_notice(self._searches.values())):
             logger.warning(notice)
         grid, methods = self._grid(), self._methods
         if self._lacks_bundle:
-            methods.bundle = self._training.fit(grid.tasks)
+            methods.bundle = self._training.fit_bundle(grid.tasks)
         for kind in self._untrained:
-            self._training.train_baseline(kind, grid.tasks, methods.bundle)
-        methods.trained = self._training.baselines()
-        wanted = self._cells(grid)
-        if self._team.leads:
-            cells.write_stored(self._out / cells.LAYOUT, self._layout(grid, wanted))
-        return wanted
+            self._training.train_adapter(kind, grid.tasks, methods.bundle)
+        methods.adapters = self._training.find_adapters()
+        cells = self._cells(grid)
+        if self._work.leads:
+            self._write_layout(grid, cells)
+        return cells
 
-    def run(self, wanted: list[Cell]) -> None:
-        # On an accelerator, a batch that is half full takes about as long as a full one.
-        on_processor = self._prompted.backbone.device.type == "cpu"
-        smallest = max(SMALLEST_PIECE, 0 if on_processor else self._evaluator.batch_size)
-        pieces = divided(self._pieces(wanted), self._team.processes, smallest)
-        titles = (f"Piece {number + 1} of {len(pieces)}" for number in range(len(pieces)))
-        for title, piece in self._team.share(zip(titles, pieces, strict=True)):
-            print(f"{title}: {piece.cell}, {len(piece.problems)} problems.", file=sys.stderr)
-            self._runs.run(piece, self._team)
+    def run(self, cells: list[Cell]) -> None:
+        smallest = SMALLEST_PIECE
+        if self._prompted.backbone.device.type != "cpu":
+            # On a GPU, a batch that is half full takes about as long as a full one.
+            smallest = max(smallest, self._evaluator.rows_in_a_batch)
+        pieces = split_up(self._pieces(cells), self._work.processes, smallest)
+        titles = [f"Piece {index + 1} of {len(pieces)}" for index in range(len(pieces))]
+        for title, (cell, problems, _) in self._queue.take(zip(titles, pieces, strict=True)):
+            print(f"{title}: {cell}, {len(problems)} problems.", file=sys.stderr)
+            self._run_piece(cell, list(problems))
         # A shared file system may have shown neither of two processes the other's last piece.
-        for cell in self._team.share(c for c in wanted if not self._runs.is_written(c)):
-            if not self._runs.is_written(cell):
-                self._runs.run(Piece(cell, self._runs.missing(cell), 0), self._team)
+        runner = self._runner
+        for cell in self._queue.take(cell for cell in cells if not runner.is_finished(cell)):
+            if not runner.is_finished(cell):
+                self._run_piece(cell, runner.missing_problems(cell))
+
+    def _run_piece(self, cell: Cell, problems: list[int]) -> None:
+        self._runner.decode(cell, problems)
+        if not self._runner.missing_problems(cell) and self._queue.try_lock(digest(cell)):
+            self._runner.finish(cell)
+
+    def _finished_searches(self) -> dict[str, HopSearch]:
+        outcomes = {family: self._searcher.outcome(family) for family in self._to_search}
+        return {family: outcome for family, outcome in outcomes.items() if outcome}
 
     @property
     def _unsearched(self) -> list[str]:
-        return [name for name, found in self._searches.items() if found is None]
+        return [family for family in self._to_search if family not in self._searches]
 
     @property
     def _lacks_bundle(self) -> bool:
@@ -133,97 +147,104 @@ class Reproduction:
         methods = self._methods
         return [name for name in methods.names if name in TRAINED and not methods.is_ready(name)]
 
-    def _task(self, name: str) -> str | None:
-        """Until a family has been searched, the hop count at which the search starts."""
-        if name not in self._searches:
-            return name
-        start = hop_choice.first_hops(get_family(name), self._settings.demonstrations)
-        hops = (self._searches[name] or {"hops": start})["hops"]
-        return hops and f"{name}_{hops}"
-
     def _grid(self) -> Grid:
-        # A search may end at a task that is also named, which must not count twice.
-        tasks = list(dict.fromkeys(filter(None, map(self._task, self._settings.tasks))))
+        """Until a family has been searched, it has the hop count at which the search starts."""
+        tasks = []
+        for name in self._settings.tasks:
+            if name not in self._to_search:
+                tasks.append(name)
+            elif name not in self._searches:
+                tasks.append(f"{name}_{self._searcher.start(name)}")
+            elif hops := self._searches[name].hops:
+                tasks.append(f"{name}_{hops}")
         if not tasks:
-            tried = [
-                f"{task} {trial['right']} of {trial['problems']}"
-                for found in filter(None, self._searches.values())
-                for task, trial in found["trials"].items()
-            ]
-            raise NoTasksError(
-                f"No hop count has {hop_choice.LOWEST_PERCENT}% to {hop_choice.HIGHEST_PERCENT}% "
-                f"of its validation chains right ({', '.join(tried) or 'none fits the context'}). "
-                + (
-                    out_of_tokens_notice(self._searches)
-                    or "Name tasks with --tasks, or try --guided or --chat in another folder."
-                )
-            )
-        return Grid.of(self._settings, tasks, self._sizes)
+            raise NoTasksError(list(self._searches.values()))
+        # A search may end at a task that is also named, which must not count twice.
+        return Grid.of(self._settings, list(dict.fromkeys(tasks)), self._sizes)
 
     def _cells(self, grid: Grid) -> list[Cell]:
-        wanted = grid.cells(self._methods)
-        for cell in wanted:
-            self._sizes.of(cell.task)  # Refuses one that doesn't fit the context.
-        self._runs.refuse_other_settings(self._methods.names)
-        return wanted
+        cells = grid.cells(self._methods)
+        for cell in cells:
+            self._sizes.of(cell.task)  # Refuses a task that doesn't fit the context.
+        self._runner.refuse_other_settings()
+        return cells
 
-    def _pieces(self, wanted: list[Cell]) -> list[Piece]:
-        """One for each unfinished cell. A measured time beats a guess."""
+    def _pieces(self, cells: list[Cell]) -> list[Piece]:
+        """One for each unfinished cell. A measured time beats an estimate."""
         pieces = []
-        for cell in (cell for cell in wanted if not self._runs.is_written(cell)):
-            if (timing := self._runs.timing(cell)).responses:
+        for cell in cells:
+            if self._runner.is_finished(cell):
+                continue
+            if (timing := self._runner.timing(cell)).responses:
                 seconds = timing.wall / timing.responses
             else:
-                seconds = self._guessed_seconds(cell.method, cell.task)
-            pieces.append(Piece(cell, self._runs.missing(cell), seconds))
+                seconds = self._estimated_seconds(cell.task, cell.method)
+            pieces.append(Piece(cell, self._runner.missing_problems(cell), seconds))
         return pieces
 
-    def _plain_seconds(self, task: str) -> float:
-        return self._guessed_seconds("base", task)
-
-    def _guessed_seconds(self, method: str, task: str) -> float:
+    def _estimated_seconds(self, task: str, method: str = "base") -> float:
+        """For one response."""
         size = self._sizes.of(task)
         return self._timing.response_seconds(method, size.read, size.written)
 
     @cached_property
     def _timing(self) -> Timing:
         family, _ = family_and_hops(self._settings.tasks[0])
-        return Timing.of_decoding(self._prompted, family, self._settings.batch_size)
+        return Timing.of_decoding(self._prompted, family, self._evaluator.rows_in_a_batch)
 
-    def _claim(self) -> None:
-        """What all cells share. Tasks, methods, seeds and the number of problems may change."""
-        settings, plain = self._settings, self._evaluator.plain
-        own = {name: getattr(settings, name) for name in ("protocol", "split", "data_seed")}
-        own |= {"guided": settings.guided, "generation": settings.generation}
-        own |= self._prompted.style.to_json() | self._prompted.identity()
-        for name in ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype"):
-            own[name] = str(getattr(plain, name))
-        self._work.start_or_resume(own, plain.model)
+    def _start_or_resume(self) -> None:
+        """Records what all cells share. Tasks, methods, seeds and problem counts may change."""
+        settings, lm = self._settings, self._evaluator.plain
+        of_lm_eval = ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype")
+        shared = {
+            "protocol": settings.protocol,
+            "split": settings.asked.split,
+            "data_seed": settings.asked.data_seed,
+            "guided": settings.asked.guided,
+            "generation": settings.generation,
+            **self._prompted.style.to_json(),
+            **self._prompted.identity(),
+            **{name: str(getattr(lm, name)) for name in of_lm_eval},
+        }
+        self._work.start_or_resume(shared, lm.model)
         self._work.warn_of_older_errors(self._prompted.vocabulary)
 
-    def _layout(self, grid: Grid, wanted: list[Cell]) -> dict[str, Any]:
-        settings = self._settings
-        names = ("model", "protocol", "split", "data_seed", "guided", "generation")
-        layout = {name: getattr(settings, name) for name in names} | asdict(grid)
-        path = self._out / cells.LAYOUT
+    def _write_layout(self, grid: Grid, cells: list[Cell]) -> None:
+        settings, path = self._settings, self._out / LAYOUT_FILE
         # Cells of earlier commands stay in the report, so their departures must too.
-        earlier = cells.read_stored(path)["departures"] if path.exists() else []
-        return layout | {
-            "prompt": str(self._prompted.style),
-            "departures": list(dict.fromkeys(earlier + settings.departures())),
-            "thinks": "think_end_token" in settings.model_args,
-            "searches": self._searches,
-            "left_out": self._methods.left_out,
-            "cells": {str(cell): self._sizes.of(cell.task).problems for cell in wanted},
-        }
+        earlier = Layout.read(path).departures if path.exists() else []
+        Layout(
+            model=settings.asked.model,
+            protocol=settings.protocol,
+            split=settings.asked.split,
+            data_seed=settings.asked.data_seed,
+            guided=settings.asked.guided,
+            generation=settings.generation,
+            **asdict(grid),
+            prompt=str(self._prompted.style),
+            departures=list(dict.fromkeys(earlier + settings.departures())),
+            thinks=settings.thinks,
+            searches=self._searches,
+            left_out=self._methods.left_out,
+            cells={str(cell): self._sizes.of(cell.task).problems for cell in cells},
+        ).write(path)
 
 
-def pick(wanted: list[Cell], name: str) -> Cell:
-    """By its number from 0, or as METHOD/TASK/SEED."""
-    for number, cell in enumerate(wanted):
+def cell_named(name: str, cells: list[Cell]) -> Cell:
+    """`name` is its number from 0, or METHOD/TASK/SEED."""
+    for number, cell in enumerate(cells):
         if name in (str(number), str(cell)):
             return cell
     raise TcrError(
-        f"There is no cell {name}. Give a number from 0 to {len(wanted) - 1}, or a name like "
-        f"{wanted[0]}. --prepare lists them."
+        f"There is no cell {name}. Give a number from 0 to {len(cells) - 1}, or a name like "
+        f"{cells[0]}. --prepare lists them."
     )
+
+
+def _check_inputs(settings: ReproduceSettings) -> None:
+    """Before the model is loaded, which takes long."""
+    check_baselines(settings)
+    if settings.bundle is not None:
+        load_bundle(settings.bundle)
+    if settings.asked.big_gsm_file is not None:
+        big_gsm.load_rows(settings.metadata)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-TAU = 0.3
 SEEDS = (0, 1, 2)
 PROBLEMS = 100
 FIGURE_8_FAMILIES = ("parity_nl", "moas", "mdm", "objc")
@@ -26,7 +25,7 @@ class Protocol:
     generation: dict[str, Any] = field(default_factory=dict)
     model_args: dict[str, Any] = field(default_factory=dict)
     error_hops: dict[str, int] = field(default_factory=dict)
-    tau: float = TAU
+    tau: float = 0.3
     # G.9 has one head for each family, in place of a selector.
     heads: dict[str, str] = field(default_factory=dict)
     # How many heads G.1 and G.7 choose among.
@@ -34,7 +33,7 @@ class Protocol:
 
 
 _QWEN_ENDS = [151645, 151643]
-# Listing 1 gives these two no top_k, which leaves transformers' own.
+# Listing 1 gives these two no top_k, which leaves the default of transformers.
 _PHI_AND_LLAMA = {"temperature": 0.6, "top_p": 0.9, "top_k": 50}
 _QWEN_2_5 = Protocol(
     "Qwen/Qwen2.5-7B-Instruct",
@@ -94,4 +93,4 @@ PROTOCOLS = {
 
 
 def protocol_named_by(model: str) -> str | None:
-    return next((k for k, own in PROTOCOLS.items() if own.model.lower() == model.lower()), None)
+    return {protocol.model.lower(): name for name, protocol in PROTOCOLS.items()}.get(model.lower())

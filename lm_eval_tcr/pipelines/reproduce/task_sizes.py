@@ -1,4 +1,4 @@
-"""How many problems a task has and how long they are, once it is known that they fit the model."""
+"""How many problems a task has and how long they are. One that is too long is refused."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,17 +54,17 @@ class TaskSizes:
         return True
 
     def _of_hops(self, task: str) -> TaskSize:
-        (family, hops), settings = parse_task(task), self._settings
-        count = settings.problems or protocols.PROBLEMS
-        problems = family.problems(hops, count, settings.split, settings.data_seed)
+        (family, hops), asked = parse_task(task), self._settings.asked
+        count = asked.problems or protocols.PROBLEMS
+        problems = family.problems(hops, count, asked.split, asked.data_seed)
         return TaskSize(len(problems), *self._lengths(problems), str(family.version))
 
     def _of_big_gsm(self) -> TaskSize:
         rows = big_gsm.load_rows(self._settings.metadata)
-        asked = [f"{row['question']}\n{big_gsm.INSTRUCTION}" for row in rows]
-        asked = asked[: self._settings.problems]
+        prompts = [f"{row['question']}\n{big_gsm.INSTRUCTION}" for row in rows]
+        prompts = prompts[: self._settings.asked.problems]
         version = digest(big_gsm.VERSION, [(row["question"], row["answer"]) for row in rows])
-        return TaskSize(len(asked), *self._lengths(asked, big_gsm.TOKEN_BUDGET), version)
+        return TaskSize(len(prompts), *self._lengths(prompts, big_gsm.TOKEN_BUDGET), version)
 
     def _lengths(
         self, prompts: Sequence[Problem | str], budget: int | None = None
@@ -72,15 +72,14 @@ class TaskSizes:
         prompted, settings = self._prompted, self._settings
         budget = settings.generation.get("max_gen_toks", budget)
         tokenizer = prompted.vocabulary.tokenizer
-        requests = [prompted.style.request(tokenizer, own, budget) for own in prompts]
+        requests = [prompted.style.request(tokenizer, prompt, budget) for prompt in prompts]
         prompted.decoder.check(requests, self._context)
         first, last = (list(requests[end].tokens) for end in (0, -1))
         shared = common_length(first, last) if requests[1:] else 0
-        thinks = "think_end_token" in settings.model_args
         written = (
             _SHARE_OF_BUDGET * request.max_new_tokens
-            if thinks or isinstance(own, str)
-            else min(request.max_new_tokens, len(prompted.vocabulary.encode(own.solution)))
-            for own, request in zip(prompts, requests, strict=True)
+            if settings.thinks or isinstance(prompt, str)
+            else min(request.max_new_tokens, len(prompted.vocabulary.encode(prompt.solution)))
+            for prompt, request in zip(prompts, requests, strict=True)
         )
         return fmean(len(request.tokens) for request in requests) - shared, fmean(written)

@@ -1,6 +1,5 @@
 """Finds the bundle and the baselines that a reproduction needs, and trains what is missing."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,114 +11,122 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
 from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
 from lm_eval_tcr.pipelines.fit.pipeline import Fit
-from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, needs_bundle, needs_labels
+from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, TRAINED_ON_A_FIT, needs_bundle
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
-from lm_eval_tcr.pipelines.stage_runner import StageRunner
-from lm_eval_tcr.runs import cells
+from lm_eval_tcr.runs.cells import finished_cells
+from lm_eval_tcr.storage.reproductions import TRAINING_FILE, TrainingRecord
+from lm_eval_tcr.storage.work_folders import WorkFolder
 
-_OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
-# Written beside a finished fit or baseline: the options that it was asked with.
-_RECORD = "reproduce.json"
+# The rest of --baseline-args is for LoFiT alone.
+_OPTIONS_OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
 
 
 def check_baselines(settings: ReproduceSettings) -> None:
-    """Now, since they are trained only after the fit."""
-    if settings.baselines or set(TRAINED) & set(settings.methods):
+    """Finds mistakes at the start, since baselines are trained only after the fit."""
+    asked = settings.asked
+    if asked.baselines or set(TRAINED) & set(asked.methods):
         if {"peft", "delta"} & set(settings.model_args):
             raise TcrError(ONE_ADAPTER)
-        BaselineSettings.of("lofit", {"tasks": settings.tasks} | settings.baseline_args)
-    elif settings.baseline_args:
+        BaselineSettings.of("lofit", {"tasks": settings.tasks} | asked.baseline_args)
+    elif asked.baseline_args:
         raise TcrError("--baseline-args is given, but no baseline is asked for. Add --baselines.")
 
 
-@dataclass(frozen=True)
 class Training:
-    settings: ReproduceSettings
-    prompted: PromptedModel
-    model: Any
-    out: Path
+    def __init__(self, settings: ReproduceSettings, prompted: PromptedModel, out: Path) -> None:
+        self._settings, self._prompted, self._out = settings, prompted, out
+        self._model, self._tokenizer = prompted.backbone.model, prompted.vocabulary.tokenizer
+        self._fit_folder = out.resolve() / "fit"
+        asked = settings.asked
+        self._fit_options = ({"budget": asked.budget} if asked.budget else {}) | asked.fit_args
 
-    @property
-    def fit_folder(self) -> Path:
-        return self.out.resolve() / "fit"
+    def find_bundle(self) -> Bundle | None:
+        """The one that was named, else this folder's fit, else a shipped one with a selector.
 
-    def bundle(self) -> Bundle | None:
-        """None if none is needed, or if it is still to be fitted."""
-        settings, named = self.settings, self.settings.bundle
-        if not needs_bundle(settings):
+        None if no bundle is needed, or if it is still to be fitted.
+        """
+        if not needs_bundle(self._settings):
             return None
-        if named is None and (self.fit_folder / "bundle.json").is_file():
-            named = str(self.fit_folder)
-            _refuse_other_options(self.fit_folder, self._fit_options)
-        own_fit = settings.budget or settings.fit_args or needs_labels(settings)
-        if named is None and (own_fit or self.fit_folder.exists()):
-            return self._none_yet()
-        # This mode can do without heads, so a model that has no shipped bundle is not refused.
-        asked = Settings(
-            mode="sham", bundle=named, transfer=settings.model_args.get("transfer", False)
-        )
-        found = choose_bundle(asked, self.prompted.backbone)
-        return found if named or (found and found.trained) else self._none_yet()
+        if self._settings.bundle is not None:
+            return self._checked_bundle(self._settings.bundle)
+        if (self._fit_folder / "bundle.json").is_file():
+            _refuse_other_options(self._fit_folder, self._fit_options)
+            return self._checked_bundle(str(self._fit_folder))
+        asked = self._settings.asked
+        # No shipped bundle has a fit's work folder.
+        needs_errors = asked.baselines or set(TRAINED_ON_A_FIT) & set(asked.methods)
+        if not (self._fit_options or needs_errors or self._fit_folder.exists()):
+            shipped = self._checked_bundle(None)
+            if shipped and shipped.trained:
+                return shipped
+        self._refuse_cells_of_another_bundle()
+        return None
 
-    def fit(self, tasks: list[str]) -> Bundle:
-        options = self.settings.of_the_fit(tasks) | vars(self.prompted.style)
-        work = StageRunner(self.fit_folder, "fit")
-        if work.has("fit") and "max_new_tokens" not in self.settings.fit_args:
-            # A fit that was begun with the tasks' own budgets goes on with them.
+    def fit_bundle(self, tasks: list[str]) -> Bundle:
+        options, work = self._settings.fit_options(tasks), WorkFolder(self._fit_folder, "fit")
+        if work.is_started and "max_new_tokens" not in self._fit_options:
+            # A fit that was begun with each task's token budget goes on with those.
             options["max_new_tokens"] = work.record().settings.get("max_new_tokens")
-        Fit(self.model, self.prompted.vocabulary.tokenizer, self.fit_folder, **options).calibrate()
-        cells.write_stored(self.fit_folder / _RECORD, {"options": self._fit_options})
-        return load_bundle(self.fit_folder)
+        options |= vars(self._prompted.style)
+        Fit(self._model, self._tokenizer, self._fit_folder, **options).calibrate()
+        TrainingRecord(options=self._fit_options).write(self._fit_folder / TRAINING_FILE)
+        return load_bundle(self._fit_folder)
 
-    def baselines(self) -> dict[str, dict[str, Any]]:
-        """For each one that is trained, the arguments that load it from where it now is."""
-        found = {}
+    def find_adapters(self) -> dict[str, dict[str, Any]]:
+        """For each baseline that is trained, the arguments that load it from where it now is."""
+        adapters = {}
         for kind in TRAINED:
-            if (path := self._folder(kind) / _RECORD).exists():
-                _refuse_other_options(path.parent, self._baseline_options(kind))
-                stored = cells.read_stored(path)["model_args"]
-                places = dict.fromkeys({"peft", "bundle"} & set(stored), str(path.parent))
-                found[kind] = {k: v for k, v in stored.items() if k != "pretrained"} | places
-        return found
+            folder = self._baseline_folder(kind)
+            if (folder / TRAINING_FILE).exists():
+                _refuse_other_options(folder, self._baseline_options(kind))
+                adapters[kind] = {
+                    name: str(folder) if name in ("peft", "bundle") else value
+                    for name, value in TrainingRecord.read(
+                        folder / TRAINING_FILE
+                    ).model_args.items()
+                    if name != "pretrained"
+                }
+        return adapters
 
-    def train_baseline(self, kind: str, tasks: list[str], bundle: Bundle | None) -> None:
-        given = self._baseline_options(kind)
-        options: dict[str, Any] = {"fit": bundle and bundle.folder}
+    def train_adapter(self, kind: str, tasks: list[str], bundle: Bundle | None) -> None:
+        data: dict[str, Any] = {"fit": bundle and bundle.folder}
         if kind == "lofit":
-            options = {"tasks": self.settings.of_the_fit(tasks)["tasks"]} | vars(
-                self.prompted.style
+            data = {"tasks": self._settings.fit_options(tasks)["tasks"]} | vars(
+                self._prompted.style
             )
-        tokenizer, folder = self.prompted.vocabulary.tokenizer, self._folder(kind)
-        result = train_baseline(self.model, tokenizer, kind, folder, **options | given)
-        cells.write_stored(folder / _RECORD, {"options": given, "model_args": result["model_args"]})
+        options, folder = self._baseline_options(kind), self._baseline_folder(kind)
+        result = train_baseline(self._model, self._tokenizer, kind, folder, **data | options)
+        record = TrainingRecord(options=options, model_args=result["model_args"])
+        record.write(folder / TRAINING_FILE)
 
-    @property
-    def _fit_options(self) -> dict[str, Any]:
-        budget = self.settings.budget
-        return ({"budget": budget} if budget else {}) | self.settings.fit_args
+    def _checked_bundle(self, name: str | None) -> Bundle | None:
+        """It must suit the model. With no name, the shipped bundle that does, if there is one."""
+        transfer = self._settings.model_args.get("transfer", False)
+        # This mode can do without heads, so a model that has no shipped bundle is not refused.
+        given = Settings(mode="sham", bundle=name, transfer=transfer)
+        return choose_bundle(given, self._prompted.backbone)
 
-    def _baseline_options(self, kind: str) -> dict[str, Any]:
-        given = self.settings.baseline_args.items()
-        return {name: own for name, own in given if kind == "lofit" or name in _OF_EVERY_BASELINE}
-
-    def _folder(self, kind: str) -> Path:
-        return self.out.resolve() / "baselines" / kind
-
-    def _none_yet(self) -> Any:
-        """A fit takes long, and its cells could not join those of another bundle."""
-        for cell, record in cells.finished_cells(self.out).items():
-            if {"heads", "scales"} & set(record["settings"]):
+    def _refuse_cells_of_another_bundle(self) -> None:
+        """A fit takes long, and its cells could not join those."""
+        for cell, record in finished_cells(self._out).items():
+            if {"heads", "scales"} & set(record.settings):
                 raise TcrError(
-                    f"{cell.folder(self.out)} was run with a bundle, and this command would fit a "
+                    f"{cell.folder(self._out)} was run with a bundle, and this command would fit a "
                     "new one.\nGive the same --bundle as before, or another --out."
                 )
-        return None
+
+    def _baseline_options(self, kind: str) -> dict[str, Any]:
+        given = self._settings.asked.baseline_args.items()
+        return {k: v for k, v in given if kind == "lofit" or k in _OPTIONS_OF_EVERY_BASELINE}
+
+    def _baseline_folder(self, kind: str) -> Path:
+        return self._out.resolve() / "baselines" / kind
 
 
 def _refuse_other_options(folder: Path, given: dict[str, Any]) -> None:
     """What is trained is used as it is, so other options would be ignored in silence."""
-    if given and (folder / _RECORD).exists():
-        stored = cells.read_stored(folder / _RECORD)["options"]
+    if given and (folder / TRAINING_FILE).exists():
+        stored = TrainingRecord.read(folder / TRAINING_FILE).options
         if given != stored:
             raise TcrError(
                 f"{folder} was trained with {stored or 'the defaults'}, not {given}. "
