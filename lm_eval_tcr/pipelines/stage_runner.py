@@ -93,7 +93,7 @@ class StageRunner(WorkFolder):
         """The first process computes the unit if it is missing. All return it as `read` does."""
         if self.leads and not self.has(name):
             self.write(name, compute())
-        self._wait_for(name)
+        self.wait_for(name)
         return self.read(name, shape)
 
     def compute_shared(
@@ -111,7 +111,7 @@ class StageRunner(WorkFolder):
             if bar is not None:
                 bar.update()
         for name in names:
-            self._wait_for(name)
+            self.wait_for(name)
         if bar is not None:
             bar.total = len(names)
             bar.close()
@@ -140,7 +140,8 @@ class StageRunner(WorkFolder):
     def write_tensors(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
         write_whole(self.tensor_file(name), safetensors.torch.save(tensors))
 
-    def _wait_for(self, name: str) -> None:
+    def wait_for(self, name: str) -> None:
+        """Until some process has written the unit."""
         polls = 0
         while not self.has(name):
             time.sleep(_POLL_SECONDS)

@@ -36,10 +36,10 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_tcr.harness.model import TcrLM
 lofit, exp1, tokens = json.loads(sys.argv[1])
 plain = HFLM(lofit["pretrained"], peft=lofit["peft"], device="cpu", dtype="float32")
-ours, classified = (TcrLM(**own, device="cpu", dtype="float32") for own in (lofit, exp1))
-logits = [own.model(torch.tensor([tokens])).logits[0, -1] for own in (plain, ours, classified)]
-text = ours.corrected.generate("Problem:", max_new_tokens=12)[0].tokens
-print(json.dumps([[own.tolist() for own in logits], text, classified.corrected.settings]))
+offset, classified = (TcrLM(**args, device="cpu", dtype="float32") for args in (lofit, exp1))
+logits = [lm.model(torch.tensor([tokens])).logits[0, -1] for lm in (plain, offset, classified)]
+text = offset.corrected.generate("Problem:", max_new_tokens=12)[0].tokens
+print(json.dumps([[row.tolist() for row in logits], text, classified.corrected.settings]))
 """
 
 
@@ -132,6 +132,7 @@ def test_lofit_learns_whole_solutions_of_the_train_split(llama, tokenizer, chat,
         assert text.positions[-1] == len(text.tokens) - 1 and len(text.positions) == len(wanted)
 
 
+@pytest.mark.slow
 def test_exp3_raises_the_right_tokens_at_the_fit_s_training_errors(
     model, tokenizer, root, tmp_path
 ):
@@ -142,9 +143,9 @@ def test_exp3_raises_the_right_tokens_at_the_fit_s_training_errors(
     counts = json.loads((root / "fit" / "fit.json").read_bytes())["labels"]["train"]
     assert result["plan"]["tasks"]["parity_nl_2"]["sites"] == counts["errors"] - counts["dropped"]
 
-    def loss(own):
+    def loss(network):
         masses = [
-            logits_of(own, trajectory.context)[position].softmax(0)[site.right].sum()
+            logits_of(network, trajectory.context)[position].softmax(0)[site.right].sum()
             for trajectory in trajectories
             for site, position in zip(trajectory.sites, trajectory.positions, strict=True)
         ]
@@ -154,6 +155,7 @@ def test_exp3_raises_the_right_tokens_at_the_fit_s_training_errors(
     assert loss(with_adapter_of(tmp_path, model)) < loss(model) / 2
 
 
+@pytest.mark.slow
 def test_exp1_s_classifier_reads_the_tuned_model(model, tokenizer, root, tmp_path):
     options = {"fit": root / "fit", "epochs": 8, "rate": 0.01, "batch_size": 1000}
     train_baseline(model, tokenizer, "exp1", tmp_path, **options)
@@ -175,6 +177,7 @@ def test_exp1_s_classifier_reads_the_tuned_model(model, tokenizer, root, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["exp1", "exp3"])
+@pytest.mark.slow
 def test_an_adapter_trains_in_bfloat16_on_a_float32_fit(model, tokenizer, root, tmp_path, kind):
     halved = copy.deepcopy(model).to(torch.bfloat16)
     train_baseline(halved, tokenizer, kind, tmp_path, **options_of(kind, root))
@@ -185,6 +188,7 @@ def test_an_adapter_trains_in_bfloat16_on_a_float32_fit(model, tokenizer, root, 
 
 
 @pytest.mark.parametrize(("kind", "stop"), [("lofit", 3), ("lofit", 6), ("exp1", 3), ("exp3", 3)])
+@pytest.mark.slow
 def test_a_killed_run_ends_the_same_and_leaves_the_model_as_it_was(
     model, tokenizer, root, tmp_path, monkeypatch, kind, stop
 ):
@@ -226,6 +230,7 @@ def test_a_killed_run_ends_the_same_and_leaves_the_model_as_it_was(
         train_baseline(model, tokenizer, kind, tmp_path / "killed", **options | {"epochs": 3})
 
 
+@pytest.mark.slow
 def test_the_printed_commands_load_the_results_in_a_fresh_process(model, tokenizer, root, tmp_path):
     arguments = {}
     for kind in ("lofit", "exp1"):
@@ -246,9 +251,9 @@ def test_the_printed_commands_load_the_results_in_a_fresh_process(model, tokeniz
     logits, text, settings = json.loads(loaded.stdout)
     oracle = with_offsets_of(tmp_path / "lofit", model)
     models = [oracle, oracle, with_adapter_of(tmp_path / "exp1", model)]
-    for found, expected in zip(logits, models, strict=True):
-        assert torch.allclose(torch.tensor(found), logits_of(expected)[-1], atol=1e-4)
-        assert not torch.allclose(torch.tensor(found), logits_of(model)[-1], atol=1e-2)
+    for row, expected in zip(logits, models, strict=True):
+        assert torch.allclose(torch.tensor(row), logits_of(expected)[-1], atol=1e-4)
+        assert not torch.allclose(torch.tensor(row), logits_of(model)[-1], atol=1e-2)
     prompt = tokenizer.encode("Problem:")
     assert logits_of(oracle, prompt + text[:-1]).argmax(1)[len(prompt) - 1 :].tolist() == text
     fit = FitFolder(root / "fit")
@@ -256,6 +261,7 @@ def test_the_printed_commands_load_the_results_in_a_fresh_process(model, tokeniz
     assert [settings[name] for name in ("mode", "selector", "tau")] == ["tcr", "probe", fit.tau]
 
 
+@pytest.mark.slow
 def test_a_family_stands_for_the_fit_s_hop_count_else_the_paper_s(root):
     assert BaselineSettings.of("lofit", {"tasks": "objc, parity_nl llc_3"}).tasks == [
         *("objc_30", "parity_nl_50", "llc_3")
@@ -285,6 +291,7 @@ def test_a_family_stands_for_the_fit_s_hop_count_else_the_paper_s(root):
         ("exp1 --fit {root}/fit --chat", "has chat=False"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named_before_a_model_loads(root, tmp_path, monkeypatch, words, message):
     monkeypatch.delattr(model_options, "load_model")
     kind, *rest = words.format(root=root).split()
@@ -293,6 +300,7 @@ def test_mistakes_are_named_before_a_model_loads(root, tmp_path, monkeypatch, wo
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_what_would_give_a_wrong_baseline_is_refused(model, llama, tokenizer, root, tmp_path):
     shutil.copytree(root / "fit", tmp_path / "partial")
     for path in (tmp_path / "partial").glob("work/labels/*-train-*.json"):

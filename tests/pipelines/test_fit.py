@@ -55,6 +55,7 @@ def outcome(bundle):
     return report["heads"], report["sites"], report["labels"]
 
 
+@pytest.mark.slow
 def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder):
     work, checked = StageRunner(folder / "bundle", "fit"), 0
     heads = parse_heads(report_in(folder / "bundle")["heads"])
@@ -66,8 +67,8 @@ def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder)
         }
         texts = [p.prompt + p.tokens[: site.index] for p in trajectories for site in p.sites]
         votes = work.read_tensors(f"labels/{path.stem}")["votes"]
-        for text, own in list(zip(texts, votes, strict=True))[::9]:
-            for head, vote in zip(heads, own, strict=True):
+        for text, row in list(zip(texts, votes, strict=True))[::9]:
+            for head, vote in zip(heads, row, strict=True):
                 with oracles.columns_zeroed(model, head):
                     assert oracles.next_logits(model, text).argmax() == vote
                 checked += 1
@@ -75,6 +76,7 @@ def test_labels_equal_plain_knockouts_and_no_test_problem_is_seen(model, folder)
 
 
 @pytest.mark.parametrize("kind", ["probe", "lora"])
+@pytest.mark.slow
 def test_decoding_asks_the_heads_that_a_fresh_reading_would(model, tokenizer, folder, kind):
     corrected = CorrectedModel(
         model, tokenizer, bundle=folder / "bundle", selector=kind, tau=0.5, votes=8
@@ -101,6 +103,7 @@ def test_decoding_asks_the_heads_that_a_fresh_reading_would(model, tokenizer, fo
     assert len(orders) > 1
 
 
+@pytest.mark.slow
 def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer, folder):
     fit = Fit(model, tokenizer, folder / "bundle", **SETTINGS)
     torch.manual_seed(99)
@@ -109,7 +112,7 @@ def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer
     )._decoder.selector.scorer
     score = partial(TrainableLoraSelector.site_scores, scorer._selector)
     examples = fit._selectors._repairable("check")
-    hits = hit_rates(replace(own, scores=score(own).detach()) for own in examples)
+    hits = hit_rates(replace(example, scores=score(example).detach()) for example in examples)
     trained = report_in(folder / "bundle")["selectors"]["lora"]
     expected = trained["hit_at_1"]["in_distribution"]["sampled"]["value"]
     assert hits.sampled.value == pytest.approx(expected)
@@ -117,6 +120,7 @@ def test_a_reloaded_lora_selector_scores_as_the_trained_one_did(model, tokenizer
     assert any(t.any() for name, t in scorer._selector.weights().items() if "lora_B" in name)
 
 
+@pytest.mark.slow
 def test_who_may_use_a_bundle(model, tokenizer, folder, caplog):
     bundle = folder / "bundle"
     settings = CorrectedModel(copy.deepcopy(model).bfloat16(), tokenizer, bundle=bundle).settings
@@ -142,6 +146,7 @@ def test_who_may_use_a_bundle(model, tokenizer, folder, caplog):
         assert ("another prompt format" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_a_changed_file_is_named(model, tokenizer, folder, tmp_path):
     shutil.copytree(folder / "bundle", tmp_path / "copy")
     (tmp_path / "copy" / "probe.safetensors").write_bytes(b"cut")
@@ -149,6 +154,7 @@ def test_a_changed_file_is_named(model, tokenizer, folder, tmp_path):
         CorrectedModel(model, tokenizer, bundle=tmp_path / "copy")
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_and_refuses_other_settings(
     model, tokenizer, folder, tmp_path, monkeypatch, caplog
 ):
@@ -195,11 +201,12 @@ def test_an_older_folder_resumes_and_says_if_its_sites_may_be_off(family, warns,
     work = StageRunner(tmp_path, "fit")
     Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
     assert "misplaced" not in caplog.text
-    work.write("fit", {name: own for name, own in work.read("fit").items() if name != "config"})
+    work.write("fit", {name: value for name, value in work.read("fit").items() if name != "config"})
     Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
     assert ("misplaced" in caplog.text) == warns
 
 
+@pytest.mark.slow
 def test_responses_that_run_out_of_tokens_are_counted_apart(llama, tokenizer, tmp_path, caplog):
     settings = SETTINGS | {"gen_kwargs": {"top_k": 1}, "source": "both", "max_new_tokens": 1}
     sites = Fit(llama, tokenizer, tmp_path, **settings).collect()["parity_nl"]
@@ -209,6 +216,7 @@ def test_responses_that_run_out_of_tokens_are_counted_apart(llama, tokenizer, tm
         FitSettings.of({"max_new_tokens": 9})
 
 
+@pytest.mark.slow
 def test_two_processes_find_the_same_heads_and_labels(folder, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -237,8 +245,9 @@ def test_two_processes_find_the_same_heads_and_labels(folder, tmp_path):
     assert outcome(tmp_path / "out") == outcome(folder / "bundle")
 
 
+@pytest.mark.slow
 def test_sampled_responses_and_an_existing_run(model, tokenizer, tmp_path):
-    sampled = SETTINGS | {"source": "sampled", "gen_kwargs": {"temperature": 0.3}}
+    sampled = SETTINGS | {"problems": 4, "source": "sampled", "gen_kwargs": {"temperature": 0.3}}
     with pytest.raises(NothingToFitError, match="kept to the template"):
         Fit(model, tokenizer, tmp_path / "sampled", **sampled).collect()
     rows = {
@@ -260,6 +269,7 @@ def test_sampled_responses_and_an_existing_run(model, tokenizer, tmp_path):
     assert (sites["moas"]["texts"], sites["moas"]["key_types"]) == ({"sampled": 6}, [1])
 
 
+@pytest.mark.slow
 def test_findings_in_place_of_an_empty_bundle(model, tokenizer, folder, tmp_path, monkeypatch):
     intact = Scan.outcome
     monkeypatch.setattr(Scan, "outcome", lambda scan, head: intact(scan, None))
@@ -270,31 +280,3 @@ def test_findings_in_place_of_an_empty_bundle(model, tokenizer, folder, tmp_path
     result = CliRunner().invoke(build_app(), command)
     assert (result.exit_code, "nothing to correct" in result.stdout) == (1, True)
     assert not list(tmp_path.glob("*/bundle.json"))
-
-
-def test_the_paper_preset_holds_out_no_task_that_is_named():
-    paper = FitSettings.of({"preset": "paper"})
-    assert (paper.held_out, paper.hops["parity_nl"], paper.problems) == (
-        ["objc", "nums"],
-        [50],
-        20000,
-    )
-    named = FitSettings.of({"preset": "paper", "tasks": ["objc_4,moas"], "budget": 5})
-    assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"tasks": "nope"},
-        {"tasks": "mdm_0"},
-        {"budget": 0},
-        {"budget": 1, "problems": 1},
-        {"loss": "l2"},
-        {"heads": 0},
-        {"epochs": 1},
-    ],
-)
-def test_bad_settings(settings):
-    with pytest.raises(TcrError):
-        FitSettings.of(settings)

@@ -47,7 +47,8 @@ def train_baseline(
     work.start_or_resume(settings.identity() | identity | {"training data": _digest(texts)}, model)
     if work.leads:
         work.write("report", _train(prompted, settings, texts, work, identity["weights"]))
-    report = work.compute_once("report", dict, BaselineFile)
+    work.wait_for("report")
+    report = work.read("report", BaselineFile)
     return report.to_json() | {"model_args": _model_args(model, kind, work.out)}
 
 
@@ -93,9 +94,8 @@ def _head_count(asked: int, available: int) -> int:
 
 def _training_texts(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
     if settings.fitted and settings.kind != "lofit":
-        return settings.fitted.training_texts(
-            settings.tasks, settings.problems, settings.kind == "exp1"
-        )
+        learns_heads = settings.kind == "exp1"
+        return settings.fitted.training_texts(settings.tasks, settings.problems, learns_heads)
     assert settings.problems, "LoFiT has a default."
     return solution_texts(prompted, settings.tasks, settings.problems, settings.seed)
 

@@ -60,7 +60,7 @@ class Fit:
         self._lora_size = 0.0
         if "lora" in self._settings.selectors:
             # This fetches the backbone, so that nothing later needs a network.
-            self._lora_size = _size(self._learner("lora", 1).module) / _size(model)
+            self._lora_size = _size(self._new_selector("lora", 1).module) / _size(model)
         self._identity = self._settings.identity() | prompted.identity()
         self._identity["run"] = _run_digest(asked)
         self._work.start_or_resume(self._identity, model)
@@ -192,7 +192,7 @@ class Fit:
         backbone = f"-{digest(self._asked.backbone)[:8]}" if kind == "lora" else ""
         return f"selectors/{kind}-{self._asked.loss}{backbone}"
 
-    def _learner(self, kind: str, heads: int) -> TrainableSelector:
+    def _new_selector(self, kind: str, heads: int) -> TrainableSelector:
         backbone = self._prompted.backbone
         if kind == "probe":
             return TrainableProbe(backbone.config.hidden_size, heads)
@@ -204,7 +204,7 @@ class Fit:
         unit, sites = self._unit_of(kind), self._labels["train"].repairable
 
         def train() -> fits.SelectorTraining:
-            return self._selectors.train(unit, self._learner(kind, len(self.cover())), sites)
+            return self._selectors.train(unit, self._new_selector(kind, len(self.cover())), sites)
 
         return self._work.compute_once(unit, train, fits.SelectorTraining)
 

@@ -116,7 +116,7 @@ class FitSettings:
         tasks = _tasks_with_run(asked) if asked.run else asked.tasks
         fitted = hops_by_family(tasks or preset.fitted or families())
         held_out = [name for name in preset.held_out if name not in fitted]
-        hops = fitted | {name: [] for name in held_out}
+        hops: dict[str, list[int]] = fitted | {name: [] for name in held_out}
         if asked.preset:
             hops = {name: counts or _paper_hops(name) for name, counts in hops.items()}
         settings = cls(

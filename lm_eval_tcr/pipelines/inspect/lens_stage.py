@@ -37,7 +37,7 @@ class LensStage:
         """What `writer` writes at the first site of `repaired`, with `head` and without it."""
         index, right = repaired.sites[0].index, repaired.sites[0].written
         text = repaired.prompt, repaired.tokens
-        trajectory = next(p for p in self.trajectories if (p.prompt, p.tokens) == text)
+        trajectory = next(t for t in self.trajectories if (t.prompt, t.tokens) == text)
         (site,) = [site for site in trajectory.sites if site.index == index]
 
         def tokens_without(missing: Head | None) -> HeadTokens:

@@ -9,7 +9,7 @@ from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.analysis.lens import Lens
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.repairs import fresh_solutions
-from lm_eval_tcr.analysis.roles import top_count
+from lm_eval_tcr.analysis.roles import strongest, top_count
 from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
@@ -31,7 +31,7 @@ from lm_eval_tcr.storage.inspections import (
     InspectionFile,
 )
 from lm_eval_tcr.storage.measurements import HeadRoles
-from lm_eval_tcr.storage.sites import Trajectory
+from lm_eval_tcr.storage.sites import Outcome, Trajectory
 
 # What a fit's scans depend on, besides the task's version.
 _SHARED_WITH_A_FIT = ("weights", "tokenizer", *PromptOptions.names())
@@ -159,7 +159,7 @@ class _Inspection:
             heads = sorted({*screened, *scan.heads_in_fit(), *filter(None, [also])})
         return scan.roles(heads, [plan.type])[plan.type]
 
-    def _repaired(self, outcome: scans.Outcome) -> list[Trajectory]:
+    def _repaired(self, outcome: Outcome) -> list[Trajectory]:
         """The error sites that the knockout repairs, each with the token that it writes."""
         votes, trajectories = iter(outcome.vote), []
         for trajectory in self.plan.sample:
@@ -179,9 +179,8 @@ class _Inspection:
         with knocked_out(self.prompted.backbone, head):
             roles = self._roles(ScanStage(self.prompted, self.work, name, repaired))
         falls = {other: effect.on_correct or 0.0 for other, effect in roles.effects.items()}
-        needed = [other for other, fall in falls.items() if fall > 0 and other not in before.basic]
-        needed.sort(key=lambda other: -falls[other])
-        top = needed[: top_count(len(self.prompted.heads))]
+        not_basic = {other: fall for other, fall in falls.items() if other not in before.basic}
+        top = strongest(not_basic, top_count(len(self.prompted.heads)))
         return AfterRepair(sites=roles.correct_sites, correct=top, effects=falls)
 
     def _writer(self, head: Head, at_errors: AnswerWriting | None) -> Head | None:

@@ -1,0 +1,81 @@
+"""What the pipelines accept, and what they make of it. No model is loaded."""
+
+import pytest
+
+from lm_eval_tcr import TcrError
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
+from lm_eval_tcr.pipelines.fit.settings import FitOptions, FitSettings
+from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
+from lm_eval_tcr.pipelines.settings import PromptOptions
+
+PIPELINES = {
+    "fit": FitSettings.of,
+    "inspect": lambda options: InspectOptions(task="objc_4", **options),
+    "baseline": lambda options: BaselineSettings.of("lofit", {"tasks": "objc_4"} | options),
+}
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"seed": -1}, "seed=-1 must be"),
+        ({"seed": True}, "seed=True must be"),
+        ({"demonstrations": 101}, "demonstrations=101 must be"),
+        ({"sytem": "Count."}, "Did you mean `system`"),
+    ],
+)
+def test_every_pipeline_refuses_the_same_mistakes(pipeline, options, cause):
+    with pytest.raises(TcrError, match=cause):
+        PIPELINES[pipeline](options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tasks": "nope"}, "nope"),
+        ({"tasks": "mdm_0"}, "mdm"),
+        ({"budget": 0}, "budget=0 must be"),
+        ({"budget": float("inf")}, "budget=inf must be"),
+        ({"budget": 1, "problems": 1}, "Give one of them"),
+        ({"loss": "l2"}, "loss='l2' must be 'softmax'"),
+        ({"heads": 0}, "heads=0 must be"),
+        ({"epochs": 1}, "`epochs` is not a setting of a fit"),
+        ({"gen_kwargs": {"until": ["."]}}, "Leave `until` out"),
+    ],
+)
+def test_a_fit_names_a_mistake(options, cause):
+    with pytest.raises(TcrError, match=cause):
+        FitSettings.of(options)
+
+
+@pytest.mark.parametrize(
+    "tasks", ["objc_4,moas", " objc_4  moas,", ["objc_4", "moas,objc_4"], ("objc_4 moas",)]
+)
+def test_every_way_to_list_tasks(tasks):
+    assert FitOptions(tasks=tasks).tasks == ["objc_4", "moas"]
+
+
+def test_only_the_prompt_options_that_were_given_replace_a_default():
+    default = PromptStyle(chat=True, system="Count.", demonstrations=3)
+    given = PromptOptions(system="", demonstrations=0, chat=None)
+    assert given.prompt_style(default) == PromptStyle(chat=True, demonstrations=0)
+    assert PromptOptions().prompt_style() == PromptStyle()
+
+
+def test_what_was_asked_stays_apart_from_what_a_preset_fills_in():
+    settings = FitSettings.of({"preset": "paper", "scan": "screened"})
+    assert (settings.asked.source, settings.source) == (None, "sampled")
+    assert (settings.asked.scan, settings.scan) == ("screened", "screened")
+
+
+def test_the_paper_preset_holds_out_no_task_that_is_named():
+    paper = FitSettings.of({"preset": "paper"})
+    assert (paper.held_out, paper.hops["parity_nl"], paper.problems) == (
+        ["objc", "nums"],
+        [50],
+        20000,
+    )
+    named = FitSettings.of({"preset": "paper", "tasks": ["objc_4,moas"], "budget": 5})
+    assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
