@@ -18,8 +18,10 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.timing import timed
 from lm_eval_tcr.reporting.page import write_page
-from lm_eval_tcr.reporting.report import build_report
-from lm_eval_tcr.reporting.transcripts import Transcripts
+from lm_eval_tcr.reporting.run_view import run_sections
+from lm_eval_tcr.reporting.sections import Section
+from lm_eval_tcr.reporting.transcripts import Transcripts, transcripts_of
+from lm_eval_tcr.runs.reading import read_runs
 from tests.reporting.written_runs import with_wrong_sum, write_run
 
 TASKS = [f"objc_{hops}" for hops in (10, 20, 30, 40, 50)]
@@ -30,6 +32,11 @@ _DRAWN = '#rows[aria-busy="false"]'
 def scripted(run: str, doc: dict[str, Any]) -> str:
     hop = random.Random(run + doc["id"]).randint(1, 80)
     return with_wrong_sum(doc, hop) if hop <= doc["hops"] else doc["solution"]
+
+
+def build_report(paths: list[Path]) -> tuple[list[Section], Transcripts]:
+    runs = read_runs(paths)
+    return run_sections(runs, None, any_prompt=False), transcripts_of(runs, None)
 
 
 def time_page(path: Path) -> dict[str, list[float]]:
@@ -56,11 +63,10 @@ def main() -> None:
         paths = [
             write_run(Path(folder, run), partial(scripted, run), TASKS, count=each) for run in "ab"
         ]
-        reading, (sections, transcripts) = timed(partial(build_report, paths, None, None, False))
+        reading, (sections, transcripts) = timed(partial(build_report, paths))
         writing, _ = timed(partial(write_page, page, sections, transcripts))
         row = {"transcripts": TRANSCRIPTS, "write": reading + writing, "bytes": page.stat().st_size}
         print(json.dumps(row | time_page(page)), flush=True)
-        assert transcripts is not None
         # A chunk is compressed alone, so copies are as large as new transcripts would be.
         index = transcripts.index | {"rows": transcripts.index["rows"] * COPIES}
         write_page(page, sections, Transcripts(index, transcripts.chunks * COPIES))

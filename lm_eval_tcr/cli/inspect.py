@@ -37,14 +37,15 @@ def command(
     InspectOptions(**given)  # A mistake is named before the model loads.
 
     from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
-    from lm_eval_tcr.reporting.inspection_view import section_of
+    from lm_eval_tcr.reporting.inspection_view import inspection_section
     from lm_eval_tcr.reporting.terminal_view import print_section
     from lm_eval_tcr.runtime.gates import parse_heads
+    from lm_eval_tcr.storage.inspections import InspectionFile
 
     for heads in filter(None, (knock_out, decode)):
         parse_heads(heads)
     loaded, tokenizer, more = options.load_for_pipeline("inspect", out, model, model_args)
     result = inspect_model(loaded, tokenizer, out=out, **given | more)
     if process_rank() == 0:
-        print_section(section_of(result))
+        print_section(inspection_section(InspectionFile.from_json(result)))
         print(f"The figures and tables are in {out}. Open its report.html.", file=sys.stderr)

@@ -29,10 +29,13 @@ def command(
 ) -> None:
     """Write one page with accuracy, error types, comparisons, head maps and every transcript."""
     from lm_eval_tcr.reporting import exports
+    from lm_eval_tcr.reporting.inspection_view import head_section
     from lm_eval_tcr.reporting.page import write_page
-    from lm_eval_tcr.reporting.report import build_report
+    from lm_eval_tcr.reporting.run_view import run_sections
     from lm_eval_tcr.reporting.sections import Notice
     from lm_eval_tcr.reporting.terminal import printable
+    from lm_eval_tcr.reporting.transcripts import transcripts_of
+    from lm_eval_tcr.runs.head_maps import read_runs_and_head_maps
     from lm_eval_tcr.storage.paths import check_writable
 
     out = out.expanduser()
@@ -41,11 +44,13 @@ def command(
     check_writable(out, "--out", folder=False)
     if export := export and export.expanduser():
         check_writable(export, "--export", folder=True)
-    sections, transcripts = build_report(runs, metric, filter_name, any_prompt)
+    loaded, head_maps = read_runs_and_head_maps(runs, filter_name)
+    sections = run_sections(loaded, metric, any_prompt) if loaded else []
+    sections += map(head_section, head_maps)
     for block in (block for section in sections for block in section.blocks):
         if isinstance(block, Notice):
             print(printable(block.text), file=sys.stderr)
-    write_page(out, sections, transcripts)
+    write_page(out, sections, transcripts_of(loaded, metric) if loaded else None)
     if export:
         written = exports.export(sections, export)
         # Such as those of a release that kept no list of its files.

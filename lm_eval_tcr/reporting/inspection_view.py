@@ -1,119 +1,164 @@
-"""The section that shows an inspection."""
+"""The sections that show head maps: an inspection's, and those of a fit's scans."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lm_eval_tcr.reporting.figures import of_inspections as drawn
-from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND
+from matplotlib.figure import Figure
+
+from lm_eval_tcr.reporting.exports import export
+from lm_eval_tcr.reporting.figures import of_inspections as figures
+from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND, draw_maps, role_maps
+from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
+from lm_eval_tcr.runs.head_maps import FitScans, HeadMaps
 from lm_eval_tcr.stats import Estimate
+from lm_eval_tcr.storage.inspections import BySiteKind, DecodedHead, InspectionFile, KnockoutEffect
+from lm_eval_tcr.storage.measurements import Measured
 
-# The views that only a repair gives.
-OF_A_REPAIR = ("fresh-sites", "head-tokens")
 PAPERS_SITES = 10
-_ROLES = ("erroneous", "correct", "basic", "repairing")
 _NOTE = "95% intervals over problems; none for fewer than 10, or where all agree."
-Data = dict[str, Any]
 
 
-def section_of(data: Data) -> Section:
-    plan, roles, firsts = data["plan"], data["roles"], data["plan"]["first_errors"]
+def write_views(inspection: InspectionFile, folder: Path) -> None:
+    sections = [inspection_section(inspection)]
+    # Only a repair gives these two, so an earlier inspection's must not stay behind.
+    export(sections, folder, unlisted=("fresh-sites", "head-tokens"))
+    write_page(folder / "report.html", sections)
 
-    def chart(name: str, caption: str, draw: Callable[[Data], Any]) -> Chart:
-        return Chart(name, caption, partial(draw, data))
+
+def head_section(maps: HeadMaps) -> Section:
+    return _fit_section(maps) if isinstance(maps, FitScans) else inspection_section(maps)
+
+
+def _fit_section(scans: FitScans) -> Section:
+    blocks: list[Block] = [MAP_LEGEND]
+    for key, roles in scans.roles.items():
+        family, _, error_type = key.partition("/")
+        maps = role_maps(roles, (scans.model.layers, scans.model.heads))
+        caption = f"{family}, error type {error_type}."
+        blocks.append(Chart(f"heads-{key}", caption, partial(draw_maps, maps, columns=3)))
+    return Section(f"Heads of {scans.model.name}", blocks)
+
+
+def inspection_section(inspection: InspectionFile) -> Section:
+    def chart(draw: Callable[[InspectionFile], Figure], name: str, caption: str) -> Chart:
+        return Chart(name, caption, partial(draw, inspection))
 
     blocks: list[Block] = [
-        f"Error type {plan['type']}, {data['type_name']}, is {firsts.get(str(plan['type']), 0)} of "
-        f"the {sum(firsts.values())} first errors in the training problems read. "
-        f"{len(roles['effects'])} of {data['layers'] * data['heads']} heads were scanned, on "
-        f"{roles['error_sites']} error sites in {data['problems']['errors']} problems and "
-        f"{roles['correct_sites']} correct sites in {data['problems']['correct']}.",
-        *map(Notice, _caveats(data)),
-        chart("processing-heads", f"Processing heads. {MAP_LEGEND}", drawn.processing_heads),
-        _roles(data),
-        _overlaps(data),
+        _summary(inspection),
+        *map(Notice, _caveats(inspection)),
+        chart(figures.processing_heads, "processing-heads", f"Processing heads. {MAP_LEGEND}"),
+        _roles(inspection),
+        _overlaps(inspection),
     ]
-    if data["knocked_out"] is None:
-        blocks.append("No scanned head repairs an error, so there is no repair to show.")
-    else:
+    if inspection.fresh_sites:
         caption = (
             "The right token before and after the knockout, in the gold solutions of fresh "
             "problems. Every error of the type counts, and not only a solution's first."
         )
-        blocks += [chart("fresh-sites", caption, drawn.fresh_sites), _fresh(data)]
+        blocks.append(chart(figures.fresh_sites, "fresh-sites", caption))
+        blocks.append(_fresh_sites(inspection.fresh_sites, inspection.knocked_out))
+    else:
+        blocks.append("No scanned head repairs an error, so there is no repair to show.")
     writing = "Answer-writing heads, with the top ten boxed, and the control on the same scale."
+    lens = "The logit lens at error sites: each one, and the mean."
     blocks += [
-        chart("answer-writing", writing, drawn.answer_writing),
-        chart("answer-writing-measures", "Eq. 4 and three other measures.", drawn.other_measures),
-        chart("by-layer", "The logit lens at error sites: each one, and the mean.", drawn.by_layer),
+        chart(figures.answer_writing, "answer-writing", writing),
+        chart(figures.other_measures, "answer-writing-measures", "Eq. 4 and three other measures."),
+        chart(figures.by_layer, "by-layer", lens),
     ]
-    if own := data["decoded"]:
-        ranks = "; ".join(
-            f"the {token} token goes from rank {own['before'][key]:,} to {own['after'][key]:,}"
-            for token, key in (("right", "right_rank"), ("predicted", "predicted_rank"))
-        )
-        caption = f'Top tokens at a repaired error, after "{own["text"][-60:]}": {ranks}.'
-        blocks.append(chart("head-tokens", caption, drawn.decoded))
-    elif data["knocked_out"]:
+    if inspection.decoded:
+        blocks.append(chart(figures.head_tokens, "head-tokens", _rank_changes(inspection.decoded)))
+    elif inspection.knocked_out:
         blocks.append(
-            f"No head's top tokens are shown: that takes an error which {data['knocked_out']} "
+            f"No head's top tokens are shown: that takes an error which {inspection.knocked_out} "
             "repairs, and a head in a later layer."
         )
     caption = "The entropy detector, on every token and for errors of every type."
-    blocks += [_entropy(data), chart("detector", caption, drawn.detector), _detector(data)]
-    hops = " and ".join(map(str, plan["hops"]))
-    return Section(f"Heads of {data['model']}: {data['family']} at {hops} hops", blocks)
+    blocks += [
+        _entropy(inspection),
+        chart(figures.detector, "detector", caption),
+        _detector(inspection),
+    ]
+    hops = " and ".join(map(str, inspection.plan.hops))
+    return Section(f"Heads of {inspection.model}: {inspection.family} at {hops} hops", blocks)
 
 
-def _caveats(data: Data) -> Iterator[str]:
-    roles, settings = data["roles"], data["settings"]
-    if not roles["correct_sites"]:
+def _summary(inspection: InspectionFile) -> str:
+    plan, roles, problems = inspection.plan, inspection.roles, inspection.problems
+    of_the_type, total = plan.first_errors.get(str(plan.type), 0), sum(plan.first_errors.values())
+    return (
+        f"Error type {plan.type}, {inspection.type_name}, is {of_the_type} of the {total} first "
+        f"errors in the training problems read. {len(roles.effects)} of "
+        f"{inspection.layers * inspection.heads} heads were scanned, on {roles.error_sites} error "
+        f"sites in {problems.errors} problems and {roles.correct_sites} correct sites in "
+        f"{problems.correct}."
+    )
+
+
+def _caveats(inspection: InspectionFile) -> Iterator[str]:
+    roles = inspection.roles
+    if not roles.correct_sites:
         yield "There is no correct site, so basic heads can't be told from erroneous ones."
-    elif min(roles["error_sites"], roles["correct_sites"]) < PAPERS_SITES:
+    elif min(roles.error_sites, roles.correct_sites) < PAPERS_SITES:
         yield f"The paper takes {PAPERS_SITES} sites of each kind. With fewer, roles are less sure."
-    if any(f"0:{head}" not in roles["effects"] for head in range(data["heads"])):
+    if any(f"0:{head}" not in roles.effects for head in range(inspection.heads)):
         yield "Layer 0, where basic heads gather, was not scanned whole. Raise --budget for that."
-    maps = data["answer_writing"]["errors"]["maps"]
-    own, control = (max(map(max, maps[name])) for name in ("eq4", "random_tokens"))
-    if 2 * control > own:
-        yield (
-            f"Eq. 4 reaches {own:.2f} for the predicted tokens, but {control:.2f} for random ones, "
-            "so its top heads may not be writing the answer."
-        )
-    if (penalty := settings["sampling"]["repetition_penalty"]) != 1:
+    if writing := inspection.answer_writing.errors:
+        peak, control = max(map(max, writing.maps.eq4)), max(map(max, writing.maps.random_tokens))
+        if 2 * control > peak:
+            yield (
+                f"Eq. 4 reaches {peak:.2f} for the predicted tokens, but {control:.2f} for random "
+                "ones, so its top heads may not be writing the answer."
+            )
+    if (penalty := inspection.settings.sampling.repetition_penalty) != 1:
         yield (
             f"As in the fit, a token is wrong or right after a repetition penalty of {penalty}. "
             "The probabilities, ranks and entropies are without it."
         )
 
 
-def _estimate(own: Data | None, **style: Any) -> Estimate | None:
-    return Estimate(own["value"], own["ci"], **style) if own else None
-
-
-def _head_sets(data: Data) -> dict[str, list[str]]:
-    sets = {role: data["roles"][role] for role in _ROLES}
-    if data["after_repair"]:
-        sets["correct after repair"] = data["after_repair"]["correct"]
-    for name in ("correct", "errors"):
-        if own := data["answer_writing"][name]:
-            sets[f"answer-writing at {name.removesuffix('s')} sites"] = own["top"]
-    return sets
-
-
-def _roles(data: Data) -> Table:
-    rows: list[list[Cell]] = [[role, " ".join(own)] for role, own in _head_sets(data).items()]
-    return Table(
-        "heads",
-        "Heads as layer:head; but for the basic ones, strongest first.",
-        ["role", "heads"],
-        rows,
+def _rank_changes(decoded: DecodedHead) -> str:
+    before, after = decoded.before, decoded.after
+    return (
+        f'Top tokens at a repaired error, after "{decoded.text[-60:]}": the right token goes from '
+        f"rank {before.right_rank:,} to {after.right_rank:,}; the predicted token goes from rank "
+        f"{before.predicted_rank:,} to {after.predicted_rank:,}."
     )
 
 
-def _overlaps(data: Data) -> Table:
-    sets = _head_sets(data)
+def _estimate(measured: Measured | None, **style: Any) -> Estimate | None:
+    return Estimate(measured.value, measured.ci, **style) if measured else None
+
+
+def _head_sets(inspection: InspectionFile) -> dict[str, list[str]]:
+    roles, writing = inspection.roles, inspection.answer_writing
+    sets = {
+        "erroneous": roles.erroneous,
+        "correct": roles.correct,
+        "basic": roles.basic,
+        "repairing": roles.repairing,
+    }
+    if inspection.after_repair:
+        sets["correct after repair"] = inspection.after_repair.correct
+    if writing.correct:
+        sets["answer-writing at correct sites"] = writing.correct.top
+    if writing.errors:
+        sets["answer-writing at error sites"] = writing.errors.top
+    return sets
+
+
+def _roles(inspection: InspectionFile) -> Table:
+    sets = _head_sets(inspection)
+    rows: list[list[Cell]] = [[role, " ".join(heads)] for role, heads in sets.items()]
+    caption = "Heads as layer:head; but for the basic ones, strongest first."
+    return Table("heads", caption, ["role", "heads"], rows)
+
+
+def _overlaps(inspection: InspectionFile) -> Table:
+    sets = _head_sets(inspection)
     pairs = [
         ("erroneous", "correct"),
         ("correct after repair", "correct"),
@@ -128,35 +173,34 @@ def _overlaps(data: Data) -> Table:
     return Table("overlaps", "Overlaps.", ["heads", "that are also", "count", "of"], rows)
 
 
-def _fresh(data: Data) -> Table:
-    rows: list[list[Cell]] = [
-        [name, len(own["before"])]
-        + [_estimate(own[key]) for key in ("mean_before", "mean_after", "right_after")]
-        for name, own in data["fresh_sites"].items()
-    ]
+def _fresh_sites(effects: BySiteKind[KnockoutEffect], head: str | None) -> Table:
+    rows: list[list[Cell]] = []
+    for kind, effect in (("errors", effects.errors), ("correct", effects.correct)):
+        shares = effect.mean_before, effect.mean_after, effect.right_after
+        rows.append([kind, len(effect.before), *map(_estimate, shares)])
     header = ["sites", "n", "right token before", "right token after", "likeliest is right after"]
-    caption = f"Knocking out {data['knocked_out']} in fresh gold solutions, in %. {_NOTE}"
+    caption = f"Knocking out {head} in fresh gold solutions, in %. {_NOTE}"
     return Table("fresh-sites", caption, header, rows)
 
 
-def _entropy(data: Data) -> Table:
-    rows: list[list[Cell]] = [
-        [name, *((own["n"], own["problems"]) if own else (0, 0)), _estimate(own, scale=1, digits=3)]
-        for name, own in data["entropy"].items()
-    ]
+def _entropy(inspection: InspectionFile) -> Table:
+    rows: list[list[Cell]] = []
+    for tokens, mean in inspection.entropy:
+        counts = (mean.n, mean.problems) if mean else (0, 0)
+        rows.append([tokens, *counts, _estimate(mean, scale=1, digits=3)])
     caption = f"Mean entropy at this type's sites in fresh gold solutions, in nats. {_NOTE}"
     return Table("entropy", caption, ["tokens", "n", "problems", "entropy"], rows)
 
 
-def _detector(data: Data) -> Table:
-    names = ("precision", "recall", "fires")
+def _detector(inspection: InspectionFile) -> Table:
     rows: list[list[Cell]] = [
-        [row["tau"], *(_estimate(row[name]) for name in names)] for row in data["detector"]
+        [row.tau, *map(_estimate, (row.precision, row.recall, row.fires))]
+        for row in inspection.detector
     ]
-    first = data["detector"][0]
+    first = inspection.detector[0]
     caption = (
-        f"The detector in %, on {first['fires']['n']:,} tokens of {first['fires']['problems']} "
-        f"gold solutions, with {(first['recall'] or {'n': 0})['n']} errors. A wrong token that "
-        f"only leaves the template counts as a false alarm. {_NOTE}"
+        f"The detector in %, on {first.fires.n:,} tokens of {first.fires.problems} gold solutions, "
+        f"with {first.recall.n if first.recall else 0} errors. A wrong token that only leaves the "
+        f"template counts as a false alarm. {_NOTE}"
     )
     return Table("detector", caption, ["tau", "precision", "recall", "tokens that fire"], rows)

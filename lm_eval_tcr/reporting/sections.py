@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lm_eval_tcr.reporting.terminal import printable
 from lm_eval_tcr.runs.run import ANSWER, CHAIN, ERROR_PREFIX
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.lm_eval_logs import UNFILTERED
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Cell = str | int | float | Estimate | None
 METRIC_TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
@@ -46,7 +49,7 @@ class Table:
 class Chart:
     name: str
     caption: str
-    draw: Callable[[], Any]  # a matplotlib figure
+    draw: Callable[[], "Figure"]
 
 
 @dataclass(frozen=True)

@@ -247,6 +247,7 @@ def test_no_secret_is_shown(base, copy):
     assert ("revision" in output, "hunter2" in output) == (True, False)
 
 
+@pytest.mark.slow
 def test_neither_command_imports_torch(base, tmp_path):
     script = (
         "import sys; from lm_eval_tcr.cli.main import build_app\n"

@@ -9,7 +9,8 @@ from lm_eval_tcr.analysis import scans
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.pipelines.inspect import measures as inspect_measures
 from lm_eval_tcr.pipelines.inspect import plan as inspect_plan
-from lm_eval_tcr.reporting import inspections, page
+from lm_eval_tcr.reporting import inspection_view, page
+from lm_eval_tcr.runs.head_maps import read_head_maps
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.storage.inspections import FreshSolution
 from lm_eval_tcr.storage.sites import Site, Trajectory
@@ -27,7 +28,7 @@ def _few_problems():
 
 @pytest.fixture
 def _no_drawing(monkeypatch):
-    monkeypatch.setattr(inspections, "write_views", lambda *_: None)
+    monkeypatch.setattr(inspection_view, "write_views", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +109,8 @@ def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
 def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
     fit = Fit(model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, **OPTIONS)
     located = fit.locate()
-    assert len(inspections.head_section(tmp_path / "fit").blocks[1].draw().axes) == 6
+    section = inspection_view.head_section(read_head_maps(tmp_path / "fit"))
+    assert len(section.blocks[1].draw().axes) == 6
     scanned, start = [], scans.Scan.__init__
     monkeypatch.setattr(scans.Scan, "__init__", lambda *own: scanned.append(own[2]) or start(*own))
     options = OPTIONS | {"fit": tmp_path / "fit"}
@@ -132,7 +134,7 @@ def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     assert not (tmp_path / "bad").exists()
     intact = scans.Scan.outcome
     monkeypatch.setattr(scans.Scan, "outcome", lambda scan, head: intact(scan, None))
-    monkeypatch.setattr(inspections, "export", lambda *_, **__: None)
+    monkeypatch.setattr(inspection_view, "export", lambda *_, **__: None)
     monkeypatch.setattr(page, "rendered", lambda *_: {"svg": b""})
     data = inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "stubborn", demonstrations=0)
     assert (data["knocked_out"], data["entropy"]["repaired"]) == (None, None)
@@ -141,7 +143,7 @@ def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     with pytest.raises(TcrError, match="never an error"):
         inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "perfect", **OPTIONS)
     with pytest.raises(TcrError, match="was stopped"):
-        inspections.head_section(tmp_path / "perfect")
+        read_head_maps(tmp_path / "perfect")
 
 
 def test_the_detector_is_judged_on_every_token():

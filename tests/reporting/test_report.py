@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.reporting import exports
+from lm_eval_tcr.reporting.figures import of_runs, style
 from lm_eval_tcr.reporting.sections import Table
 from lm_eval_tcr.runs import estimates
 from lm_eval_tcr.runs.reading import read_runs
 from lm_eval_tcr.stats import Estimate
-from tests.reporting.written_runs import failing, number_of, with_wrong_sum, write_run
+from tests.reporting.written_runs import failing, number_of, undrawn, with_wrong_sum, write_run
 
 MARKUP = "\U0001f600 </script><img src=x onerror=alert(1)> $\\frac{ &amp; "
 
@@ -62,6 +63,7 @@ def matching(page, **choices):
     return int(page.inner_text("#count").split()[-2])
 
 
+@pytest.mark.slow
 def test_filters_and_pages(folder, page):
     page.goto((folder / "page.html").as_uri())
     assert matching(page) == 40
@@ -78,6 +80,7 @@ def test_filters_and_pages(folder, page):
     assert matching(page, left="second", right="none") == 2
 
 
+@pytest.mark.slow
 def test_the_error_is_marked_and_text_stays_text(folder, page):
     page.goto((folder / "page.html").as_uri())
     matching(page)
@@ -93,6 +96,8 @@ def test_the_error_is_marked_and_text_stays_text(folder, page):
     assert page.inner_text("td >> nth=0") == "<b>=$a_$"
 
 
+@pytest.mark.slow
+@undrawn()
 def test_interventions_come_from_the_trace_of_that_run(saved_model, tmp_path, page):
     def decode(name, tau):
         arguments = {"pretrained": saved_model, "heads": "0:1+2:0", "selector": "ranked"}
@@ -114,6 +119,7 @@ def test_interventions_come_from_the_trace_of_that_run(saved_model, tmp_path, pa
     assert "another run's" in report(tmp_path / "run", "--out", tmp_path / "page.html").stderr
 
 
+@pytest.mark.slow
 def test_exports(folder):
     files = folder / "files"
     for name in ("accuracy-objc", "error-types-objc", "hop-errors-objc"):
@@ -125,11 +131,13 @@ def test_exports(folder):
     assert "70.0 (48.1 to 85.5)" in (files / "accuracy.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_second_export_replaces_the_first_and_spares_the_users_files(folder, tmp_path):
     files = shutil.copytree(folder / "files", tmp_path / "files")
     (files / "notes.csv").write_text("notes", "utf-8")
     of_two_runs = {path.name for path in files.glob("*-against-*")}
-    result = report(folder / "second", "--out", tmp_path / "page.html", "--export", files)
+    with undrawn():
+        result = report(folder / "second", "--out", tmp_path / "page.html", "--export", files)
     assert of_two_runs
     assert not of_two_runs & {path.name for path in files.iterdir()}
     assert (files / "notes.csv").read_text("utf-8") == "notes"
@@ -175,10 +183,27 @@ def test_the_error_rate_counts_only_chains_that_reach_a_hop(tmp_path):
     assert (len(shares), estimates.key_types(shares)) == (2, ["err_4_local_calculation"])
 
 
-def test_runs_that_cannot_be_compared_are_still_shown(folder, tmp_path):
-    other = write_run(tmp_path / "other", num_fewshot=1)
-    result = report(folder / "second", other, "--out", tmp_path / "page.html")
+def test_runs_that_cannot_be_compared_are_still_shown(tmp_path):
+    first, other = write_run(tmp_path / "first"), write_run(tmp_path / "other", num_fewshot=1)
+    with undrawn():
+        result = report(first, other, "--out", tmp_path / "page.html")
     assert "prompts differ" in result.stderr
     assert "prompts differ" in (tmp_path / "page.html").read_text("utf-8")
     with pytest.raises(TcrError, match="must name an HTML file"):
         report(other, "--out", tmp_path / "results.json")
+
+
+def test_one_function_and_one_line_put_a_figure_on_the_page_and_in_the_export(
+    tmp_path, monkeypatch
+):
+    def lengths(family):
+        figure, (axes,) = style.panels(1)
+        axes.hist([len(sample.text) for sample in family.by_hops(family.runs[0])[3].samples])
+        return figure
+
+    line = of_runs.FamilyFigure(lengths, "lengths", "Lengths", "characters of a response.")
+    monkeypatch.setattr("lm_eval_tcr.reporting.run_view.FIGURES", [line])
+    report(write_run(tmp_path / "run"), "--out", tmp_path / "page.html", "--export", tmp_path)
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert page.index("<h2>Lengths</h2>") < page.index('alt="objc: characters of a response."')
+    assert (tmp_path / "lengths-objc.png").read_bytes().startswith(b"\x89PNG")

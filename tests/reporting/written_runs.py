@@ -1,6 +1,7 @@
 """Run folders, written by lm-eval itself from scripted responses."""
 
 import json
+from contextlib import contextmanager
 from unittest import mock
 
 from lm_eval.loggers import EvaluationTracker
@@ -52,6 +53,13 @@ def write_run(folder, answer=None, tasks=("objc_3",), model=None, count=20, seed
     for task, rows in samples.items():
         tracker.save_results_samples(task, rows)
     return folder
+
+
+@contextmanager
+def undrawn():
+    """Leaves every figure's file empty, for a test that looks at none."""
+    with mock.patch("matplotlib.figure.Figure.savefig"):
+        yield
 
 
 def only(folder, pattern):

@@ -17,6 +17,7 @@ from tests.reporting.written_runs import (
     edit_results,
     failing,
     only,
+    undrawn,
     write_run,
 )
 
@@ -24,6 +25,7 @@ TASK, LATER = "objc_3", "2099-01-01T00-00-00.000001"
 OPENED = "<|Assistant|><think>\n"
 
 
+@undrawn()
 def tcr(*arguments):
     return CliRunner().invoke(build_app(), [*map(str, arguments)], catch_exceptions=False)
 

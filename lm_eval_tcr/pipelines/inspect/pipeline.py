@@ -20,7 +20,7 @@ from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
 from lm_eval_tcr.pipelines.scan_stage import ScanStage
 from lm_eval_tcr.pipelines.settings import PromptOptions
 from lm_eval_tcr.pipelines.stage_runner import StageRunner, Unit
-from lm_eval_tcr.reporting import inspections
+from lm_eval_tcr.reporting import inspection_view
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 from lm_eval_tcr.runtime.hooks import knocked_out
 from lm_eval_tcr.runtime.residuals import residuals_at
@@ -48,7 +48,7 @@ def inspect_model(
     report = _Inspection(model, tokenizer, asked, work).run()
     if work.leads:
         work.write_results({report.NAME: report.to_bytes()})
-        inspections.write_views(report.to_json(), work.out)
+        inspection_view.write_views(report, work.out)
     return report.to_json()
 
 
