@@ -100,27 +100,27 @@ function card([task, ...cells], [label, question, target, ...responses], runs) {
   return element("article", "", header, element("div", "sides", ...sides));
 }
 
-function response(run, cell, own) {
+function response(run, cell, sample) {
   const box = element("div", "response", element("strong", "", run));
   if (!cell) return element("div", "response", ...box.childNodes, element("p", "dim", "Not run."));
   const status = index.words[cell[FIELDS.status]];
   if (status) box.append(tag(status.replace("_", " "), status === "correct"));
   const facts = [
-    own.answer && `Answer: ${own.answer}`,
-    own.score,
-    own.stop === "length" && "Ran out of tokens",
+    sample.answer && `Answer: ${sample.answer}`,
+    sample.score,
+    sample.stop === "length" && "Ran out of tokens",
   ];
   box.append(element("div", "dim", facts.filter(Boolean).join(". ")));
-  if (own.error.name) {
-    const { hop, type, name, expected, found } = own.error;
+  if (sample.error.name) {
+    const { hop, type, name, expected, found } = sample.error;
     box.append(element(
       "p", "finding", `Hop ${hop}, type ${type}, ${name.replaceAll("_", " ")}: expected `,
       element("code", "good", expected), ", found ", element("code", "bad", found),
     ));
   }
-  const table = interventions(own.triggers);
-  if (own.pieces) box.append(markedText(own, table));
-  if (own.triggers.length) box.append(table);
+  const table = interventions(sample.triggers);
+  if (sample.pieces) box.append(markedText(sample, table));
+  if (sample.triggers.length) box.append(table);
   return box;
 }
 
@@ -133,11 +133,12 @@ function votesOf({ heads, votes }) {
 function interventions(triggers) {
   const row = (tag, cells) => element("tr", "", ...cells.map((text) => element(tag, "", text)));
   const table = element("table", "", row("th", ["entropy", "heads and votes", "before", "after"]));
-  for (const own of triggers) {
-    const after = element("span", own.changed ? "trigger changed" : "", quoted(own.after));
-    table.append(row("td", [own.entropy.toFixed(2), votesOf(own), quoted(own.before), after]));
+  for (const trigger of triggers) {
+    const after = element("span", trigger.changed ? "trigger changed" : "", quoted(trigger.after));
+    const entropy = trigger.entropy.toFixed(2);
+    table.append(row("td", [entropy, votesOf(trigger), quoted(trigger.before), after]));
   }
-  const changed = triggers.filter((own) => own.changed).length;
+  const changed = triggers.filter((trigger) => trigger.changed).length;
   const summary = `Interventions: ${triggers.length}, of which ${changed} changed the token`;
   return element("details", "", element("summary", "", summary), element("div", "scroll", table));
 }
@@ -147,9 +148,10 @@ function markedText({ pieces, triggers }, table) {
   for (const [piece, wrong, number] of pieces) {
     let node = piece;
     if (number >= 0) {
-      const own = triggers[number];
-      node = element("span", own.changed ? "trigger changed" : "trigger", piece);
-      node.title = `entropy ${own.entropy.toFixed(2)}; was ${quoted(own.before)}\n${votesOf(own)}`;
+      const trigger = triggers[number];
+      node = element("span", trigger.changed ? "trigger changed" : "trigger", piece);
+      const change = `entropy ${trigger.entropy.toFixed(2)}; was ${quoted(trigger.before)}`;
+      node.title = `${change}\n${votesOf(trigger)}`;
       node.onclick = () => {
         const rows = [...table.querySelectorAll("tr")];
         table.open = true;

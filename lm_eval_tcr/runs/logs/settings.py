@@ -140,6 +140,6 @@ def _run_inputs(evaluation: Evaluation) -> list[Any]:
     config = evaluation.config
     inputs = {name: value for name, value in config.model_args.items() if name not in _INCIDENTAL}
     inputs |= config.tcr
-    for name in (*_OUTCOMES, "version", "skip_basic", "dtype"):
+    for name in (*_OUTCOMES, "version", "skip_basic", "skipped_heads", "dtype"):
         inputs.pop(name, None)
     return [inputs, config.model_dtype, evaluation.results.transformers_version]
