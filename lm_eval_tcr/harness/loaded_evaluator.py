@@ -129,6 +129,7 @@ class LoadedEvaluator:
             "gen_kwargs": self._generation(request),
             "torch_seed": request.seed,
         }
+        results["config"]["tcr"]["gen_kwargs"] = self._generation(request)
         results["date"] = time.time()
         results |= {f"{name}_version": version(name) for name in ("transformers", "lm_eval")}
         tracker = EvaluationTracker(output_path=str(folder / "results.json"))

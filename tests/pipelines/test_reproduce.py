@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
             ["moas_3"],
             {"num_problems": 2, "split": "validation", "data_seed": 4},
             model_args=f"pretrained={saved_model},{arguments}{source}",
-            gen_kwargs="max_new_tokens=6,temperature=0.8",
+            gen_kwargs="max_gen_toks=6,temperature=0.8,do_sample=true",
             apply_chat_template=True,
             system_instruction="Hi",
             num_fewshot=1,
@@ -460,19 +461,26 @@ def test_two_processes_write_what_one_does(reproduce, saved_model, tmp_path):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     options = f"--tasks moas_3 --problems 48 --methods base --sampled {SHORT}"
-    launch = (
-        f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
-    )
-    command = ["-m", "lm_eval_tcr", "reproduce", saved_model, "--out", str(tmp_path / "two")]
-    done = subprocess.run(
-        [sys.executable, *launch.split(), *command, *options.split()],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        encoding="utf-8",
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("Table 2"), done.stderr.count("Piece ")) == (1, 3)
+    command = [sys.executable, "-m", "lm_eval_tcr", "reproduce", saved_model, *options.split()]
+    # What `accelerate launch` sets. It would be a third process that imports torch.
+    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
+    launch |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+
+    def run_process(rank):
+        return subprocess.run(
+            [*command, "--out", tmp_path / "two"],
+            env=os.environ | launch | {"RANK": rank, "LOCAL_RANK": rank},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=300,
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run_process, ("0", "1"))
+    stderr = first.stderr + second.stderr
+    assert (first.returncode, second.returncode) == (0, 0), stderr
+    assert (first.stdout.count("Table 2"), second.stdout.count("Table 2")) == (1, 0)
+    assert stderr.count("Piece ") == 3
     assert report_in(tmp_path / "two")["cells"]["base/moas_3/0"]["responses"] == 48
     reproduce(f"{options} --cell 0")
     assert texts(tmp_path / "two", "base/moas_3/0") == texts(tmp_path / "out", "base/moas_3/0")
