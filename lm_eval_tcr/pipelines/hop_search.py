@@ -62,16 +62,23 @@ class GoldTrials:
         )
 
 
+def first_hops(family: Family, demonstrations: int) -> int:
+    """A search starts at the longest demonstration.
+
+    On a shorter problem, a small model goes on for as many steps as it was shown.
+    """
+    return max(family.demo_hops[:demonstrations], default=LADDER[0])
+
+
 def search(
     prompted: PromptedModel, family: Family, run_trial: Callable[[int], Trial]
 ) -> list[Trial]:
     """The two longest trials with both right and wrong chains, or else the last one of the climb.
 
-    It starts at the longest demonstration, since on a shorter problem a small model goes on for
-    as many steps as it was shown. It climbs until at most half the chains are right, and descends
-    only from a start at which no chain is right.
+    It climbs until at most half the chains are right, and descends only from a start at which no
+    chain is right.
     """
-    start = max(family.demo_hops[: prompted.style.demonstrations], default=LADDER[0])
+    start = first_hops(family, prompted.style.demonstrations)
     top = min(family.max_hops, LADDER[-1])
     rungs = sorted({hops for hops in (*LADDER, start) if hops < top} | {top})
 

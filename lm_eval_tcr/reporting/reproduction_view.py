@@ -1,12 +1,11 @@
 """A reproduction's figures as sections, with the paper's values on separate rows."""
 
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.reporting import exports
-from lm_eval_tcr.reporting.figures.style import legend, panels, shares_against_hops
+from lm_eval_tcr.reporting.figures import of_reproductions
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import (
     METRIC_TITLES,
@@ -159,29 +158,11 @@ def _figure_8(report: Report) -> Section:
             if task in by_task
         ]
         header = ["task", "method", "problems", metric]
-        blocks.append(Chart(name, caption, partial(_draw_sweep, report.sweep_tasks, swept)))
+        blocks.append(
+            Chart(name, caption, partial(of_reproductions.sweep, report.sweep_tasks, swept))
+        )
         blocks.append(Table(name, caption, header, rows, _table_notes(report)))
     return Section("Figure 8: accuracy against hops", blocks)
-
-
-def _draw_sweep(tasks: list[str], shares: MeansByMethod) -> Any:
-    families: dict[str, dict[int, str]] = defaultdict(dict)
-    for task in tasks:
-        family, _, count = task.rpartition("_")
-        families[family][int(count)] = task
-    figure, all_axes = panels(len(families), columns=2)
-    for axes, (family, by_hops) in zip(all_axes, families.items(), strict=True):
-        lines = {
-            method: {
-                hops: Estimate(by_task[task].value, by_task[task].ci)
-                for hops, task in by_hops.items()
-                if task in by_task
-            }
-            for method, by_task in shares.items()
-        }
-        shares_against_hops(axes, family, sorted(by_hops), lines)
-    legend(figure)
-    return figure
 
 
 def _big_gsm(report: Report) -> Section:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lm_eval_tcr.harness.loaded_evaluator import LoadedEvaluator, TaskRequest
-from lm_eval_tcr.pipelines.hop_search import LADDER
+from lm_eval_tcr.pipelines.hop_search import LADDER, first_hops
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.problems import Family, get_family
@@ -63,9 +63,8 @@ class HopSearcher:
     work: WorkFolder
 
     def start(self, name: str) -> int:
-        """On a problem shorter than its demonstrations, a small model copies their length."""
-        family, shown = get_family(name), self.settings.style.demonstrations
-        return min(family.max_hops, max(family.demo_hops[:shown], default=LADDER[0]))
+        family = get_family(name)
+        return min(family.max_hops, first_hops(family, self.settings.style.demonstrations))
 
     def outcome(self, name: str) -> HopSearch | None:
         """None if the family's search is unfinished. It decodes nothing."""
@@ -101,7 +100,8 @@ class HopSearcher:
         cut_off = round(count * scores.get(f"{OUT_OF_TOKENS},none", 0))
         ending = f", and {cut_off} out of tokens" if cut_off else ""
         print(f"{task}: {right} of {count} validation chains right{ending}.", file=sys.stderr)
-        return HopTrial(problems=count, right=right, out_of_tokens=cut_off)
+        trial = HopTrial(problems=count, right=right)
+        return trial.model_copy(update={"out_of_tokens": cut_off}) if cut_off else trial
 
 
 def out_of_tokens_notice(searches: Iterable[HopSearch]) -> str | None:

@@ -173,7 +173,7 @@ class ReproduceSettings:
         paper = self.paper
         # A fit that samples its errors does so even where the cells are greedy.
         sampling = {name: value for name, value in self.sampling.items() if name != "do_sample"}
-        options = {"tasks": tasks, "budget": self.asked.budget, "gen_kwargs": sampling}
+        options: dict[str, Any] = {"tasks": tasks, "gen_kwargs": sampling}
         if paper:
             fitted = [name for name in paper.hops if name not in PAPER_PRESET.held_out]
             options |= {
@@ -182,7 +182,7 @@ class ReproduceSettings:
                 "heads": paper.candidates,
                 "gen_kwargs": paper.sampling | sampling,
             }
-        options |= vars(self.style) | self.asked.fit_args
+        options |= {"budget": self.asked.budget} | vars(self.style) | self.asked.fit_args
         if (budget := self.generation.get("max_gen_toks")) and FitSettings.of(options).samples:
             options.setdefault("max_new_tokens", budget)
         return options
