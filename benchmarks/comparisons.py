@@ -48,7 +48,7 @@ def with_hf(
             text == peer_text for text, peer_text in zip(texts, hf_texts, strict=True)
         ),
         "tokens_written": base.trace_log.counts()["tokens"],
-        "tokens_fed": base._decoder.work.token_layers // layers,
+        "tokens_fed": base.decoder.work.token_layers // layers,
         "ceiling_tokens_per_second": ceilings,
     }
     if with_tcr:
@@ -140,11 +140,11 @@ def scaling(loaded: LoadedModel, family: str, hop_counts: tuple[int, int]) -> di
         (request,) = loaded.requests(f"{family}_{hops}", 1)
         prompt = len(loaded.tokenizer.encode(request.args[0]))
         capacity = prompt + parse_task(request.task_name or "")[0].token_budget(hops)
-        size = loaded.ours("base")._decoder.backbone.cache_bytes
+        size = loaded.ours("base").decoder.backbone.cache_bytes
         budget = sum(size(capacity, head.layer) for head in parse_heads(loaded.heads))
         tcr = loaded.ours("tcr", guided=True, branch_memory=budget)
         seconds, _ = timed(lambda: tcr.generate_until([request]))  # noqa: B023
-        work, counts = tcr._decoder.work, tcr.trace_log.counts()
+        work, counts = tcr.decoder.work, tcr.trace_log.counts()
         row[f"{hops} hops"] = counts | {
             "seconds": seconds,
             "prompt": prompt,

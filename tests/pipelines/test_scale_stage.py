@@ -12,7 +12,6 @@ from lm_eval_tcr.training.scales import ScaleTrainer
 from tests import oracles
 
 SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +19,7 @@ def fit(tmp_path_factory, model, tokenizer):
     return Fit(model, tokenizer, tmp_path_factory.mktemp("scales"), **SETTINGS)
 
 
+@pytest.mark.slow
 def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, fit):
     report = fit.calibrate()
     scales, expected = load_bundle(fit._work.out).tensors("scales")["scales"], [0, 0]
@@ -39,6 +39,7 @@ def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, 
 
 
 @pytest.mark.parametrize(("fixed", "rule"), [(0, "majority"), (10**6, "by-family")])
+@pytest.mark.slow
 def test_the_bundle_records_the_rule_that_validates_better(
     model, tokenizer, fit, monkeypatch, fixed, rule
 ):
@@ -56,6 +57,7 @@ def test_the_bundle_records_the_rule_that_validates_better(
     assert CorrectedModel(model, tokenizer, bundle=fit._work.out).settings["combine"] == rule
 
 
+@pytest.mark.slow
 def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monkeypatch):
     def stage(work):
         hops = {"clf": [2, 3], "moas": [2]}
@@ -84,6 +86,7 @@ def test_stopped_training_goes_on_to_the_same_scales(model, tokenizer, fit, monk
     assert first.allclose(second, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model, tokenizer, fit):
     fit.calibrate()
     path = fit._work.out / "work" / "plan.json"
@@ -98,6 +101,7 @@ def test_a_folder_that_was_planned_without_scales_gets_them_only_if_asked(model,
         path.write_bytes(plan)
 
 
+@pytest.mark.slow
 def test_scales_are_judged_on_the_families_that_they_were_trained_on(model, tokenizer, tmp_path):
     settings = SETTINGS | {"tasks": "parity_nl_2,llc_2", "scales": 3, "scale_tasks": "llc_3"}
     report = Fit(model, tokenizer, tmp_path, **settings).calibrate()
