@@ -54,10 +54,12 @@ class Integers:
     _GOES_ON = re.compile(
         r"\)? ?(?:[-+*/^=x] ?(?:[\d(-]|$)|\u2026|,$|(?:or|and|to) -?\d"
         r"|(?:plus|minus|times|hundred|thousand|[mb]illion)\b)|[a-z]| \d"
+        r"|(?:, -?\d{1,80}){1,80}\.?$"
     )
 
     def alone(self, text: str) -> str | None:
-        number = self._NUMBER.fullmatch(text.rstrip(_EDGES).lstrip(_EDGES.replace(".", "")))
+        text = text.rstrip(_EDGES).lstrip(_EDGES.replace(".", ""))
+        number = self._NUMBER.fullmatch(text.replace(", ", ","))
         return self._normalise(number) if number else None
 
     def within(self, clause: str, announced: bool) -> str | None:
@@ -208,7 +210,7 @@ class Choices:
 
 class Words:
     _LINKED = re.compile(rf"{_LINK}{_FILLER} ")
-    _ARTICLE = re.compile(r"^(?:the|an?) ")
+    _ARTICLE = re.compile(r"^(?:now )?(?:(?:the|an?) )?")
     _COMMA = re.compile(r"[\"']?(?:, |,(?!\d))[\"']?")
 
     def alone(self, text: str) -> str | None:

@@ -1,14 +1,32 @@
-"""Whether a value that differs from the solver's is an error, or a right step put another way."""
+"""Whether a value that differs from the solver's is an error, or a right step put another way.
+
+It is no error if the step's right values are all still there: in another order, further on in a
+sentence that has left the template's words, or behind a word that only stands in for one.
+"""
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.matching import Filled, Match, State
+from lm_eval_tcr.alignment.patterns import patterns_of
+from lm_eval_tcr.alignment.sums import Sum, is_rearranged, sum_around
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems.grammar import Form
+from lm_eval_tcr.problems.trace import TracedStep
 
-_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|and)? ?'")
-_PRONOUN = re.compile(r"s?he|they|it|we|you|some(?:one|body)", re.IGNORECASE)
+_MORE_LETTERS = re.compile(r"' ?(?:[+,=]|[a-z ]{2,12})? ?'")
+_STAND_IN = re.compile(
+    r"s?he|they|them|it|we|you|(?:some|no)(?:one|body)|this|that|these|those"
+    r"|ha(?:s|ve|d)|gets|now|more|of|with"
+)
+_SENTENCE_END = (
+    r"[.!?][*')]{0,3} |(?i:step) \d"
+    r"|\\[\])](?! [a-z]| ?->)"  # a formula ends, and nothing goes on from it
+    r"|\) {1,3}(?:\d{1,5}\. |[A-Z])"  # an aside ends, and the next step shares its line
+)
+_REST_OF_SENTENCE = re.compile(rf"(?:(?!{_SENTENCE_END}).){{0,400}}")
+_THOUSANDS = re.compile(r"(?<=\d)(?:,|\{,\}|\\,)(?=\d{3}(?!\d))")
 _JOINER = r"(?:\W|\b(?:and|then)\b){1,10}"
 
 
@@ -16,7 +34,7 @@ def _says_the_same(match: Match, wrong: Filled, text: str) -> bool:
     """Whether a value that differs from the solver's may be a right step, put another way."""
     kind, value = wrong.slot.kind.name, wrong.value
     found, expected = text[value.start : value.end].lower(), str(value.expected).lower()
-    if _commutes(match, wrong, text) or _adds_the_negative(match, wrong, text):
+    if _adds_the_negative(match, wrong, text):
         return True
     if kind in ("name", "words"):
         joined = _JOINER.join(map(re.escape, expected.split()))
@@ -25,7 +43,6 @@ def _says_the_same(match: Match, wrong: Filled, text: str) -> bool:
             return bool(re.match(rf"{joined}\W{{0,2}}[\]}}]", rest, re.I))
         return (
             f" {expected} " in f" {found} "  # "Then Daniel", "red apples"
-            or (kind == "name" and _PRONOUN.fullmatch(found) is not None)
             or (" " in expected and bool(re.match(rf"{joined}\b", rest, re.I)))
         )
     if kind in ("word", "symbols"):  # a variable's value in place of its name
@@ -41,25 +58,97 @@ def _written(filled: Filled, text: str) -> str:
     return lexicon.number_of(found) if filled.slot.kind.name == "integer" else found
 
 
-def exchanged_with(match: Match, wrong: Filled, text: str) -> Iterator[Filled]:
-    """The later values that have changed places with a wrong one."""
-    for other in match.filled:
-        written = [_written(other, text), _written(wrong, text)]
-        meant = [str(wrong.value.expected), str(other.value.expected)]
-        if other.element > wrong.element and written == meant:
-            yield other
+def rest_of_sentence(text: str, at: int) -> str:
+    return text[at : lexicon.skip(_REST_OF_SENTENCE, text, at)]
 
 
-def _commutes(match: Match, wrong: Filled, text: str) -> bool:
-    """Whether the two terms of a sum, a product or an "and" have only changed places."""
-    return any(
-        text[wrong.value.end : other.value.start].strip(" ") in ("+", "*", "x", "\\times", "and")
-        for other in exchanged_with(match, wrong, text)
+def arrives_at(rest: str, right: object) -> bool:
+    """Whether words that the template doesn't account for hold the right value: "0 -> 1"."""
+    return lexicon.mentions(_THOUSANDS.sub("", rest), [right]) or f"'{right}'" in rest
+
+
+def stands_in(problem: Problem, found: str) -> bool:
+    """Whether words name no value of their own, as "it", "has" and the template's own nouns."""
+    fixed = patterns_of(problem.family.grammar).words
+    words = found.lower().split()
+    return all(_STAND_IN.fullmatch(w) or w.removesuffix("s") in fixed for w in words) and not any(
+        str(value).lower() == found.lower()
+        for step in problem.trace
+        for value in step.values.values()
     )
 
 
+def may_replace(form: Form, step: TracedStep) -> bool:
+    """Whether a shorter variant ends in the step's own result, as where a floor stops a fall."""
+    if not 0 < len(form.slots) < len(step.form.slots):
+        return False
+    theirs, ours = form.slots[-1].name, step.form.slots[-1].name
+    return theirs != ours and step.values.get(theirs) == step.values[ours]
+
+
+def _meant_sum(step: TracedStep, match: Match, wrong: Filled) -> Sum | None:
+    """The solver's sum around the slot that holds the wrong value."""
+    spans, at = [], 0
+    for piece, slot in step.pieces():
+        if slot == wrong.slot:
+            spans.append((at, at + len(piece)))
+        at += len(piece)
+    nth = sum(f.slot == wrong.slot and f.element < wrong.element for f in match.filled)
+    gold = step.text.translate(lexicon.PLAIN)
+    return sum_around(gold, 0, *spans[nth]) if nth < len(spans) else None
+
+
+def _commutes(problem: Problem, step: TracedStep, match: Match, wrong: Filled, text: str) -> bool:
+    """Whether two values have changed places, and a sum, a product or an "and" joins them."""
+    known = f"{problem.question} {step.text} "
+    for other in match.filled:
+        first, second = str(wrong.value.expected), str(other.value.expected)
+        exchanged = (_written(other, text), _written(wrong, text)) == (first, second)
+        if exchanged and other.element > wrong.element:
+            joined = rf"(?<![\w-]){re.escape(first)} [+*] {re.escape(second)}(?!\w)"
+            between = text[wrong.value.end : other.value.start].strip(" ")
+            if between in ("+", "*", "and") or re.search(joined, known):
+                return True
+    return False
+
+
+def _only_refers(problem: Problem, match: Match, wrong: Filled, text: str) -> bool:
+    """Whether words speak of a value and don't give one. Quotes show that they give one."""
+    quoted = [filled for filled in match.filled if text.endswith("'", 0, filled.value.start)]
+    if wrong in quoted:
+        return False
+    found = text[wrong.value.start : wrong.value.end]
+    is_label = found.lstrip("#").isdigit() and not str(wrong.value.expected).isdigit()
+    lacks_quotes = match.pattern.elements[wrong.element].before.endswith("'")
+    return (lacks_quotes and (is_label or bool(quoted))) or stands_in(problem, found)
+
+
+def is_reworded(
+    problem: Problem, step: TracedStep, match: Match, wrong: Filled, text: str, body: int
+) -> tuple[bool, int]:
+    """Whether the right value is there in another way, and how far the reading had to look."""
+    value = wrong.value
+    if _commutes(problem, step, match, wrong, text):
+        return True, match.end
+    if match.state == State.OPEN:
+        return False, match.end
+    rest = rest_of_sentence(text, match.end)
+    reach = match.end + len(rest)
+    if not wrong.slot.separator and arrives_at(rest, value.expected):
+        return True, reach
+    if wrong.slot.kind.name in ("word", "name", "words", "symbols"):
+        return _only_refers(problem, match, wrong, text), reach
+    result = step.values[step.form.slots[-1].name]
+    if wrong.slot.kind.name == "integer" and arrives_at(rest, result):
+        return True, reach  # other working: "53 + 30 = 83, 83 + 7 = 90"
+    meant = _meant_sum(step, match, wrong)
+    if meant and (written := sum_around(text, body, value.start, value.end)):
+        return is_rearranged(written, meant), max(reach, written.end)
+    return False, reach
+
+
 def _adds_the_negative(match: Match, wrong: Filled, text: str) -> bool:
-    """Whether an operation and the sign of its number are both turned round: "65 + (-25)"."""
+    """Whether an operation and the sign of its number are both turned round: "Add -25"."""
     return len(wrong.slot.kind.choices) == 2 and any(
         other.element == wrong.element + 1 and _written(other, text) == f"-{other.value.expected}"
         for other in match.filled

@@ -5,7 +5,13 @@ from typing import Any
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.conclusions import Stated, answer_in, normalised, read_conclusion
-from lm_eval_tcr.alignment.confirmation import exchanged_with, is_confirmed
+from lm_eval_tcr.alignment.confirmation import (
+    arrives_at,
+    is_confirmed,
+    is_reworded,
+    may_replace,
+    rest_of_sentence,
+)
 from lm_eval_tcr.alignment.matching import Filled, Lead, Match, State, match_step, read_lead
 from lm_eval_tcr.alignment.patterns import Pattern, patterns_of
 from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
@@ -61,12 +67,12 @@ class Judge:
         self, step: TracedStep, match: Match, wrong: Filled, lead: Lead
     ) -> Verdict | None:
         value = wrong.value
-        # A product may be worked out with its factors the other way round.
-        for other in exchanged_with(match, wrong, self.text):
-            if f"{value.expected} * {other.value.expected} " in self.problem.question:
-                return self.verdict("off_template")
         labelled_and_cut = match.state == State.OPEN and lead.number is not None
         if is_confirmed(match, wrong, self.text) or (labelled_and_cut and not lead.cut):
+            reworded, reach = is_reworded(self.problem, step, match, wrong, self.text, lead.body)
+            self.reach = max(self.reach, reach)
+            if reworded:
+                return self.verdict("off_template")
             expected = value.expected
             if isinstance(expected, tuple):
                 expected = wrong.slot.separator.join(map(str, expected))
@@ -89,6 +95,11 @@ class Judge:
                 return match.end
             readings.append((match, None))
         for pattern in self.patterns.rivals[step.form.name]:
+            if may_replace(self.grammar.forms[pattern.macro], step):
+                match = self.match(pattern, lead.body, step)
+                if match.state != State.FAILED and not match.first_wrong:
+                    readings.append((match, None))
+                    continue
             shared = pattern.shared_with(wordings[0])
             readings.append((self.match(pattern, lead.body, step, shared), shared))
         for match, parting in readings:
@@ -137,6 +148,10 @@ class Judge:
         )
         if not certain:
             return None
+        rest = rest_of_sentence(self.text, match.end)
+        self.reach = max(self.reach, match.end + len(rest))
+        if step.form.slots and arrives_at(rest, step.values[step.form.slots[-1].name]):
+            return self.verdict("off_template")
         # The span takes in a number that both variants go on from: "4 + 1 = 5" against "4".
         template = self.patterns.by_macro[step.form.name][0]
         while parting and (
@@ -262,6 +277,8 @@ class Judge:
         if not conclusion.stated:
             return self.verdict("incomplete")
         answer = [item.value for item in conclusion.stated if item.slot == ANSWER][-1]
+        if answer.endswith(f" {normalised(self.problem, self.problem.answer)}"):
+            return self.verdict("off_template")  # the words before it may be no part of it
         for item in conclusion.stated:
             if item.wrong:
                 span = item.start, item.end

@@ -49,6 +49,7 @@ WIDE_GAP = _gap(_WIDE)
 WORD_GAP = _gap(rf"{_WIDE}|-")
 PRODUCT_GAP = _gap(rf"{_TIGHT}|x|times")
 QUOTE_GAP = _gap(rf"(?:the )?(?:word|letter|string|name)(?=:? \*{{0,2}}')|{_NEAR}")
+BRACKET_GAP = _gap(rf"(?:now|still|then|just|finally|therefore|thus)(?=:? [\[{{])|{_NEAR}")
 LEAD_GAP = _gap(rf"{_WIDE}|-(?=[- \n])|>")
 # Markup that the end of the text has cut in two.
 CUT_MARKUP = re.compile(
@@ -67,7 +68,7 @@ SENTENCE_CLOSE = re.compile(r"[ *_'$)\]}\\]{0,12}(?:[.\n]|(?<!\\)[!;]|\Z)")
 # "Heads down" is the other side.
 TURNED_OVER = re.compile(r"[- *_]{1,5}down\b", re.IGNORECASE)
 # Arithmetic that goes on shows that a number was not the step's result.
-GOES_ON = re.compile(r"[ )]{0,3}(?:[+=](?!>)|(?:[-*/^x]|\\times) ?[\d(])")
+GOES_ON = re.compile(r"[ )]{0,3}(?:[+=](?!>)|(?:plus|minus) |(?:[-*/^x]|\\times) ?[\d(])")
 NEW_PROBLEM = re.compile(r"(?:new |next |another )?(?:problem|question)(?: \d{1,3})?\**:", re.I)
 
 WORD = re.compile(r"[^\W_]+(?:['-][^\W_]{1,100}){0,8}")
@@ -83,6 +84,7 @@ _SEPARATOR = rf"(?:,|\{{,\}}| |\\text\{{[ ,]\}}|(?:,|\{{,\}}| )?(?:{LATEX_SPACE}
 PLAIN_NUMBER = re.compile(r"(?:- ?)?[0-9]{1,80}(?:\.[0-9]{1,20})?")
 GROUPED_NUMBER = re.compile(
     rf"(?:- ?)?[1-9][0-9]{{0,2}}(?:{_SEPARATOR}[0-9]{{3}}(?![0-9])){{1,25}}(?:\.[0-9]{{1,20}})?"
+    r"|(?<=boxed\{)-?[1-9][0-9]{0,2}(?:, [0-9]{3}){1,25}(?=\})"  # a box holds one value
 )
 CUT_GROUPED_NUMBER = re.compile(
     rf"((?:- ?)?[1-9][0-9]{{0,2}}(?:{_SEPARATOR}[0-9]{{3}}){{0,25}})"

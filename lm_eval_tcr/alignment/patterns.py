@@ -132,7 +132,8 @@ def _gap_before(key: str | Slot, before: str, previous: str | Slot | None) -> re
     gaps = [lexicon.TIGHT_GAP, lexicon.NEAR_GAP, lexicon.WIDE_GAP, lexicon.WORD_GAP]
     if not _is_operator(key) and not _is_operator(previous):
         quoted = isinstance(key, Slot) and key.kind.name == "word" and before.endswith("'")
-        gaps = [lexicon.QUOTE_GAP if quoted else lexicon.NEAR_GAP, *gaps[2:]]
+        near = lexicon.BRACKET_GAP if before.endswith((" [", " {")) else lexicon.NEAR_GAP
+        gaps = [lexicon.QUOTE_GAP if quoted else near, *gaps[2:]]
     return next((gap for gap in gaps if gap.fullmatch(before)), lexicon.WORD_GAP)
 
 
@@ -208,6 +209,8 @@ class Patterns:
         }
         for patterns in self.by_macro.values():
             patterns += [short for pattern in patterns for short in _without_names(pattern)]
+        keys = (e.key for patterns in self.by_macro.values() for p in patterns for e in p.elements)
+        self.words = {k.removesuffix("s") for k in keys if isinstance(k, str) and len(k) > 3}
         self.by_stage = [
             [pattern for form in stage.forms for pattern in self.by_macro[form.name]]
             for stage in grammar.stages

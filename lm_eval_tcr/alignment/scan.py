@@ -125,8 +125,9 @@ def _first_step(judge: Judge, place: Place) -> Place | Verdict:
     judge.reach = max(judge.reach, lead.body)
     if lead.cut or lead.body == len(text):
         judge.reach = len(text)
-        # No list starts with a later number, so that one is an answer.
-        if (lead.number or 0) > 2:
+        # No list starts with a later number, or at the end of a line of prose: that is an answer.
+        ends_prose = place.prose and not (lead.new_line or place.opened)
+        if lead.number is not None and (lead.number > 2 or ends_prose):
             return judge.verdict("off_template")
     if lead.cut:
         return judge.verdict("off_template" if place.worked or place.adrift else "incomplete")

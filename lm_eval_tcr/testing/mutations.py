@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from lm_eval_tcr.alignment.confirmation import may_replace, stands_in
 from lm_eval_tcr.problems import ErrorType, Family, Problem
 from lm_eval_tcr.problems.grammar import Slot
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
@@ -37,7 +38,7 @@ def _specimens(family: Family) -> list[TracedStep]:
     return [step for seed in range(8) for step in family.draw(hops, seed).trace]
 
 
-def _wrong_values(family: Family, slot: Slot, right: str) -> list[str]:
+def _wrong_values(problem: Problem, slot: Slot, right: str) -> list[str]:
     if slot.kind.choices:
         return [option for option in slot.kind.choices if option != right]
     if slot.kind.name.startswith("integer"):
@@ -48,10 +49,10 @@ def _wrong_values(family: Family, slot: Slot, right: str) -> list[str]:
     options = {right + "x", right[:-1] + other}
     if len(right) > 1 and right[-2].isalpha():
         options.add(right[:-1])
-    options |= {
-        str(step.values[slot.name]) for step in _specimens(family) if slot in step.form.slots
-    }
-    # The right value among further words is a rewording, which the aligner doesn't judge.
+    specimens = _specimens(problem.family)
+    options |= {str(step.values[slot.name]) for step in specimens if slot in step.form.slots}
+    # A stand-in, or the right value among further words, is a rewording and so no error.
+    options = {option for option in options if not stands_in(problem, option)}
     return sorted(option for option in options if f" {right.lower()} " not in f" {option.lower()} ")
 
 
@@ -61,7 +62,7 @@ def _wrong_slots(problem: Problem, rng: random.Random) -> Iterator[Corruption]:
         at += len(step.gap)
         for right, slot in step.pieces():
             kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
-            if slot and kind and (options := _wrong_values(family, slot, right)):
+            if slot and kind and (options := _wrong_values(problem, slot, right)):
                 wrong = rng.choice(options)
                 response = gold[:at] + wrong + gold[at + len(right) :]
                 yield Corruption(response, slot.name, kind, step.hop, at, at + len(wrong), right)
@@ -90,7 +91,8 @@ def _wrong_steps(problem: Problem) -> Iterator[Corruption]:
             extra = replace(specimen, number=trace[hops[-1]].number + 1, gap=stages[last_stage].gap)
             yield spliced(MORE_HOPS, problem.hops + 1, after, extra, after)
         for index, step in enumerate(trace[:-1]):
-            if step.stage == specimen.stage and step.form.pieces != form.pieces:
+            is_rival = step.stage == specimen.stage and step.form.pieces != form.pieces
+            if is_rival and not may_replace(form, step):
                 values: dict[str, Any] = {**specimen.values, **step.values}
                 other = replace(step, form=form, values=values)
                 yield spliced(VARIANT, step.hop, index, other, index + 1)

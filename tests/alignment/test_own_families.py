@@ -129,10 +129,13 @@ def test_a_right_step_is_right_throughout(name, old, new):
         ("counter", "hr + 7 = 53 + 7", "7 + 53"),
         ("shelf", "holds [cup ball pen]", "holds [cup, ball and pen]"),
         ("shelf", "holds [cup ball]", "holds [cup and ball]"),
+        ("shelf", "holds [cup ball]", "holds only [cup, ball]"),
+        ("shelf", "as [cup ball pen]", "as now [cup, ball, pen]"),
     ],
 )
 def test_other_right_forms_are_no_error(name, old, new):
-    assert align(*edited(name, old, new)).error is None
+    result = align(*edited(name, old, new))
+    assert (result.error, result.answer_correct) == (None, True)
 
 
 def test_the_last_item_of_an_answer_may_follow_and():

@@ -10,6 +10,9 @@ called a conclusion with no steps `less_hops`, one left an extra step's number o
 one response had Roman step numbers, which the aligner now reads. The even rows agreed in 144 of 156
 at first look, and 7 of their 131 readable chains are `off_template`. Of ten further sampled chat
 responses by 1.7B, eight agree; the other two reword every step, and get `off_template`.
+
+The label of 360M/plain/sampled/45 was corrected after those counts: "no change" for '../' at depth
+0 is right, so its first error is the extra step.
 """
 
 import json
