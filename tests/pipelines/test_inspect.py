@@ -10,9 +10,10 @@ from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.pipelines.inspect import measures as inspect_measures
 from lm_eval_tcr.pipelines.inspect import plan as inspect_plan
 from lm_eval_tcr.reporting import inspection_view, page
+from lm_eval_tcr.reporting.figures.style import rendered
 from lm_eval_tcr.runs.head_maps import read_head_maps
 from lm_eval_tcr.runtime.gates import parse_heads
-from lm_eval_tcr.storage.inspections import FreshSolution
+from lm_eval_tcr.storage.inspections import FreshSolution, InspectionFile
 from lm_eval_tcr.storage.sites import Site, Trajectory
 from tests import oracles, tiny
 
@@ -47,6 +48,7 @@ def read(path):
     return json.loads(path.read_bytes())
 
 
+@pytest.mark.slow
 def test_every_figure_and_table_is_written(out):
     figures = (
         "processing-heads fresh-sites answer-writing answer-writing-measures by-layer detector"
@@ -56,6 +58,7 @@ def test_every_figure_and_table_is_written(out):
     assert "data:image/svg" in (out / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_effects_before_and_after_repair_equal_plain_knockouts(model, out):
     data = read(out / "inspection.json")
     plan = read(out / "work" / "plan.json")
@@ -84,21 +87,24 @@ def test_effects_before_and_after_repair_equal_plain_knockouts(model, out):
 
 
 @pytest.mark.usefixtures("_no_drawing")
+@pytest.mark.slow
 def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
     before = read(out / "inspection.json")
-    monkeypatch.delattr(scans.Scan, "outcome")
     options = OPTIONS | {"final_norm": False}
-    after = inspect_model(model, tokenizer, "parity_nl_2", out, **options)
+    with monkeypatch.context() as patch:
+        patch.delattr(scans.Scan, "outcome")
+        after = inspect_model(model, tokenizer, "parity_nl_2", out, **options)
     assert after["roles"] == before["roles"]
     assert after["answer_writing"] != before["answer_writing"]
-    monkeypatch.undo()
     effects = before["roles"]["effects"]
     early = next(head for head in effects if head[0] == "0" and effects[head]["repairs"])
     view = {"knock_out": early, "decode": "1:2"}
     decoded = inspect_model(model, tokenizer, "parity_nl_2", out, **OPTIONS, **view)["decoded"]
     assert decoded["head"] == "1:2"
     assert decoded["before"]["top"] != decoded["after"]["top"]
-    assert (out / "head-tokens.png").exists()
+    blocks = inspection_view.inspection_section(InspectionFile.read(out / "inspection.json")).blocks
+    (chart,) = [block for block in blocks if getattr(block, "name", None) == "head-tokens"]
+    assert rendered(chart, "png")["png"].startswith(b"\x89PNG")
     with pytest.raises(TcrError, match="seed: 0, not 1"):
         inspect_model(model, tokenizer, "parity_nl_2", out, seed=1, **OPTIONS)
     with pytest.raises(TcrError, match="other files than tcr fit's"):
@@ -106,13 +112,16 @@ def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
 
 
 @pytest.mark.usefixtures("_no_drawing")
+@pytest.mark.slow
 def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
     fit = Fit(model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, **OPTIONS)
     located = fit.locate()
     section = inspection_view.head_section(read_head_maps(tmp_path / "fit"))
     assert len(section.blocks[1].draw().axes) == 6
     scanned, start = [], scans.Scan.__init__
-    monkeypatch.setattr(scans.Scan, "__init__", lambda *own: scanned.append(own[2]) or start(*own))
+    monkeypatch.setattr(
+        scans.Scan, "__init__", lambda *args: scanned.append(args[2]) or start(*args)
+    )
     options = OPTIONS | {"fit": tmp_path / "fit"}
     data = inspect_model(model, tokenizer, "parity_nl", tmp_path / "out", **options)
     assert data["roles"] == located[f"parity_nl/{data['plan']['type']}"]
@@ -127,6 +136,7 @@ def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
         inspect_model(model, tokenizer, "parity_nl_3", tmp_path / "c", **options)
 
 
+@pytest.mark.slow
 def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     for options in ({"type": 9}, {"budget": 0}, {"knock_out": "5:0"}, {"fit": tmp_path}, {"x": 1}):
         with pytest.raises(TcrError):
