@@ -8,8 +8,11 @@ from typing import Any
 from lm_eval_tcr.runs.logs.finding import Evaluation
 
 WEIGHT_HASHES = ("weights_sha256", "model_sha", "peft_sha", "delta_sha")
-# What config.tcr holds besides settings.
-_OUTCOMES = ("run", "generation", "responses", "tokens", "triggers", "changed", "out_of_tokens")
+# What config.tcr holds besides the model's settings. Those of generation are read from each task.
+_OUTCOMES = (
+    *("run", "generation", "gen_kwargs", "responses", "tokens", "triggers", "changed"),
+    "out_of_tokens",
+)
 # These change where a run's output goes, or how fast, and not what the model writes.
 _INCIDENTAL = {
     *("seed", "data_seed", "num_problems", "trace", "journal", "device", "version"),
