@@ -2,13 +2,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # Leaves out lm-eval's own tasks, which take seconds to index.
+pytestmark = pytest.mark.slow
+
 QUICK_TCR = """
 from lm_eval.tasks._index import TaskIndex
 TaskIndex._iter_yaml_files = staticmethod(lambda root: [])
 from lm_eval_tcr.cli.main import main
-
-pytestmark = pytest.mark.slow
 main()
 """
 
