@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-# Leaves out lm-eval's own tasks, which take seconds to index.
 pytestmark = pytest.mark.slow
 
+# Leaves out lm-eval's own tasks, which take seconds to index.
 QUICK_TCR = """
 from lm_eval.tasks._index import TaskIndex
 TaskIndex._iter_yaml_files = staticmethod(lambda root: [])
