@@ -176,7 +176,7 @@ def _cost(report: Report) -> Section:
         [method, cost.responses, cost.wall, cost.wall_over_base, cost.cpu, cost.cpu_over_base]
         for method, cost in report.cost.items()
     ]
-    header = ["method", "responses timed", "wall", "over base", "processor", "over base"]
+    header = ["method", "responses timed", "wall", "over base", "CPU", "over base"]
     caption = "Seconds of decoding for a response in one process. One timing, so no interval."
     notes = []
     if methods := _listed(report.unlike_batches):

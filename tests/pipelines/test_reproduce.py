@@ -25,6 +25,7 @@ from lm_eval_tcr.pipelines.reproduce.work_queue import Piece, split_up
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runs.cells import Cell, finished_cells
 from lm_eval_tcr.runs.reading import read_responses, read_runs
+from lm_eval_tcr.runs.reproduction import compute_report
 from lm_eval_tcr.storage.reproductions import LAYOUT_FILE, DecodingTime, Layout
 from tests import tiny
 from tests.harness.evaluation import evaluate
@@ -188,6 +189,30 @@ def test_a_folder_never_mixes_settings(reproduce, bundle, tmp_path):
     moved = shutil.move(bundle, tmp_path / "moved")
     done = reproduce(f"{SMALL} --methods tcr --bundle {moved} --plan")
     assert "Every cell is finished" in done.stdout
+
+
+def test_cells_from_before_heads_were_skipped_go_on(reproduce, decoded, tmp_path):
+    """The first release wrote them as if the bundle named no basic heads."""
+    bundle, out = tmp_path / "bundle", tmp_path / "out"
+    bundle.mkdir()
+    options = f"{SHORT} --bundle {bundle} --tau 0 --methods tcr"
+    tiny.bundle_with_scales(bundle, torch.ones(4, 4), 0.2)
+    for cell in (0, 1):
+        reproduce(f"{options} --tasks moas_2,parity_nl_2 --problems 1 --cell {cell}")
+    tiny.bundle_with_scales(bundle, torch.ones(4, 4), 0.2, basic={"parity_nl": "0:3"})
+    reproduce(f"{options} --tasks moas_2 --problems 2 --cell 0")
+    assert len(decoded) == 3
+    options += " --tasks parity_nl_2 --problems 2"
+    with pytest.raises(TcrError, match="\nAdd --model-args skip_basic=false to go on"):
+        reproduce(options)
+    reproduce(f"{options} --model-args skip_basic=false --cell 0")
+    assert len(decoded) == 4
+    options = options.replace("--methods tcr", "--methods random")
+    reproduce(f"{options} --cell 0")
+    caveat = "warning: random and tcr were run with different skipped_heads."
+    assert compute_report(out).caveats == [caveat]
+    with pytest.raises(TcrError, match="\nLeave skip_basic=false out"):
+        reproduce(f"{options} --model-args skip_basic=false")
 
 
 def test_the_report_tells_of_methods_that_were_run_otherwise(reproduce, bundle, tmp_path):

@@ -101,7 +101,10 @@ def test_the_papers_values_stand_apart_and_only_beside_the_same_task(out):
     assert rows[0][:3] == ["base", "measured here", "40.0 (16.8 to 68.7)"]
     assert rows[1] == ["base", "THE PAPER", "52.0", "-", "-"]
     assert "source" not in tables["table-2-chain_correct"].header
-    assert json.loads((out / "report.json").read_bytes())["format"] == 1
+    stored = json.loads((out / "report.json").read_bytes())
+    assert stored["format"] == 1
+    column = tables["cost"].header.index("CPU")
+    assert tables["cost"].rows[0][column] == stored["cost"]["base"]["processor"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Decodes a cell in pieces, and writes its lm-eval run once every piece is there.
 
-The responses stay in a journal, so that neither a kill nor more problems cost finished work.
+The responses stay in a journal, so that neither a kill nor more problems cost finished work. The
+journal is used only as long as the bundle has the same path.
 """
 
 import hashlib
@@ -33,9 +34,10 @@ class CellRunner:
         self._out, self._evaluator, self._methods, self._sizes = out, evaluator, methods, sizes
         self._settings_by_arguments: dict[str, dict[str, Any]] = {}
 
-    def refuse_other_settings(self) -> None:
+    def refuse_other_settings(self, cells: list[Cell]) -> None:
         """Cells of one method are pooled, so those that are there must be as new ones would be."""
         methods = [name for name in self._methods.names if self._methods.is_ready(name)]
+        families = {cell.family for cell in cells}
         for cell, record in finished_cells(self._out).items():
             if cell.method not in methods:
                 continue
@@ -43,13 +45,23 @@ class CellRunner:
             if self._sizes.knows(cell.task):
                 stored = stored | {"data": record.data}
                 current = current | {"data": self._sizes.of(cell.task).version}
-            for name in stored | current:
-                if stored.get(name) != current.get(name):
-                    raise TcrError(
-                        f"{cell.folder(self._out)} was run with other settings ({name}: "
-                        f"{stored.get(name)!r:.70}, not {current.get(name)!r:.70}).\n"
-                        f"Delete {self._out / 'runs' / cell.method}, or give another --out."
-                    )
+            differing = [name for name in stored | current if stored.get(name) != current.get(name)]
+            fix = f"Delete {self._out / 'runs' / cell.method}"
+            if differing == ["skipped_heads"]:
+                if cell.family not in families:
+                    continue
+                # The first release skipped no head, and its cells are worth keeping.
+                if "skipped_heads" not in stored:
+                    fix = "Add --model-args skip_basic=false to go on with it"
+                elif "skipped_heads" not in current:
+                    fix = "Leave skip_basic=false out of --model-args"
+            if differing:
+                name = differing[0]
+                raise TcrError(
+                    f"{cell.folder(self._out)} was run with other settings ({name}: "
+                    f"{stored.get(name)!r:.70}, not {current.get(name)!r:.70}).\n"
+                    f"{fix}, or give another --out."
+                )
 
     def is_finished(self, cell: Cell) -> bool:
         path, wanted = cell.folder(self._out) / CELL_FILE, self._sizes.of(cell.task).problems
@@ -106,7 +118,11 @@ class CellRunner:
         model_args = self._methods.model_args(cell)
         if (key := repr(model_args)) not in self._settings_by_arguments:
             self._settings_by_arguments[key] = self._settings_that_matter(model_args)
-        return self._settings_by_arguments[key]
+        settings = dict(self._settings_by_arguments[key])
+        # Heads are skipped in one family each, and bear on no other family's cells.
+        if skipped := settings.pop("skipped_heads", {}).get(cell.family):
+            settings["skipped_heads"] = skipped
+        return settings
 
     def _settings_that_matter(self, model_args: dict[str, Any]) -> dict[str, Any]:
         """Those that bear on the text in this mode, whatever the bundle is called."""

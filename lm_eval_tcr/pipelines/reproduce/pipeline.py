@@ -166,7 +166,7 @@ class Reproduction:
         cells = grid.cells(self._methods)
         for cell in cells:
             self._sizes.of(cell.task)  # Refuses a task that doesn't fit the context.
-        self._runner.refuse_other_settings()
+        self._runner.refuse_other_settings(cells)
         return cells
 
     def _pieces(self, cells: list[Cell]) -> list[Piece]:
