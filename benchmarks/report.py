@@ -68,8 +68,8 @@ def main() -> None:
         row = {"transcripts": TRANSCRIPTS, "write": reading + writing, "bytes": page.stat().st_size}
         print(json.dumps(row | time_page(page)), flush=True)
         # A chunk is compressed alone, so copies are as large as new transcripts would be.
-        index = transcripts.index | {"rows": transcripts.index["rows"] * COPIES}
-        write_page(page, sections, Transcripts(index, transcripts.chunks * COPIES))
+        copies = {"rows": transcripts.rows * COPIES, "chunks": transcripts.chunks * COPIES}
+        write_page(page, sections, transcripts.model_copy(update=copies))
         row = {"transcripts": TRANSCRIPTS * COPIES, "bytes": page.stat().st_size}
         print(json.dumps(row | time_page(page)))
 

@@ -1,4 +1,8 @@
-"""Intervals and tests in which each problem is one draw, however often it was answered."""
+"""Intervals and tests in which each problem is one draw, however often it was answered.
+
+The tests check the p-values and Wilson's interval against scipy, and require a simulated coverage
+of 93.5% or more.
+"""
 
 import math
 from collections.abc import Sequence

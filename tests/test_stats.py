@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from lm_eval_tcr import stats
-from lm_eval_tcr.runs.comparison import Change, problems_needed
+from lm_eval_tcr.runs.comparison import problems_needed
 
 
 def changes(fixed, broken, n):
@@ -88,7 +88,7 @@ def test_repeats_of_a_problem_are_not_independent_draws():
 
 @pytest.mark.parametrize("counts", [(8, 4), (20, 10), (3, 0)])
 def test_the_problems_needed_give_the_stated_power(counts):
-    n, _ = problems_needed(Change(0, 0, changes(*counts, 100), is_share=True), tests=1)
+    n = problems_needed(changes(*counts, 100), of_shares=True, tests=1).problems
     chances = [count / 100 for count in counts]
     up, dvalues, _ = np.random.default_rng(0).multinomial(n, [*chances, 1 - sum(chances)], 4000).T
     power = (2 * scipy.stats.binom.cdf(np.minimum(up, dvalues), up + dvalues, 0.5) < 0.05).mean()

@@ -14,14 +14,16 @@ AnyPrompt = Annotated[
     bool, typer.Option("--any-prompt", help="Pair problems even where their prompts differ.")
 ]
 _RUN = "An --output_path written with --log_samples, or one results file."
+_METRIC = (
+    "Any that lm-eval averages over problems, such as chain_correct, but not perplexity or BLEU. "
+    "By default exact_match, or else the task's first."
+)
 
 
 def command(
     run_a: Annotated[Path, typer.Argument(help=_RUN, readable=False)],
     run_b: Annotated[Path, typer.Argument(help="The run to hold against it.", readable=False)],
-    metric: Annotated[
-        str | None, typer.Option(help="exact_match, or else the task's first; or chain_correct.")
-    ] = None,
+    metric: Annotated[str | None, typer.Option(help=_METRIC)] = None,
     filter_name: Filter = None,
     any_prompt: AnyPrompt = False,
     as_json: Annotated[bool, typer.Option("--json", help="An object by task name.")] = False,
@@ -38,7 +40,8 @@ def command(
     for notice in (*first.notices, *second.notices, *(result.notices if as_json else ())):
         print(printable(notice), file=sys.stderr)
     if as_json:
-        print(json.dumps({task: row.to_json() for task, row in result.tasks.items()}, indent=1))
+        rows = {task: row.model_dump(by_alias=True) for task, row in result.tasks.items()}
+        print(json.dumps(rows, indent=1))
     else:
         print_section(comparison_section([result]))
     sys.stdout.flush()

@@ -22,8 +22,20 @@ def _in(panel: str, text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
+_SEEDS = "For sampling and random heads, with the same problems; 0,1,2 under a protocol, else 0."
+_SWEEP = "Figure 8's other hop counts; on. Without a protocol, 0.5, 1.5 and 2 times the hops."
+_BIG_GSM = "Add Big-GSM, for base, tcr and ours; all of it unless you give --problems."
+_TAU = "For the paper's rule, its ablations and exp1; 0.3 under a protocol, else the selector's."
+_BUDGET = "Minutes to size the fit to. It fits even where a bundle ships."
+_BASELINE_ARGS = (
+    "Options of tcr baseline: epochs=1,... problems, epochs, batch_size and seed go to all three "
+    "baselines, and the rest to LoFiT. Join tasks with spaces."
+)
+_REPORT = "Only write the report of the finished cells. It reads no other option, nor the model."
+
+
 def command(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    model: options.Model,
     out: Annotated[Path, Option(help="A new folder, or one to resume or add to.")],
     protocol: Annotated[
         str | None, _in(_WHAT, "The paper's for a model, as qwen2.5-7b; or none. By MODEL's name.")
@@ -31,34 +43,32 @@ def command(
     tasks: Annotated[list[str] | None, _in(_WHAT, "Tasks or families, with commas.")] = None,
     methods: Annotated[list[str] | None, _in(_WHAT, "Such as base,dola,tcr,ours.")] = None,
     problems: Annotated[int | None, _in(_WHAT, "In each task; 100.")] = None,
-    seeds: Annotated[list[str] | None, _in(_WHAT, "For sampling and random heads.")] = None,
+    seeds: Annotated[list[str] | None, _in(_WHAT, _SEEDS)] = None,
     data_seed: Annotated[int, _in(_WHAT, "Which draw of problems; 0.")] = 0,
     split: Annotated[str, _in(_WHAT, "test, or validation for trials.")] = "test",
-    sweep: Annotated[bool, _in(_WHAT, "Figure 8's other hop counts; on.")] = True,
+    sweep: Annotated[bool, _in(_WHAT, _SWEEP)] = True,
     trial_problems: Annotated[int, _in(_WHAT, "In each trial of the hop search; 40.")] = 40,
     baselines: Annotated[bool, _in(_WHAT, "Add LoFiT and Exp1 to 3.", "--baselines")] = False,
-    big_gsm: Annotated[bool, _in(_WHAT, "Add Big-GSM.", "--big-gsm")] = False,
+    big_gsm: Annotated[bool, _in(_WHAT, _BIG_GSM, "--big-gsm")] = False,
     big_gsm_file: Annotated[Path | None, _in(_WHAT, "Add a local copy of Big-GSM.")] = None,
     guided: Annotated[bool, _in(_HOW, "Write the template's fixed text for the model.")] = False,
     sampled: Annotated[
         bool | None, _in(_HOW, "The paper's protocols sample.", "--sampled/--greedy")
     ] = None,
-    tau: Annotated[float | None, _in(_HOW, "For the paper's rule and its ablations.")] = None,
+    tau: Annotated[float | None, _in(_HOW, _TAU)] = None,
     batch_size: Annotated[
         str, _in(_HOW, "A number; auto.", "--batch-size", "--batch_size")
     ] = "auto",
     bundle: Annotated[str | None, _in(_TRAINING, "A bundle to use, in place of a fit.")] = None,
-    budget: Annotated[float | None, _in(_TRAINING, "Minutes to size the fit to.")] = None,
+    budget: Annotated[float | None, _in(_TRAINING, _BUDGET)] = None,
     fit_args: Annotated[str, _in(_TRAINING, "Options of tcr fit: selector=probe,...")] = "",
-    baseline_args: Annotated[str, _in(_TRAINING, "Options of tcr baseline: epochs=1,...")] = "",
+    baseline_args: Annotated[str, _in(_TRAINING, _BASELINE_ARGS)] = "",
     plan: Annotated[bool, _in(_PARTS, "Only print the plan.", "--plan")] = False,
     prepare: Annotated[
         bool, _in(_PARTS, "Only search and train, and list the cells.", "--prepare")
     ] = False,
     cell: Annotated[str | None, _in(_PARTS, "Run one: its number, or METHOD/TASK/SEED.")] = None,
-    report: Annotated[
-        bool, _in(_PARTS, "Only write the report, from the finished cells.", "--report")
-    ] = False,
+    report: Annotated[bool, _in(_PARTS, _REPORT, "--report")] = False,
     model_args: options.ModelArgs = "",
     gen_kwargs: options.GenKwargs = "",
     chat: options.Chat = None,
@@ -66,7 +76,10 @@ def command(
     demonstrations: options.Demonstrations = 2,
     multiturn: options.Multiturn = None,
 ) -> None:
-    """Run the paper's experiments on a model, and write its tables with intervals."""
+    """Run the paper's experiments on a model, and write its tables with intervals.
+
+    The exit status is 1 if no family has a usable hop count, or no head repairs an error.
+    """
     given, out = dict(locals()), out.expanduser()
     for name in ("out", "plan", "prepare", "cell", "report"):
         del given[name]

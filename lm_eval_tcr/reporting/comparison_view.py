@@ -1,9 +1,18 @@
 """A comparison in tables, a chart and plain words."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table, metric_label
+from lm_eval_tcr.reporting.sections import (
+    Block,
+    Cell,
+    Chart,
+    Notice,
+    Rows,
+    Section,
+    Table,
+    metric_label,
+)
 from lm_eval_tcr.runs.comparison import Change, Comparison, TaskComparison
 from lm_eval_tcr.runs.run import Run
 from lm_eval_tcr.stats import Estimate
@@ -12,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_SETTINGS = 8
-Rows = list[tuple[str, TaskComparison]]
+TaskRows = list[tuple[str, TaskComparison]]
 
 
 def pair_title(first: Run, second: Run) -> str:
@@ -33,7 +42,7 @@ def comparison_section(comparisons: list[Comparison]) -> Section:
         blocks.append(f"Settings that differ: {'; '.join(settings)}.")
     blocks.append(replace(_main_table(name, rows), notes=notes))
     blocks += [_in_words(t, row, len(c.tasks)) for c in comparisons for t, row in c.tasks.items()]
-    if shares := [(task, row) for task, row in rows if row.change.is_share]:
+    if shares := [(task, row) for task, row in rows if row.is_share]:
         caption = "The change from A to B, with its 95% interval."
         blocks.append(Chart(name, caption, lambda: _draw(shares, title)))
     for table in (_errors(name, dict(rows)), _out_of_tokens(name, dict(rows))):
@@ -42,7 +51,7 @@ def comparison_section(comparisons: list[Comparison]) -> Section:
     return Section(title, blocks)
 
 
-def _draw(rows: Rows, title: str) -> "Figure":
+def _draw(rows: TaskRows, title: str) -> "Figure":
     """`tcr compare` draws nothing, and so need not wait for matplotlib to load."""
     from lm_eval_tcr.reporting.figures.of_runs import changes
 
@@ -50,16 +59,16 @@ def _draw(rows: Rows, title: str) -> "Figure":
 
 
 def _cells(change: Change, digits: int = 3) -> list[Cell]:
-    style: dict[str, Any] = {} if change.is_share else {"scale": 1, "digits": digits}
-    delta = Estimate(change.delta, change.interval, signed=True, **style)
-    return [Estimate(change.first, **style), Estimate(change.second, **style), delta]
+    scale, digits = (100, 1) if change.is_share else (1, digits)
+    means = (Estimate(mean, None, scale, digits) for mean in (change.first, change.second))
+    return [*means, Estimate(change.delta, change.interval, scale, digits, signed=True)]
 
 
-def _main_table(name: str, rows: Rows) -> Table:
+def _main_table(name: str, rows: TaskRows) -> Table:
     header = ["task", "metric", "n", "A", "B", "change", "fixed", "broken", "p", "p, Holm"]
-    cells: list[list[Cell]] = [
+    cells: Rows = [
         [
-            *(task, metric_label(row.metric, row.filter), row.problems, *_cells(row.change)),
+            *(task, metric_label(row.metric, row.filter), row.problems, *_cells(row)),
             *(row.fixed, row.broken, row.p_value, row.p_adjusted),
         ]
         for task, row in rows
@@ -74,14 +83,14 @@ def _main_table(name: str, rows: Rows) -> Table:
 def _in_words(task: str, row: TaskComparison, tasks: int) -> str:
     subject = f"{task}, {row.metric}:"
     if row.significant:
-        is_better = (row.change.delta > 0) == row.higher_is_better
+        is_better = (row.delta > 0) == row.higher_is_better
         corrected = f", after correcting for {tasks} tasks" if tasks > 1 else ""
         return f"{subject} B is {'better' if is_better else 'worse'} than A{corrected}."
     noun = "problems" if row.problems > 1 else "problem"
     text = f"{subject} {row.problems:,} {noun} can't tell the runs apart."
     if row.needed:
-        needed, size = row.needed
-        change = f"{100 * size:.3g} points" if row.change.is_share else f"{size:.2g}"
+        needed, size = row.needed.problems, row.needed.for_change
+        change = f"{100 * size:.3g} points" if row.is_share else f"{size:.2g}"
         rounded = int(float(f"{needed:.2g}"))
         is_enough = needed <= row.problems
         fate = "probably have shown" if is_enough else f"take about {rounded:,} to show"
@@ -90,7 +99,7 @@ def _in_words(task: str, row: TaskComparison, tasks: int) -> str:
 
 
 def _errors(name: str, tasks: dict[str, TaskComparison]) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for task, row in tasks.items():
         for metric, change in row.errors.items():
             if change.first or change.second:
@@ -102,7 +111,7 @@ def _errors(name: str, tasks: dict[str, TaskComparison]) -> Table:
 
 
 def _out_of_tokens(name: str, tasks: dict[str, TaskComparison]) -> Table:
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [task, *_cells(change)]
         for task, row in tasks.items()
         if (change := row.out_of_tokens) and (change.first or change.second)

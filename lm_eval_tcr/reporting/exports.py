@@ -31,6 +31,7 @@ _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 def export(sections: Iterable[Section], folder: Path, unlisted: Iterable[str] = ()) -> list[str]:
     """Replaces the folder's earlier export, and returns the names of the files.
 
+    `.tcr-export.json` lists them. One that the user edited stays, unless a new one has its name.
     `unlisted` are patterns for the stems of an earlier export that kept no list of its files.
     """
     used: Counter[str] = Counter()

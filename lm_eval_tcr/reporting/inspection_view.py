@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,11 +10,9 @@ from lm_eval_tcr.reporting.exports import export
 from lm_eval_tcr.reporting.figures import of_inspections as figures
 from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND, draw_maps, role_maps
 from lm_eval_tcr.reporting.page import write_page
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Notice, Section, Table
+from lm_eval_tcr.reporting.sections import Block, Chart, Notice, Rows, Section, Table, estimate_of
 from lm_eval_tcr.runs.head_maps import FitScans, HeadMaps
-from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.inspections import BySiteKind, DecodedHead, InspectionFile, KnockoutEffect
-from lm_eval_tcr.storage.measurements import Measured
 
 PAPERS_SITES = 10
 _NOTE = "95% intervals over problems; none for fewer than 10, or where all agree."
@@ -129,10 +126,6 @@ def _rank_changes(decoded: DecodedHead) -> str:
     )
 
 
-def _estimate(measured: Measured | None, **style: Any) -> Estimate | None:
-    return Estimate(measured.value, measured.ci, **style) if measured else None
-
-
 def _head_sets(inspection: InspectionFile) -> dict[str, list[str]]:
     roles, writing = inspection.roles, inspection.answer_writing
     sets = {
@@ -152,7 +145,7 @@ def _head_sets(inspection: InspectionFile) -> dict[str, list[str]]:
 
 def _roles(inspection: InspectionFile) -> Table:
     sets = _head_sets(inspection)
-    rows: list[list[Cell]] = [[role, " ".join(heads)] for role, heads in sets.items()]
+    rows: Rows = [[role, " ".join(heads)] for role, heads in sets.items()]
     caption = "Heads as layer:head; but for the basic ones, strongest first."
     return Table("heads", caption, ["role", "heads"], rows)
 
@@ -165,7 +158,7 @@ def _overlaps(inspection: InspectionFile) -> Table:
         ("erroneous", "repairing"),
         ("answer-writing at error sites", "answer-writing at correct sites"),
     ]
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [first, second, len(set(sets[first]) & set(sets[second])), len(sets[first])]
         for first, second in pairs
         if sets.get(first) and sets.get(second)
@@ -174,27 +167,27 @@ def _overlaps(inspection: InspectionFile) -> Table:
 
 
 def _fresh_sites(effects: BySiteKind[KnockoutEffect], head: str | None) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for kind, effect in (("errors", effects.errors), ("correct", effects.correct)):
         shares = effect.mean_before, effect.mean_after, effect.right_after
-        rows.append([kind, len(effect.before), *map(_estimate, shares)])
+        rows.append([kind, len(effect.before), *map(estimate_of, shares)])
     header = ["sites", "n", "right token before", "right token after", "likeliest is right after"]
     caption = f"Knocking out {head} in fresh gold solutions, in %. {_NOTE}"
     return Table("fresh-sites", caption, header, rows)
 
 
 def _entropy(inspection: InspectionFile) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for tokens, mean in inspection.entropy:
         counts = (mean.n, mean.problems) if mean else (0, 0)
-        rows.append([tokens, *counts, _estimate(mean, scale=1, digits=3)])
+        rows.append([tokens, *counts, estimate_of(mean, scale=1, digits=3)])
     caption = f"Mean entropy at this type's sites in fresh gold solutions, in nats. {_NOTE}"
     return Table("entropy", caption, ["tokens", "n", "problems", "entropy"], rows)
 
 
 def _detector(inspection: InspectionFile) -> Table:
-    rows: list[list[Cell]] = [
-        [row.tau, *map(_estimate, (row.precision, row.recall, row.fires))]
+    rows: Rows = [
+        [row.tau, *map(estimate_of, (row.precision, row.recall, row.fires))]
         for row in inspection.detector
     ]
     first = inspection.detector[0]

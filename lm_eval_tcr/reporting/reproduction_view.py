@@ -1,34 +1,32 @@
-"""A reproduction's figures as sections, with the paper's values on separate rows."""
+"""A reproduction's figures as sections, with the paper's values on separate rows.
+
+Those stand under `exact_match_valid`, which is its measure. They leave out its ablations and
+Figure 8.
+"""
 
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lm_eval_tcr.reporting import exports
-from lm_eval_tcr.reporting.figures import of_reproductions
+from lm_eval_tcr.reporting.figures import of_reproductions as figures
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import (
     METRIC_TITLES,
     Block,
-    Cell,
     Chart,
     Notice,
+    Rows,
     Section,
     Table,
+    estimate_of,
     type_title,
 )
 from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT
 from lm_eval_tcr.runs.reproduction import AVERAGE, VALID
 from lm_eval_tcr.runs.run import ANSWER, CHAIN
 from lm_eval_tcr.stats import Estimate
-from lm_eval_tcr.storage.measurements import Measured
-from lm_eval_tcr.storage.reproductions import (
-    REPORT_FILE,
-    Accuracy,
-    Mean,
-    MeansByMethod,
-    Report,
-)
+from lm_eval_tcr.storage.reproductions import REPORT_FILE, Accuracy, Mean, MeansByMethod, Report
 
 HERE, PAPER = "measured here", "THE PAPER"
 _TITLES = METRIC_TITLES | {
@@ -36,12 +34,11 @@ _TITLES = METRIC_TITLES | {
 }
 _SHOWN_SETTINGS = (
     *("selector", "combine", "tau", "votes", "scope", "heads", "trained_on", "seeds"),
-    *("scaled_families", "scales_tau"),
+    *("scaled_families", "scales_tau", "skipped_heads"),
 )
 _DISTRIBUTIONS = {"in_distribution": "i.d.", "out_of_distribution": "o.o.d."}
 _HITS = {"sampled": "sampled", "argmax": "argmax", "random": "random", "best_fixed": "best head"}
 _EXPORTED = ("methods", "lengths", "cost", "table-[14]", "table-2-*", "figure-8-*", "big-gsm*")
-Rows = list[list[Cell]]
 
 
 def write_report(report: Report, out: Path) -> list[Section]:
@@ -84,7 +81,7 @@ def _table_1(report: Report) -> Section:
     for distribution, title in _DISTRIBUTIONS.items():
         for selector, by_distribution in (report.table_1 or {}).items():
             if hits := by_distribution[distribution]:
-                shares = [_measured(getattr(hits, name)) for name in _HITS]
+                shares = [estimate_of(getattr(hits, name)) for name in _HITS]
                 rows.append([title, HERE, selector, *shares, hits.sites, hits.problems])
         if report.paper and (printed := report.paper.hit_at_1.get(distribution)):
             shares = [_printed(printed.get(name)) for name in _HITS]
@@ -120,10 +117,10 @@ def _table_4(report: Report) -> Section:
     metrics = (VALID, CHAIN, "off_template", "incomplete")
     rows: Rows = []
     for task, errors in report.table_4.items():
-        shares = [_measured(getattr(errors, metric)) for metric in metrics]
+        shares = [estimate_of(getattr(errors, metric)) for metric in metrics]
         with_error = errors.key_share.n if errors.key_share else 0
         key_types = ", ".join(map(type_title, errors.key_types)) or "none"
-        key_columns = _measured(errors.key_share), key_types
+        key_columns = estimate_of(errors.key_share), key_types
         rows.append([task, HERE, errors.chain_correct.n, *shares, with_error, *key_columns])
         if report.paper and (printed := report.paper.errors.get(task)):
             shares = [_printed(printed.accuracy), None, None, None]
@@ -142,25 +139,19 @@ def _table_4(report: Report) -> Section:
 def _figure_8(report: Report) -> Section:
     blocks: list[Block] = []
     for metric, shares in report.figure_8.items():
-        swept = {
-            method: by_task
-            for method, by_task in shares.items()
-            if by_task.keys() - set(report.tasks)
-        }
+        swept = {name: by_task for name, by_task in shares.items() if by_task.keys() - report.tasks}
         if not swept:
             continue
         name = f"figure-8-{metric}"
         caption = f"{_TITLES[metric].capitalize()} against hops, in %, with 95% intervals."
         rows: Rows = [
-            [task, method, by_task[task].n, _measured(by_task[task])]
+            [task, method, by_task[task].n, estimate_of(by_task[task])]
             for task in report.sweep_tasks
             for method, by_task in swept.items()
             if task in by_task
         ]
         header = ["task", "method", "problems", metric]
-        blocks.append(
-            Chart(name, caption, partial(of_reproductions.sweep, report.sweep_tasks, swept))
-        )
+        blocks.append(Chart(name, caption, partial(figures.sweep, report.sweep_tasks, swept)))
         blocks.append(Table(name, caption, header, rows, _table_notes(report)))
     return Section("Figure 8: accuracy against hops", blocks)
 
@@ -198,7 +189,7 @@ def _accuracy_tables(
     rows = [
         [
             pair,
-            *(_measured(by_task.get(task), signed=True) for task in columns),
+            *(estimate_of(by_task.get(task), signed=True) for task in columns),
             "+".join(str(by_task[task].n) for task in tasks if task in by_task),
         ]
         for pair, by_task in accuracy.changes.items()
@@ -219,7 +210,7 @@ def _beside_the_paper(
     """A header, and a row for each method. Under it is the paper's row, if there is one."""
     rows: Rows = []
     for method, by_task in measured.items():
-        rows.append([method, HERE, *(_measured(by_task.get(task), **style) for task in columns)])
+        rows.append([method, HERE, *(estimate_of(by_task.get(task), **style) for task in columns)])
         paper_row = dict(printed.get(method, {}))
         if paper_row.keys() - {AVERAGE, "big_gsm"} != set(report.tasks):
             paper_row.pop(AVERAGE, None)  # It is over other tasks.
@@ -265,10 +256,6 @@ def _how_it_was_run(report: Report) -> str:
         decoding += ", guided (not the paper's protocol)"
     data = f"{report.split} split, data seed {report.data_seed}"
     return f"{report.model}; {data}; {decoding}; prompts: {report.prompt}."
-
-
-def _measured(mean: Measured | None, **style: Any) -> Estimate | None:
-    return Estimate(mean.value, mean.ci, **style) if mean else None
 
 
 def _printed(value: float | None) -> Estimate | None:

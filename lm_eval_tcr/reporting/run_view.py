@@ -9,9 +9,9 @@ from lm_eval_tcr.reporting.comparison_view import comparison_section, pair_title
 from lm_eval_tcr.reporting.figures.of_runs import FIGURES
 from lm_eval_tcr.reporting.sections import (
     Block,
-    Cell,
     Chart,
     Notice,
+    Rows,
     Section,
     Table,
     metric_label,
@@ -73,7 +73,7 @@ def _overview(runs: list[Run]) -> Section:
         return ", ".join(dict.fromkeys(map(str, values))) or None
 
     shown = [name for name in _MAIN_SETTINGS if any(setting(run, name) for run in runs)]
-    rows: list[list[Cell]] = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
+    rows: Rows = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
     table = Table("runs", "The main settings.", ["run", *shown], rows)
     return Section("Runs", [table, *(Notice(text) for run in runs for text in run.notices)])
 
@@ -89,7 +89,7 @@ def _comparison(first: Run, second: Run, metric: str | None, any_prompt: bool) -
 
 
 def _accuracy(runs: list[Run], metric: str | None) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for task, run, task_run in _task_runs(runs):
         main = task_run.main_metric(metric)
         counts = len(task_run.by_problem()), len(task_run.samples)
@@ -101,7 +101,7 @@ def _accuracy(runs: list[Run], metric: str | None) -> Table:
 
 
 def _error_types(runs: list[Run]) -> Table:
-    rows: list[list[Cell]] = []
+    rows: Rows = []
     for task, run, task_run in _task_runs(runs):
         shares = estimates.error_shares(task_run)
         key_types = estimates.key_types(shares)
@@ -114,7 +114,7 @@ def _error_types(runs: list[Run]) -> Table:
 
 def _hop_errors(runs: list[Run]) -> Table:
     hops = {task: count for family in by_family(runs) for count, task in family.tasks.items()}
-    rows: list[list[Cell]] = [
+    rows: Rows = [
         [task, run.name, "end" if hop > hops[task] else str(hop), problems, rate]
         for task, run, task_run in _task_runs(runs)
         if task in hops

@@ -1,18 +1,20 @@
 """What a view shows, apart from where: a terminal, a page, or files."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from lm_eval_tcr.reporting.terminal import printable
 from lm_eval_tcr.runs.run import ANSWER, CHAIN, ERROR_PREFIX
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.lm_eval_logs import UNFILTERED
+from lm_eval_tcr.storage.measurements import Measured
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Cell = str | int | float | Estimate | None
+Rows = list[list[Cell]]
 METRIC_TITLES = {ANSWER: "final answer right", CHAIN: "whole chain right"}
 
 
@@ -22,6 +24,10 @@ def type_title(metric: str) -> str:
 
 def metric_label(metric: str, filter_name: str) -> str:
     return metric if filter_name == UNFILTERED else f"{metric} ({filter_name})"
+
+
+def estimate_of(mean: Measured | None, **style: Any) -> Estimate | None:
+    return Estimate(mean.value, mean.ci, **style) if mean else None
 
 
 def cell_text(cell: Cell) -> str:
@@ -36,7 +42,7 @@ class Table:
     name: str  # of its exported files
     caption: str
     header: list[str]
-    rows: list[list[Cell]]
+    rows: Rows
     notes: Sequence[str] = ()  # what its section says, for a file that stands alone
 
     @property
@@ -63,4 +69,4 @@ Block = str | Notice | Table | Chart
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[Block]

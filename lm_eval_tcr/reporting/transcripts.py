@@ -1,29 +1,60 @@
 """The data of the page's transcript browser: a small index, and texts that open on demand.
 
-`page_parts/browser.js` reads it. Rows are lists and not objects, to keep the page small.
+`page_parts/browser.js` reads it. Rows are lists and not objects, to keep the page small. There,
+"fixed" refers to a row's two responses, so with repeats or differing prompts it counts otherwise
+than the comparison.
 """
 
 import base64
 import gzip
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import zip_longest
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from lm_eval_tcr.reporting.sections import type_title
 from lm_eval_tcr.reporting.terminal import printable
 from lm_eval_tcr.runs.run import CHAIN, Run, Sample, tasks_of
-from lm_eval_tcr.storage.traces import Trigger
 
 CHUNK_ROWS = 50
 Span = tuple[int, int]
+# A part of a response: its text, 1 if it is in the error, and its trigger's number or -1.
+Piece = tuple[str, int, int]
+Printable = Annotated[str, BeforeValidator(printable)]
 
 
-@dataclass(frozen=True)
-class Transcripts:
-    index: dict[str, Any]
-    chunks: list[str]
+class Transcripts(BaseModel):
+    """Its dump is the index. A row there holds numbers in `tasks` and `words`, and scores."""
+
+    runs: list[Printable]
+    tasks: list[Printable]
+    words: list[Printable | None]
+    rows: list[list[Any]]
+    chunk_rows: int = Field(default=CHUNK_ROWS, serialization_alias="chunkRows")
+    chunks: list[str] = Field(exclude=True)
+
+
+class _Trigger(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    entropy: Annotated[float, AfterValidator(lambda nats: round(nats, 3))]
+    changed: bool
+    before: Printable
+    after: Printable
+    heads: list[Printable]
+    votes: list[Printable]
+
+
+class _Response(BaseModel):
+    pieces: list[Piece] | None
+    answer: Printable | None
+    score: Printable | None
+    error: dict[str, Printable]
+    stop: Printable | None
+    triggers: list[_Trigger]
 
 
 def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
@@ -53,19 +84,17 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
                 label = f"{first.label}, response {turn}" if len(turns) > 1 else first.label
                 heading = map(printable, (label, first.question, first.target))
                 texts.append([*heading, *(s and _response(s, name) for s in samples)])
-    index = {
-        "runs": [printable(run.name) for run in runs],
-        "tasks": list(map(printable, tasks)),
-        "words": [text and printable(text) for text in words],
-        "chunkRows": CHUNK_ROWS,
-        "rows": rows,
-    }
-    chunks = (texts[start : start + CHUNK_ROWS] for start in range(0, len(texts), CHUNK_ROWS))
-    packed = (gzip.compress(json.dumps(chunk).encode(), 6, mtime=0) for chunk in chunks)
-    return Transcripts(index, [base64.b64encode(data).decode() for data in packed])
+    chunks = [_packed(texts[at : at + CHUNK_ROWS]) for at in range(0, len(texts), CHUNK_ROWS)]
+    names = [run.name for run in runs]
+    return Transcripts(runs=names, tasks=tasks, words=list(words), rows=rows, chunks=chunks)
 
 
-def _response(sample: Sample, metric: str) -> dict[str, Any]:
+def _packed(rows: list[list[Any]]) -> str:
+    data = json.dumps(rows, default=_Response.model_dump).encode()
+    return base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()
+
+
+def _response(sample: Sample, metric: str) -> _Response:
     text, start, trace, error = sample.text or "", 0, sample.trace, sample.error
     triggers = trace.triggers if trace else []
     if trace:
@@ -77,37 +106,26 @@ def _response(sample: Sample, metric: str) -> dict[str, Any]:
     span = (start + error.start, start + error.end) if error else None
     marks = [(trigger.offset, trigger.offset + len(trigger.after)) for trigger in triggers]
     score = sample.scores.get(metric)
-    return {
-        "pieces": None if sample.text is None else _pieces(text, span, marks),
-        "answer": sample.answer and printable(sample.answer[:200]),
-        "score": None if score is None else printable(f"{metric}: {score:.4g}"),
-        "error": {k: printable(str(v)) for k, v in asdict(error).items()} if error else {},
-        "stop": trace and printable(trace.stop_reason),
-        "triggers": list(map(_trigger, triggers)),
-    }
+    return _Response(
+        pieces=None if sample.text is None else _pieces(text, span, marks),
+        answer=sample.answer and sample.answer[:200],
+        score=None if score is None else f"{metric}: {score:.4g}",
+        error={name: str(value) for name, value in asdict(error).items()} if error else {},
+        stop=trace.stop_reason if trace else None,
+        triggers=list(map(_Trigger.model_validate, triggers)),
+    )
 
 
-def _trigger(trigger: Trigger) -> dict[str, Any]:
-    return {
-        "entropy": round(trigger.entropy, 3),
-        "changed": trigger.changed,
-        "before": printable(trigger.before),
-        "after": printable(trigger.after),
-        "heads": list(map(printable, trigger.heads)),
-        "votes": list(map(printable, trigger.votes)),
-    }
-
-
-def _pieces(text: str, span: Span | None, marks: list[Span]) -> list[Any]:
-    """[text, in the error, trigger or -1]. Cut here, since a browser counts in other units."""
+def _pieces(text: str, span: Span | None, marks: list[Span]) -> list[Piece]:
+    """The text is cut here, since a browser counts its characters in other units."""
     trigger_at = {place: number for number, mark in enumerate(marks) for place in range(*mark)}
     ends = {0, len(text), *(span or ()), *(end for mark in marks for end in mark)}
     cuts = sorted(end for end in ends if 0 <= end <= len(text))
     pieces = []
     for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True):
         if span == (start, start):
-            pieces.append(["", 1, -1])
+            pieces.append(("", 1, -1))
         if start < end:
             wrong = span is not None and span[0] <= start < span[1]
-            pieces.append([printable(text[start:end]), int(wrong), trigger_at.get(start, -1)])
+            pieces.append((printable(text[start:end]), int(wrong), trigger_at.get(start, -1)))
     return pieces

@@ -1,10 +1,14 @@
-"""Two runs, paired by problem. A change is the second run less the first."""
+"""Two runs, paired by problem. A change is the second run less the first.
+
+Our problems are paired by their question, and others by lm-eval's `doc_hash`.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+
+from pydantic import BaseModel, Field
 
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
@@ -25,33 +29,28 @@ _LOST_RESPONSES: dict[str, Measure] = {
 Pair = tuple[list[Sample], list[Sample]]  # each run's responses to one problem
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(BaseModel):
     """One measure in both runs, on the problems that have it in both."""
 
-    first: float
-    second: float
-    by_problem: list[float]
-    is_share: bool
-
-    @property
-    def delta(self) -> float:
-        return fmean(self.by_problem)
-
-    @property
-    def interval(self) -> stats.Interval | None:
-        return (stats.paired_interval if self.is_share else stats.student)(self.by_problem)
-
-    def to_json(self) -> dict[str, Any]:
-        means = {"a": self.first, "b": self.second}
-        return means | {"delta": self.delta, "ci": self.interval, "share": self.is_share}
+    first: float = Field(serialization_alias="a")
+    second: float = Field(serialization_alias="b")
+    delta: float
+    interval: stats.Interval | None = Field(serialization_alias="ci")
+    is_share: bool = Field(serialization_alias="share")
+    by_problem: list[float] = Field(exclude=True)
 
 
-@dataclass
-class TaskComparison:
+class ProblemsNeeded(BaseModel):
+    problems: int
+    for_change: float  # the true change that so many would show
+
+
+class TaskComparison(Change):
+    """The change in one task's metric. Dumped by alias, it is what `tcr compare --json` prints."""
+
     metric: str
     filter: str
-    change: Change
+    problems: int = Field(serialization_alias="n")
     responses: list[int]  # of each run
     fixed: int
     broken: int
@@ -66,38 +65,8 @@ class TaskComparison:
     notices: list[str]
     # These are set once all tasks are compared.
     p_adjusted: float = 1.0
-    needed: tuple[int, float] | None = None  # so many problems, to show a true change of this size
-
-    @property
-    def problems(self) -> int:
-        return len(self.change.by_problem)
-
-    @property
-    def significant(self) -> bool:
-        return self.p_adjusted < stats.ALPHA
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "metric": self.metric,
-            "filter": self.filter,
-            "n": self.problems,
-            **self.change.to_json(),
-            "responses": self.responses,
-            "fixed": self.fixed,
-            "broken": self.broken,
-            "higher_is_better": self.higher_is_better,
-            "p_value": self.p_value,
-            "test": self.test,
-            "errors": {metric: change.to_json() for metric, change in self.errors.items()},
-            "out_of_tokens": self.out_of_tokens and self.out_of_tokens.to_json(),
-            "length": self.length and self.length.to_json(),
-            "guided": self.guided,
-            "settings": self.settings,
-            "notices": self.notices,
-            "p_adjusted": self.p_adjusted,
-            "significant": self.significant,
-            "needed": self.needed and {"problems": self.needed[0], "for_change": self.needed[1]},
-        }
+    significant: bool = False
+    needed: ProblemsNeeded | None = None
 
 
 @dataclass
@@ -129,9 +98,9 @@ def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = Fals
     comparison.notices += refusals
     tasks = comparison.tasks.values()
     for compared, p_adjusted in zip(tasks, stats.holm([t.p_value for t in tasks]), strict=True):
-        compared.p_adjusted = p_adjusted
+        compared.p_adjusted, compared.significant = p_adjusted, p_adjusted < stats.ALPHA
         if not compared.significant:
-            compared.needed = problems_needed(compared.change, len(tasks))
+            compared.needed = problems_needed(compared.by_problem, compared.is_share, len(tasks))
     return comparison
 
 
@@ -145,18 +114,18 @@ def compare_answers_and_chains(first: Run, second: Run, any_prompt: bool) -> lis
     return [answers, compare(first, second, CHAIN, any_prompt)]
 
 
-def problems_needed(change: Change, tests: int) -> tuple[int, float] | None:
-    """How many problems would show the change that was seen, were it the true one; and its size."""
-    size, mean_square = abs(change.delta), fmean(value**2 for value in change.by_problem)
+def problems_needed(changes: list[float], of_shares: bool, tests: int) -> ProblemsNeeded | None:
+    """How many problems would show the change that was seen, were it the true one."""
+    size, mean_square = abs(fmean(changes)), fmean(change**2 for change in changes)
     if size <= 1e-12:
-        if not change.is_share:
+        if not of_shares:
             return None
         size, mean_square = SMALL_CHANGE, max(mean_square, SMALL_CHANGE)
     problems = stats.problems_needed(size, mean_square, tests)
-    if change.is_share:
+    if of_shares:
         # The exact test is stricter than its normal approximation, by about one problem's change.
         problems += math.ceil(2 / size)
-    return problems, size
+    return ProblemsNeeded(problems=problems, for_change=size)
 
 
 def _compare_task(
@@ -182,9 +151,10 @@ def _compare_task(
     faults = [name for name in metrics if name.startswith(ERROR_PREFIX) or name in UNJUDGED]
     optional = unrecorded(first.evaluations + second.evaluations)
     return TaskComparison(
+        **dict(change),
         metric=metric,
         filter=first.filter,
-        change=change,
+        problems=len(change.by_problem),
         responses=[sum(len(pair[side]) for pair in pairs) for side in (0, 1)],
         fixed=sum(sign * value > 0 for value in change.by_problem),
         broken=sum(sign * value < 0 for value in change.by_problem),
@@ -243,12 +213,16 @@ def _change(pairs: list[Pair], measure: Measure, may_be_share: bool = True) -> C
     if not (means := [(a, b) for a, b in all_means if a is not None and b is not None]):
         return None
     samples = (sample for first, second in pairs for sample in first + second)
+    of_shares = may_be_share and is_share(samples, measure)
+    # Means of the same scores in another order are equal, whatever the rounding.
+    by_problem = [0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in means]
     return Change(
         first=fmean(a for a, _ in means),
         second=fmean(b for _, b in means),
-        # Means of the same scores in another order are equal, whatever the rounding.
-        by_problem=[0.0 if math.isclose(a, b, abs_tol=1e-12) else b - a for a, b in means],
-        is_share=may_be_share and is_share(samples, measure),
+        delta=fmean(by_problem),
+        interval=(stats.paired_interval if of_shares else stats.student)(by_problem),
+        is_share=of_shares,
+        by_problem=by_problem,
     )
 
 

@@ -28,13 +28,13 @@ def is_share(samples: Iterable[Sample], measure: Measure) -> bool:
     return all(value in (None, 0, 1) or math.isnan(value or 0) for value in map(measure, samples))
 
 
-def problem_means(task_run: TaskRun, metric: str) -> list[float]:
-    means = (mean_of(samples, score(metric)) for samples in task_run.by_problem().values())
+def problem_means(task_run: TaskRun, measure: Measure) -> list[float]:
+    means = (mean_of(samples, measure) for samples in task_run.by_problem().values())
     return [mean for mean in means if mean is not None]
 
 
 def estimate(task_run: TaskRun, metric: str) -> Estimate | None:
-    if not (means := problem_means(task_run, metric)):
+    if not (means := problem_means(task_run, score(metric))):
         return None
     if is_share(task_run.samples, score(metric)):
         return Estimate(fmean(means), stats.wilson(fmean(means), len(means)))

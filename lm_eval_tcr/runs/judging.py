@@ -73,8 +73,10 @@ class RowParser:
             return record
         fields = record.fields
         try:
-            name, question, text = (_required(fields, name) for name in COLUMNS)
-            task, target = self.task(name), _optional(fields, "target")
+            name, question, text = (_text(name, fields.get(name)) for name in COLUMNS)
+            task, target = self.task(name), fields.get("target")
+            if target is not None:
+                target = _text("target", target).strip() or None
         except TcrError as error:
             return BadRow(record.place, str(error))
         if isinstance(prompt := fields.get("prompt"), str):
@@ -83,8 +85,7 @@ class RowParser:
         return Response(record.place, task, question, text, target, label or None, repeat)
 
 
-def _required(fields: dict[str, Any], name: str) -> str:
-    value = fields.get(name)
+def _text(name: str, value: object) -> str:
     if value is None:
         raise TcrError(f"no {name}; a row needs {', '.join(COLUMNS)}")
     if not isinstance(value, str):
@@ -92,10 +93,6 @@ def _required(fields: dict[str, Any], name: str) -> str:
     if len(value) > MAX_CHARACTERS:
         raise TcrError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters")
     return value
-
-
-def _optional(fields: dict[str, Any], name: str) -> str | None:
-    return None if fields.get(name) is None else _required(fields, name).strip() or None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.judging import COLUMNS, Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
-from lm_eval_tcr.runs.logs.pooling import pool_run
+from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
 from lm_eval_tcr.runs.logs.settings import uses_scales
 from lm_eval_tcr.runs.run import Notify, Run
 from lm_eval_tcr.storage.lm_eval_logs import is_results
@@ -29,6 +29,7 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
     if filter_name is not None and runs and filter_name not in filters:
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(filters)}.")
     for run in runs:
+        tell_of_doubtful_scores(run)
         scaled = [
             task
             for task, task_run in run.tasks.items()
@@ -98,6 +99,7 @@ def _run_verdicts(path: Path, text: str | None, notify: Notify) -> Iterator[Verd
     run = pool_run(path, name, judge_all=True, text=text)
     if not run.tasks:
         raise TcrError(run.skipped[0])
+    tell_of_doubtful_scores(run)
     for notice in (*run.notices, *(f"Skipped: {reason}" for reason in run.skipped)):
         notify(notice)
     task_runs = sorted(run.tasks.values(), key=lambda task_run: task_run.samples[0].place.path.name)

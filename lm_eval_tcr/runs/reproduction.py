@@ -12,10 +12,10 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs import estimates
 from lm_eval_tcr.runs.cells import METHODS, Records, finished_cells
 from lm_eval_tcr.runs.comparison import compare
-from lm_eval_tcr.runs.logs.pooling import pool_notices, pool_run
+from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
 from lm_eval_tcr.runs.logs.settings import weights_conflict
 from lm_eval_tcr.runs.reproduction_caveats import caveats, unlike_batches
-from lm_eval_tcr.runs.run import ANSWER, CHAIN, Run, TaskRun
+from lm_eval_tcr.runs.run import ANSWER, CHAIN, Run, Sample, TaskRun
 from lm_eval_tcr.storage.reproductions import (
     LAYOUT_FILE,
     Accuracy,
@@ -48,14 +48,15 @@ def compute_report(out: Path) -> Report:
     records = {cell: record for cell, record in finished_cells(out).items() if cell.task in shown}
     if not records:
         raise TcrError(f"No cell in {out} is finished. Run the command without --report.")
-    notices = caveats(layout, records)
+    unlike_cells = caveats(layout, records)
+    notices = list(unlike_cells)
     runs = _runs_by_method(out, records, notices)
     base = runs["base"].tasks if "base" in runs else {}
     table_2 = {m: _accuracy(runs, layout.tasks, m, notices) for m in (CHAIN, ANSWER, VALID)}
     big_gsm = _accuracy(runs, layout.other_tasks, ANSWER, notices)
     return Report(
         **layout.model_dump(exclude={"cells"}, exclude_unset=True),
-        caveats=caveats(layout, records),
+        caveats=unlike_cells,
         methods={method: _method_settings(method, records) for method in runs},
         table_1=next((record.hit_at_1 for record in records.values() if record.hit_at_1), None),
         table_2=table_2,
@@ -80,10 +81,7 @@ def _runs_by_method(out: Path, records: Records, notices: list[str]) -> dict[str
     for cell in records:
         run = pool_run(cell.folder(out), cell.method)
         task_run = run.tasks[cell.task]
-        # These are given below, once for all seeds.
-        repeated = list(pool_notices(cell.task, task_run))
-        lines = (notice.removeprefix(f"{run.name}: ") for notice in run.notices)
-        notices += [line for line in lines if line not in repeated]
+        notices += [notice.removeprefix(f"{run.name}: ") for notice in run.notices]
         if (pooled := runs[cell.method].tasks.setdefault(cell.task, task_run)) is not task_run:
             pooled.samples += task_run.samples
             pooled.evaluations += task_run.evaluations
@@ -93,10 +91,8 @@ def _runs_by_method(out: Path, records: Records, notices: list[str]) -> dict[str
                 f"({conflict}).\nDelete that folder, and repeat the command without --report."
             )
     for run in runs.values():
-        for task, task_run in run.tasks.items():
-            notices += [
-                f"{run.name}: {line}" for line in pool_notices(task, task_run, "--gen-kwargs")
-            ]
+        tell_of_doubtful_scores(run, "--gen-kwargs")
+        notices += run.notices
     return runs
 
 
@@ -117,7 +113,7 @@ def _share(task_run: TaskRun, metric: str) -> Mean | None:
     return Mean(
         value=estimate.value,
         ci=estimate.interval,
-        n=len(estimates.problem_means(task_run, metric)),
+        n=len(estimates.problem_means(task_run, estimates.score(metric))),
         responses=sum(math.isfinite(sample.scores[metric]) for sample in task_run.samples),
     )
 
@@ -126,9 +122,8 @@ def _shares(runs: dict[str, Run], tasks: list[str], metric: str) -> MeansByMetho
     """A task in which no response has the metric is left out."""
     shares = {}
     for method, run in runs.items():
-        if by_task := {
-            task: _share(run.tasks[task], metric) for task in tasks if task in run.tasks
-        }:
+        if task_runs := {task: run.tasks[task] for task in tasks if task in run.tasks}:
+            by_task = {task: _share(task_run, metric) for task, task_run in task_runs.items()}
             shares[method] = {task: share for task, share in by_task.items() if share}
     return shares
 
@@ -144,7 +139,8 @@ def _accuracy(runs: dict[str, Run], tasks: list[str], metric: str, notices: list
     shares = _shares(runs, tasks, metric)
     for method, by_task in shares.items():
         if len(by_task) == len(tasks) > 1:
-            means = [estimates.problem_means(runs[method].tasks[task], metric) for task in tasks]
+            task_runs = (runs[method].tasks[task] for task in tasks)
+            means = [estimates.problem_means(t, estimates.score(metric)) for t in task_runs]
             by_task[AVERAGE] = _average(means, paired=False)
     changes: MeansByMethod = {}
     against_base = [(method, "base") for method in shares if method != "base"]
@@ -163,26 +159,22 @@ def _accuracy(runs: dict[str, Run], tasks: list[str], metric: str, notices: list
             notices += [f"{title}, {notice}" for notice in comparison.notices]
         changes[title] = {
             task: Mean(
-                value=row.change.delta,
-                ci=row.change.interval,
-                n=row.problems,
-                fixed=row.fixed,
-                broken=row.broken,
+                value=row.delta, ci=row.interval, n=row.problems, fixed=row.fixed, broken=row.broken
             )
             for task, row in comparison.tasks.items()
         }
         if len(comparison.tasks) == len(tasks) > 1:
-            by_problem = [row.change.by_problem for row in comparison.tasks.values()]
+            by_problem = [row.by_problem for row in comparison.tasks.values()]
             changes[title][AVERAGE] = _average(by_problem, paired=True)
     return Accuracy(shares=shares, changes=changes)
 
 
 def _error_types(task_run: TaskRun) -> ErrorTypes:
     shares = estimates.error_shares(task_run)
-    key_types, total = estimates.key_types(shares), sum(share.value for share in shares.values())
+    key_types, of_errors = estimates.key_types(shares), estimates.shares_of_errors(shares)
     key_share = None
     if problems := len({sample.problem for sample in task_run.samples if sample.error_metric}):
-        value = min(1.0, sum(shares[name].value for name in key_types) / total)
+        value = min(1.0, math.fsum(of_errors[name] for name in key_types))
         key_share = Mean(value=value, ci=stats.wilson(value, problems), n=problems)
     return ErrorTypes(
         exact_match_valid=_share(task_run, VALID),
@@ -191,7 +183,7 @@ def _error_types(task_run: TaskRun) -> ErrorTypes:
         incomplete=_share(task_run, "incomplete"),
         key_types=key_types,
         key_share=key_share,
-        types=estimates.shares_of_errors(shares),
+        types=of_errors,
     )
 
 
@@ -200,17 +192,16 @@ def _response_lengths(runs: dict[str, Run], tasks: list[str]) -> MeansByMethod:
     lengths: MeansByMethod = defaultdict(dict)
     for method, run in runs.items():
         for task in tasks:
-            if (task_run := run.tasks.get(task)) and all(
-                sample.trace for sample in task_run.samples
-            ):
-                means = [
-                    fmean(len(sample.trace.tokens) for sample in samples if sample.trace)
-                    for samples in task_run.by_problem().values()
-                ]
-                lengths[method][task] = Mean(
-                    value=fmean(means), ci=stats.student(means), n=len(means)
-                )
+            task_run = run.tasks.get(task)
+            if task_run and all(sample.trace for sample in task_run.samples):
+                means = estimates.problem_means(task_run, _token_count)
+                interval = stats.student(means)
+                lengths[method][task] = Mean(value=fmean(means), ci=interval, n=len(means))
     return lengths
+
+
+def _token_count(sample: Sample) -> int | None:
+    return len(sample.trace.tokens) if sample.trace else None
 
 
 def _costs(methods: list[str], tasks: list[str], records: Records) -> dict[str, Cost]:

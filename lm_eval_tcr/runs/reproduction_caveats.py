@@ -51,7 +51,7 @@ def _mixed_settings(records: Records) -> Iterator[str]:
             for name in filter(record.settings.__contains__, _VOTE_SETTINGS):
                 seen[cell.task, name].setdefault(record.settings[name], cell.method)
             if "heads" in record.settings:
-                skipped = record.settings.get("skipped_heads")
+                skipped = str(record.settings.get("skipped_heads"))
                 seen[cell.task, "skipped_heads"].setdefault(skipped, cell.method)
     for (_, name), methods in seen.items():
         if len(methods) > 1:

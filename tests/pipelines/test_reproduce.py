@@ -333,7 +333,7 @@ def test_the_token_budget_reaches_a_fit_that_samples():
     assert budget(**given, fit_args={"source": "sampled"}) == 9000
     assert budget(**given, protocol="qwen3-8b") == 9000
     thinking = ReproduceSettings.of({"model": "any", "protocol": "r1-qwen-7b"})
-    assert thinking.generation["max_gen_toks"] > 4 * 1819
+    assert thinking.gen_kwargs["max_gen_toks"] > 4 * 1819
 
 
 def test_logs_that_were_not_saved_cost_no_response(reproduce, decoded, tmp_path, monkeypatch):

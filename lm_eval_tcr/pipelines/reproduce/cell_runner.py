@@ -121,7 +121,7 @@ class CellRunner:
         settings = dict(self._settings_by_arguments[key])
         # Heads are skipped in one family each, and bear on no other family's cells.
         if skipped := settings.pop("skipped_heads", {}).get(cell.family):
-            settings["skipped_heads"] = skipped
+            settings["skipped_heads"] = {cell.family: skipped}
         return settings
 
     def _settings_that_matter(self, model_args: dict[str, Any]) -> dict[str, Any]:
@@ -153,5 +153,5 @@ class CellRunner:
         piece = PieceRecord(problems=problems, time=timing)
         if rows := min(timing.responses, self._evaluator.rows_in_a_batch):
             batch = Batch(device=self._evaluator.device_name, rows=rows)
-            piece = piece.model_copy(update={"batch": batch})
+            piece = PieceRecord(problems=problems, time=timing, batch=batch)
         piece.write(self._work_folder(cell) / f"piece-{uuid.uuid4().hex}.json")

@@ -37,14 +37,14 @@ class Grid:
             if paper and paper.hops.get(family.name) == hops:
                 error_hops, sweep = paper.error_hops.get(family.name, hops), [*family.hop_counts]
             error_tasks.append(f"{family.name}_{error_hops}")
-            if settings.asked.sweep and family.name in swept and not settings.task_heads:
+            if settings.sweep and family.name in swept and not settings.task_heads:
                 usable = {count for count in sweep if sizes.is_usable(family, count)}
                 sweep_tasks += [f"{family.name}_{count}" for count in sorted({hops, *usable})]
         return cls(
             tasks,
             list(dict.fromkeys(error_tasks)),
             list(dict.fromkeys(sweep_tasks)),
-            [BIG_GSM] if settings.asked.with_big_gsm else [],
+            [BIG_GSM] if settings.with_big_gsm else [],
         )
 
     def cells(self, methods: Methods) -> list[Cell]:

@@ -1,6 +1,7 @@
 """Chooses each family's hop count, for a model that the paper doesn't have.
 
-A fit's search reads gold solutions. This one decodes, since the tables score what is decoded.
+A fit's search reads gold solutions. This one decodes, since the tables score what is decoded. A
+trial has few problems, so the share on the test problems can fall outside the range.
 """
 
 import math
@@ -66,19 +67,13 @@ class HopSearcher:
         family = get_family(name)
         return min(family.max_hops, first_hops(family, self.settings.style.demonstrations))
 
-    def outcome(self, name: str) -> HopSearch | None:
-        """None if the family's search is unfinished. It decodes nothing."""
-        try:
-            return self.run(name, may_decode=False)
-        except _MissingTrialError:
-            return None
-
-    def run(self, name: str, may_decode: bool = True) -> HopSearch:
+    def run(self, name: str, may_decode: bool = True) -> HopSearch | None:
+        """None if a trial is missing, and it may not decode."""
         family, trials = get_family(name), {}
 
         def percent_right(hops: int) -> float:
             task = f"{name}_{hops}"
-            unit = f"trials/{task}-{family.version}-{self.settings.asked.trial_problems}"
+            unit = f"trials/{task}-{family.version}-{self.settings.trial_problems}"
             if not self.work.has(unit):
                 if not may_decode:
                     raise _MissingTrialError
@@ -86,13 +81,16 @@ class HopSearcher:
             trial = trials[task] = self.work.read(unit, HopTrial)
             return 100 * trial.right / trial.problems
 
-        hops = search(self.start(name), partial(self.sizes.is_usable, family), percent_right)
+        try:
+            hops = search(self.start(name), partial(self.sizes.is_usable, family), percent_right)
+        except _MissingTrialError:
+            return None
         return HopSearch(hops=hops, trials=trials)
 
     def _trial(self, family: Family, hops: int) -> HopTrial:
-        asked, task = self.settings.asked, f"{family.name}_{hops}"
-        seed = asked.data_seed + 1  # Another draw than the cells', which may be of this split too.
-        count = len(family.problems(hops, asked.trial_problems, "validation", seed))
+        # Another draw than the cells', which may be of this split too.
+        task, seed = f"{family.name}_{hops}", self.settings.data_seed + 1
+        count = len(family.problems(hops, self.settings.trial_problems, "validation", seed))
         metadata = {"split": "validation", "data_seed": seed, "num_problems": count}
         request = TaskRequest(task, {"mode": "base"}, 0, metadata, self.work.path / "trials" / task)
         scores, _ = self.evaluator.decode(request, range(count))
@@ -100,8 +98,7 @@ class HopSearcher:
         cut_off = round(count * scores.get(f"{OUT_OF_TOKENS},none", 0))
         ending = f", and {cut_off} out of tokens" if cut_off else ""
         print(f"{task}: {right} of {count} validation chains right{ending}.", file=sys.stderr)
-        trial = HopTrial(problems=count, right=right)
-        return trial.model_copy(update={"out_of_tokens": cut_off}) if cut_off else trial
+        return HopTrial(problems=count, right=right, out_of_tokens=cut_off)
 
 
 def out_of_tokens_notice(searches: Iterable[HopSearch]) -> str | None:

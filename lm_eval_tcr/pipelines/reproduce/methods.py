@@ -35,11 +35,11 @@ _PAPERS_RULE_AND_ABLATIONS = {
 def needs_bundle(settings: ReproduceSettings) -> bool:
     if settings.task_heads:
         return False
-    if settings.asked.baselines or not settings.asked.methods:
+    if settings.baselines or not settings.methods:
         return True
     # `rr` and `sham` take only their threshold from it.
     without = {*PLAIN_MODES, "lofit", *(() if settings.tau is None else ("rr", "sham"))}
-    return not without.issuperset(settings.asked.methods)
+    return not without.issuperset(settings.methods)
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Methods:
     @property
     def names(self) -> list[str]:
         """Refuses a method that was asked for by name and can't be run."""
-        for method in self.settings.asked.methods:
+        for method in self.settings.methods:
             if reason := self._why_impossible(method):
                 raise TcrError(f"The method {method} {reason}. Leave it out of --methods.")
         return [method for method in self._wanted() if method not in self.left_out]
@@ -64,7 +64,7 @@ class Methods:
         return {
             method: reason
             for method in self._wanted()
-            if method not in self.settings.asked.methods
+            if method not in self.settings.methods
             and (reason := self._why_impossible(method) or self._why_redundant(method))
         }
 
@@ -82,7 +82,7 @@ class Methods:
             return self.adapters[method] | {"tau": settings.tau}
         if method in TRAINED:
             return self.adapters[method]
-        heads: dict[str, Any] = {"bundle": self.bundle.name} if self.bundle else {}
+        heads = {"bundle": self.bundle.name} if self.bundle else {}
         if method == "ours":
             # A setting of the vote would bring the paper's rule back.
             unset = dict.fromkeys({"votes", "scope"} & set(settings.model_args))
@@ -99,7 +99,7 @@ class Methods:
         draws_heads = method in ("random", "random-gold")
         if self.bundle and method in ("tcr", "tcr-gold"):
             draws_heads = self._papers_rule().selector == "random"
-        return self.settings.seeds if self.settings.samples or draws_heads else [0]
+        return self.settings.seeds if self.settings.sampled or draws_heads else [0]
 
     def hit_rates(self) -> HitRatesBySelector | None:
         """Table 1, as the bundle's fit measured it. A bundle need not have a fit's report."""
@@ -116,9 +116,9 @@ class Methods:
         return resolve(given, self.bundle)
 
     def _wanted(self) -> list[str]:
-        asked = self.settings.asked
-        usual = ["base", "tcr"] if self.settings.task_heads else set(METHODS) - set(_BASELINES)
-        wanted = {*(asked.methods or usual), *(_BASELINES if asked.baselines else ())}
+        settings = self.settings
+        usual = ["base", "tcr"] if settings.task_heads else set(METHODS) - set(_BASELINES)
+        wanted = {*(settings.methods or usual), *(_BASELINES if settings.baselines else ())}
         return [method for method in METHODS if method in wanted]
 
     def _why_impossible(self, method: str) -> str | None:
@@ -138,7 +138,7 @@ class Methods:
         return None
 
     def _why_redundant(self, method: str) -> str | None:
-        if method == "sham" and not self.settings.samples:
+        if method == "sham" and not self.settings.sampled:
             return "equals base unless it samples"
         selector = _PAPERS_RULE_AND_ABLATIONS.get(method, {}).get("selector")
         if self.bundle and selector == self._papers_rule().selector:

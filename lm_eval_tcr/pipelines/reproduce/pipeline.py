@@ -25,20 +25,15 @@ from lm_eval_tcr.pipelines.reproduce.methods import TRAINED, Methods, needs_bund
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.pipelines.reproduce.training import Training, check_baselines
-from lm_eval_tcr.pipelines.reproduce.work_queue import (
-    SMALLEST_PIECE,
-    Piece,
-    WorkQueue,
-    barrier,
-    broadcast,
-    split_up,
-)
+from lm_eval_tcr.pipelines.reproduce.work_queue import Piece, WorkQueue, broadcast, split_up
 from lm_eval_tcr.pipelines.settings import family_and_hops
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.runs.cells import Cell
 from lm_eval_tcr.storage.reproductions import LAYOUT_FILE, HopSearch, Layout
 
 logger = logging.getLogger(__name__)
+
+_SHARED_BY_ALL_CELLS = {"protocol", "split", "data_seed", "guided"}
 
 
 class Reproduction:
@@ -49,14 +44,14 @@ class Reproduction:
         self._work.check_out()
         _check_inputs(settings)
         if self._work.is_started:
-            settings = settings.resuming(self._work.record().settings)
+            settings = settings.resuming(self._work.record())
         self._settings, self._queue = settings, WorkQueue(self._work.path / "claims")
         self._evaluator = evaluator = LoadedEvaluator(
-            settings.asked.model,
-            settings.model_args | {"guided": settings.asked.guided},
+            settings.model,
+            settings.model_args | {"guided": settings.guided},
             settings.style,
-            settings.generation,
-            settings.asked.batch_size or "auto",
+            settings.gen_kwargs,
+            settings.batch_size or "auto",
         )
         lm = evaluator.plain
         self._prompted = PromptedModel(lm.model, lm.tokenizer, evaluator.style, settings.sampling)
@@ -70,7 +65,7 @@ class Reproduction:
         self._runner = CellRunner(out, evaluator, self._methods, self._sizes)
         self._to_search = [name for name in settings.tasks if family_and_hops(name)[1] is None]
         self._searches = self._finished_searches()
-        barrier()  # No process writes until all have read what is there.
+        broadcast(None)  # No process writes until all have read what is there.
 
     @property
     def is_prepared(self) -> bool:
@@ -110,11 +105,10 @@ class Reproduction:
         return cells
 
     def run(self, cells: list[Cell]) -> None:
-        smallest = SMALLEST_PIECE
-        if self._prompted.backbone.device.type != "cpu":
-            # On a GPU, a batch that is half full takes about as long as a full one.
-            smallest = max(smallest, self._evaluator.rows_in_a_batch)
-        pieces = split_up(self._pieces(cells), self._work.processes, smallest)
+        # On a GPU, a batch that is half full takes about as long as a full one.
+        on_gpu = self._prompted.backbone.device.type != "cpu"
+        batch = self._evaluator.rows_in_a_batch if on_gpu else 0
+        pieces = split_up(self._pieces(cells), self._work.processes, batch)
         titles = [f"Piece {index + 1} of {len(pieces)}" for index in range(len(pieces))]
         for title, (cell, problems, _) in self._queue.take(zip(titles, pieces, strict=True)):
             print(f"{title}: {cell}, {len(problems)} problems.", file=sys.stderr)
@@ -131,8 +125,8 @@ class Reproduction:
             self._runner.finish(cell)
 
     def _finished_searches(self) -> dict[str, HopSearch]:
-        outcomes = {family: self._searcher.outcome(family) for family in self._to_search}
-        return {family: outcome for family, outcome in outcomes.items() if outcome}
+        outcomes = {name: self._searcher.run(name, may_decode=False) for name in self._to_search}
+        return {name: outcome for name, outcome in outcomes.items() if outcome}
 
     @property
     def _unsearched(self) -> list[str]:
@@ -197,11 +191,8 @@ class Reproduction:
         settings, lm = self._settings, self._evaluator.plain
         of_lm_eval = ("think_end_token", "add_bos_token", "mixed_precision_dtype", "softmax_dtype")
         shared = {
-            "protocol": settings.protocol,
-            "split": settings.asked.split,
-            "data_seed": settings.asked.data_seed,
-            "guided": settings.asked.guided,
-            "generation": settings.generation,
+            **settings.model_dump(include=_SHARED_BY_ALL_CELLS),
+            "generation": settings.gen_kwargs,
             **self._prompted.style.to_json(),
             **self._prompted.identity(),
             **{name: str(getattr(lm, name)) for name in of_lm_eval},
@@ -214,12 +205,8 @@ class Reproduction:
         # Cells of earlier commands stay in the report, so their departures must too.
         earlier = Layout.read(path).departures if path.exists() else []
         Layout(
-            model=settings.asked.model,
-            protocol=settings.protocol,
-            split=settings.asked.split,
-            data_seed=settings.asked.data_seed,
-            guided=settings.asked.guided,
-            generation=settings.generation,
+            **settings.model_dump(include={"model", *_SHARED_BY_ALL_CELLS}),
+            generation=settings.gen_kwargs,
             **asdict(grid),
             prompt=str(self._prompted.style),
             departures=list(dict.fromkeys(earlier + settings.departures())),
@@ -246,5 +233,5 @@ def _check_inputs(settings: ReproduceSettings) -> None:
     check_baselines(settings)
     if settings.bundle is not None:
         load_bundle(settings.bundle)
-    if settings.asked.big_gsm_file is not None:
+    if settings.big_gsm_file is not None:
         big_gsm.load_rows(settings.metadata)

@@ -33,13 +33,13 @@ def describe(
     total = duration(sum(step.seconds for step in steps) / processes)
     workers = "1 process" if processes == 1 else f"{processes} processes"
     ending = f"Roughly {total} in all, on {workers}." if steps else "Every cell is finished."
-    title = f"Plan for {methods.settings.asked.model}:"
+    title = f"Plan for {methods.settings.model}:"
     return "\n".join([title, *(f"  {line}" for line in lines), ending])
 
 
 def search_step(settings: ReproduceSettings, families: list[str], seconds: float) -> Step:
     """`seconds` is for one response in each family."""
-    count = settings.asked.trial_problems
+    count = settings.trial_problems
     text = (
         f"search {', '.join(families)} for hop counts with {WANTED_RANGE} of chains right, on "
         f"{count} validation problems a trial. Their hop counts above are only where the search "
@@ -84,16 +84,16 @@ def cell_steps(pieces: list[Piece]) -> Iterator[Step]:
 
 
 def _conditions(methods: Methods, grid: Grid) -> Iterator[str]:
-    settings, asked = methods.settings, methods.settings.asked
+    settings = methods.settings
     protocol = "none of the paper's"
     if settings.paper:
         protocol = f"the paper's for {settings.paper.model}"
     if departures := settings.departures():
         protocol += f", except for {', '.join(departures)}"
     yield f"protocol: {protocol}"
-    decoding = ", ".join(f"{name}={value}" for name, value in settings.generation.items())
-    yield f"decoding: guided, {decoding}" if asked.guided else f"decoding: {decoding}"
-    yield f"problems: the {asked.split} split, data seed {asked.data_seed}"
+    decoding = ", ".join(f"{name}={value}" for name, value in settings.gen_kwargs.items())
+    yield f"decoding: guided, {decoding}" if settings.guided else f"decoding: {decoding}"
+    yield f"problems: the {settings.split} split, data seed {settings.data_seed}"
     yield f"methods: {', '.join(methods.names)}"
     for method, reason in methods.left_out.items():
         yield f"left out: {method}, which {reason}"

@@ -1,7 +1,6 @@
 """How the paper asked each of its models: Listing 1, and appendices G.3, G.7 and G.9."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 SEEDS = (0, 1, 2)
 PROBLEMS = 100
@@ -21,9 +20,9 @@ class Protocol:
     hops: dict[str, int]
     system: str = ""
     # What `generate` would take from the model's config, were that as the paper found it.
-    sampling: dict[str, Any] = field(default_factory=dict)
-    generation: dict[str, Any] = field(default_factory=dict)
-    model_args: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, float] = field(default_factory=dict)
+    generation: dict[str, float | list[int]] = field(default_factory=dict)
+    model_args: dict[str, bool | str] = field(default_factory=dict)
     error_hops: dict[str, int] = field(default_factory=dict)
     tau: float = 0.3
     # G.9 has one head for each family, in place of a selector.

@@ -1,6 +1,6 @@
-"""What a user asks of `tcr reproduce`, and what follows from it. Neither needs a model."""
+"""What a user asks of `tcr reproduce`, filled in from the protocol. It needs no model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -23,6 +23,7 @@ from lm_eval_tcr.pipelines.settings import (
 )
 from lm_eval_tcr.problems import families
 from lm_eval_tcr.runs.cells import METHODS
+from lm_eval_tcr.storage.work_folders import WorkRecord
 
 NO_PROTOCOL = "none"
 _SET_FOR_EACH_CELL = {
@@ -46,13 +47,14 @@ BatchSize = Annotated[
 ]
 
 
-class ReproduceOptions(PromptOptions):
-    """What the user gave. `ReproduceSettings` fills in the rest, from the protocol if it can."""
+class ReproduceSettings(PromptOptions):
+    """Make one with `of`, which fills in what the user left to the protocol."""
 
     one_of_them: ClassVar[str] = "a setting of a reproduction"
 
     model: str
     protocol: str | None = None
+    # A family's name stands for a task whose hop count is still to be searched for.
     tasks: Names = Field(default_factory=list)
     methods: Names = Field(default_factory=list)
     problems: ProblemCount | None = None
@@ -65,6 +67,7 @@ class ReproduceOptions(PromptOptions):
     sweep: bool = True
     trial_problems: ProblemCount = 40
     bundle: str | None = None
+    # Of the paper's rule and its ablations. None leaves it to the bundle.
     tau: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     budget: Minutes | None = None
     fit_args: dict[str, Any] = Field(default_factory=dict)
@@ -75,12 +78,29 @@ class ReproduceOptions(PromptOptions):
     model_args: dict[str, Any] = Field(default_factory=dict)
     gen_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    @property
-    def with_big_gsm(self) -> bool:
-        return self.big_gsm or self.big_gsm_file is not None
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "ReproduceSettings":
+        asked = cls(**options)
+        protocol = asked.protocol or protocols.protocol_named_by(asked.model) or NO_PROTOCOL
+        asked = asked.model_copy(update={"protocol": protocol})
+        paper, bundle, generation = asked.paper, asked.bundle, _generation(asked)
+        if bundle is not None and Path(bundle).expanduser().is_dir():
+            bundle = str(Path(bundle).expanduser().resolve())
+        filled = {
+            "tasks": _tasks(asked),
+            "seeds": list(dict.fromkeys(asked.seeds or (protocols.SEEDS if paper else [0]))),
+            "gen_kwargs": generation,
+            "sampled": generation["do_sample"],
+            "model_args": (paper.model_args if paper else {}) | asked.model_args,
+            "tau": paper.tau if paper and asked.tau is None else asked.tau,
+            "bundle": bundle,
+        }
+        settings = asked.model_copy(update=filled)
+        FitSettings.of(settings.fit_options(settings.tasks))  # Refuses bad --fit-args now.
+        return settings
 
     @model_validator(mode="after")
-    def _agree(self) -> "ReproduceOptions":
+    def _agree(self) -> "ReproduceSettings":
         _check_choice("protocol", self.protocol or NO_PROTOCOL, [*PROTOCOLS, NO_PROTOCOL])
         for method in self.methods:
             _check_choice("methods", method, list(METHODS))
@@ -98,75 +118,46 @@ class ReproduceOptions(PromptOptions):
             raise TcrError("Big-GSM has no template to guide by. Run it in a separate folder.")
         return self
 
-
-@dataclass(frozen=True)
-class ReproduceSettings:
-    """The options that a protocol can fill in. All others are read from `asked`."""
-
-    asked: ReproduceOptions
-    protocol: str
-    # None under `NO_PROTOCOL`.
-    paper: Protocol | None
-    # A family's name stands for a task whose hop count is still to be searched for.
-    tasks: list[str]
-    seeds: list[int]
-    style: PromptStyle
-    generation: dict[str, Any]
-    model_args: dict[str, Any]
-    # Of the paper's rule and its ablations. None leaves it to the bundle.
-    tau: float | None
-    bundle: str | None
-    # By family, where the protocol has one head for each in place of a bundle.
-    task_heads: dict[str, str]
-
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> "ReproduceSettings":
-        asked = ReproduceOptions(**options)
-        protocol = asked.protocol or protocols.protocol_named_by(asked.model) or NO_PROTOCOL
-        paper, bundle = PROTOCOLS.get(protocol), asked.bundle
-        if bundle is not None and Path(bundle).expanduser().is_dir():
-            bundle = str(Path(bundle).expanduser().resolve())
-        task_heads = paper.heads if paper and bundle is None else {}
-        settings = cls(
-            asked=asked,
-            protocol=protocol,
-            paper=paper,
-            tasks=_tasks(asked, paper, task_heads),
-            seeds=list(dict.fromkeys(asked.seeds or (protocols.SEEDS if paper else [0]))),
-            style=_style(asked, paper),
-            generation=_generation(asked, paper),
-            model_args=(paper.model_args if paper else {}) | asked.model_args,
-            tau=paper.tau if paper and asked.tau is None else asked.tau,
-            bundle=bundle,
-            task_heads=task_heads,
-        )
-        FitSettings.of(settings.fit_options(settings.tasks))  # Refuses bad --fit-args now.
-        return settings
-
-    def resuming(self, stored: dict[str, Any]) -> "ReproduceSettings":
+    def resuming(self, record: WorkRecord) -> "ReproduceSettings":
         """A folder goes on with the layout of demonstrations that it was started with."""
-        if self.asked.multiturn is not None:
+        if self.multiturn is not None:
             return self
-        return replace(self, style=replace(self.style, multiturn=stored.get("multiturn", True)))
+        return self.model_copy(update={"multiturn": record.settings.get("multiturn", True)})
 
     @property
-    def samples(self) -> bool:
-        return self.generation["do_sample"]
+    def paper(self) -> Protocol | None:
+        return PROTOCOLS.get(self.protocol or NO_PROTOCOL)
+
+    @property
+    def task_heads(self) -> dict[str, str]:
+        """By family, where the protocol has one head for each in place of a bundle."""
+        return self.paper.heads if self.paper and self.bundle is None else {}
+
+    @property
+    def style(self) -> PromptStyle:
+        paper = self.paper
+        usual = PromptStyle(chat=True, system=paper.system, multiturn=False) if paper else None
+        style = self.prompt_style(usual)
+        # With no demonstration both layouts give one prompt, which the logs must not tell apart.
+        return style if style.demonstrations else replace(style, multiturn=True)
+
+    @property
+    def with_big_gsm(self) -> bool:
+        return self.big_gsm or self.big_gsm_file is not None
 
     @property
     def sampling(self) -> dict[str, Any]:
         """The generation settings that are the model's, and not a task's."""
-        return {k: v for k, v in self.generation.items() if k not in _LENGTH_LIMITS}
+        return {k: v for k, v in self.gen_kwargs.items() if k not in _LENGTH_LIMITS}
 
     @property
     def thinks(self) -> bool:
         return "think_end_token" in self.model_args
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        asked = self.asked
-        file = {BIG_GSM_FILE: str(asked.big_gsm_file)} if asked.big_gsm_file else {}
-        return {"split": asked.split, "data_seed": asked.data_seed} | file
+    def metadata(self) -> dict[str, str | int]:
+        file = {BIG_GSM_FILE: str(self.big_gsm_file)} if self.big_gsm_file else {}
+        return {"split": self.split, "data_seed": self.data_seed, **file}
 
     def fit_options(self, tasks: list[str]) -> dict[str, Any]:
         """The paper's preset is fitted on its five families, whichever tasks are measured."""
@@ -182,8 +173,8 @@ class ReproduceSettings:
                 "heads": paper.candidates,
                 "gen_kwargs": paper.sampling | sampling,
             }
-        options |= {"budget": self.asked.budget} | vars(self.style) | self.asked.fit_args
-        if (budget := self.generation.get("max_gen_toks")) and FitSettings.of(options).samples:
+        options |= {"budget": self.budget} | vars(self.style) | self.fit_args
+        if (budget := self.gen_kwargs.get("max_gen_toks")) and FitSettings.of(options).samples:
             options.setdefault("max_new_tokens", budget)
         return options
 
@@ -191,29 +182,25 @@ class ReproduceSettings:
         """What was asked for that is not the paper's protocol."""
         if not self.paper:
             return []
-        usual = self.of({"model": self.asked.model, "protocol": self.protocol})._conditions()
+        usual = self.of({"model": self.model, "protocol": self.protocol})._conditions()
         conditions = self._conditions().items()
         return [f"{name}={value!r}" for name, value in conditions if value != usual.get(name)]
 
-    def _conditions(self) -> dict[str, Any]:
+    def _conditions(self) -> dict[str, object]:
         """All that can depart from a protocol."""
-        asked, style = self.asked, self.style
+        style = self.style
         return {
-            "guided": asked.guided,
-            "split": asked.split,
+            "guided": self.guided,
+            "split": self.split,
             "chat": style.chat,
             "system": style.system,
             "demonstrations": style.demonstrations,
             "tau": self.tau,
-            "generation": self.generation,
-            "seeds": self.seeds,
-            "bundle": self.bundle,
-            "budget": asked.budget,
-            "fit_args": asked.fit_args,
-            "baseline_args": asked.baseline_args,
+            "generation": self.gen_kwargs,
+            **self.model_dump(include={"seeds", "bundle", "budget", "fit_args", "baseline_args"}),
             "multiturn": bool(style.chat and style.demonstrations and style.multiturn),
             **self.model_args,
-            "problems": asked.problems or protocols.PROBLEMS,
+            "problems": self.problems or protocols.PROBLEMS,
         }
 
 
@@ -222,7 +209,8 @@ def _check_choice(name: str, value: str, choices: list[str]) -> None:
         raise TcrError(f"{name}={value!r} is unknown. Choose from: {', '.join(choices)}.")
 
 
-def _tasks(asked: ReproduceOptions, paper: Protocol | None, heads: dict[str, str]) -> list[str]:
+def _tasks(asked: ReproduceSettings) -> list[str]:
+    paper, heads = asked.paper, asked.task_heads
     if heads and (asked.with_big_gsm or asked.baselines):
         raise TcrError("Big-GSM and the baselines need a selector. Give --bundle.")
     paper_hops, tasks = paper.hops if paper else {}, []
@@ -238,15 +226,8 @@ def _tasks(asked: ReproduceOptions, paper: Protocol | None, heads: dict[str, str
     return list(dict.fromkeys(tasks))
 
 
-def _style(asked: ReproduceOptions, paper: Protocol | None) -> PromptStyle:
-    usual = PromptStyle(chat=True, system=paper.system, multiturn=False) if paper else None
-    style = asked.prompt_style(usual)
-    # With no demonstration both layouts give one prompt, which the logs must not tell apart.
-    return style if style.demonstrations else replace(style, multiturn=True)
-
-
-def _generation(asked: ReproduceOptions, paper: Protocol | None) -> dict[str, Any]:
-    given = read_generation(asked.gen_kwargs)
+def _generation(asked: ReproduceSettings) -> dict[str, Any]:
+    paper, given = asked.paper, read_generation(asked.gen_kwargs)
     implied = given.get("do_sample", given["temperature"] > 0 if "temperature" in given else None)
     wishes = {asked.sampled, implied} - {None}
     if len(wishes) > 1:

@@ -54,15 +54,15 @@ class TaskSizes:
         return True
 
     def _of_hops(self, task: str) -> TaskSize:
-        (family, hops), asked = parse_task(task), self._settings.asked
-        count = asked.problems or protocols.PROBLEMS
-        problems = family.problems(hops, count, asked.split, asked.data_seed)
+        (family, hops), settings = parse_task(task), self._settings
+        count = settings.problems or protocols.PROBLEMS
+        problems = family.problems(hops, count, settings.split, settings.data_seed)
         return TaskSize(len(problems), *self._lengths(problems), str(family.version))
 
     def _of_big_gsm(self) -> TaskSize:
         rows = big_gsm.load_rows(self._settings.metadata)
         prompts = [f"{row['question']}\n{big_gsm.INSTRUCTION}" for row in rows]
-        prompts = prompts[: self._settings.asked.problems]
+        prompts = prompts[: self._settings.problems]
         version = digest(big_gsm.VERSION, [(row["question"], row["answer"]) for row in rows])
         return TaskSize(len(prompts), *self._lengths(prompts, big_gsm.TOKEN_BUDGET), version)
 
@@ -70,7 +70,7 @@ class TaskSizes:
         self, prompts: Sequence[Problem | str], budget: int | None = None
     ) -> tuple[float, float]:
         prompted, settings = self._prompted, self._settings
-        budget = settings.generation.get("max_gen_toks", budget)
+        budget = settings.gen_kwargs.get("max_gen_toks", budget)
         tokenizer = prompted.vocabulary.tokenizer
         requests = [prompted.style.request(tokenizer, prompt, budget) for prompt in prompts]
         prompted.decoder.check(requests, self._context)

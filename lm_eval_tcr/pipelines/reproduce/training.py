@@ -23,12 +23,11 @@ _OPTIONS_OF_EVERY_BASELINE = ("problems", "epochs", "batch_size", "seed")
 
 def check_baselines(settings: ReproduceSettings) -> None:
     """Finds mistakes at the start, since baselines are trained only after the fit."""
-    asked = settings.asked
-    if asked.baselines or set(TRAINED) & set(asked.methods):
+    if settings.baselines or set(TRAINED) & set(settings.methods):
         if {"peft", "delta"} & set(settings.model_args):
             raise TcrError(ONE_ADAPTER)
-        BaselineSettings.of("lofit", {"tasks": settings.tasks} | asked.baseline_args)
-    elif asked.baseline_args:
+        BaselineSettings.of("lofit", {"tasks": settings.tasks} | settings.baseline_args)
+    elif settings.baseline_args:
         raise TcrError("--baseline-args is given, but no baseline is asked for. Add --baselines.")
 
 
@@ -37,24 +36,24 @@ class Training:
         self._settings, self._prompted, self._out = settings, prompted, out
         self._model, self._tokenizer = prompted.backbone.model, prompted.vocabulary.tokenizer
         self._fit_folder = out.resolve() / "fit"
-        asked = settings.asked
-        self._fit_options = ({"budget": asked.budget} if asked.budget else {}) | asked.fit_args
+        budget = {"budget": settings.budget} if settings.budget else {}
+        self._fit_options = budget | settings.fit_args
 
     def find_bundle(self) -> Bundle | None:
         """The one that was named, else this folder's fit, else a shipped one with a selector.
 
         None if no bundle is needed, or if it is still to be fitted.
         """
-        if not needs_bundle(self._settings):
+        settings = self._settings
+        if not needs_bundle(settings):
             return None
-        if self._settings.bundle is not None:
-            return self._checked_bundle(self._settings.bundle)
+        if settings.bundle is not None:
+            return self._checked_bundle(settings.bundle)
         if (self._fit_folder / "bundle.json").is_file():
             _refuse_other_options(self._fit_folder, self._fit_options)
             return self._checked_bundle(str(self._fit_folder))
-        asked = self._settings.asked
         # No shipped bundle has a fit's work folder.
-        needs_errors = asked.baselines or set(TRAINED_ON_A_FIT) & set(asked.methods)
+        needs_errors = settings.baselines or set(TRAINED_ON_A_FIT) & set(settings.methods)
         if not (self._fit_options or needs_errors or self._fit_folder.exists()):
             shipped = self._checked_bundle(None)
             if shipped and shipped.trained:
@@ -79,21 +78,16 @@ class Training:
             folder = self._baseline_folder(kind)
             if (folder / TRAINING_FILE).exists():
                 _refuse_other_options(folder, self._baseline_options(kind))
-                adapters[kind] = {
-                    name: str(folder) if name in ("peft", "bundle") else value
-                    for name, value in TrainingRecord.read(
-                        folder / TRAINING_FILE
-                    ).model_args.items()
-                    if name != "pretrained"
-                }
+                stored = TrainingRecord.read(folder / TRAINING_FILE).model_args
+                paths = dict.fromkeys({"peft", "bundle"} & set(stored), str(folder))
+                adapters[kind] = {k: v for k, v in stored.items() if k != "pretrained"} | paths
         return adapters
 
     def train_adapter(self, kind: str, tasks: list[str], bundle: Bundle | None) -> None:
         data: dict[str, Any] = {"fit": bundle and bundle.folder}
         if kind == "lofit":
-            data = {"tasks": self._settings.fit_options(tasks)["tasks"]} | vars(
-                self._prompted.style
-            )
+            fitted = self._settings.fit_options(tasks)["tasks"]
+            data = {"tasks": fitted} | vars(self._prompted.style)
         options, folder = self._baseline_options(kind), self._baseline_folder(kind)
         result = train_baseline(self._model, self._tokenizer, kind, folder, **data | options)
         record = TrainingRecord(options=options, model_args=result["model_args"])
@@ -116,7 +110,7 @@ class Training:
                 )
 
     def _baseline_options(self, kind: str) -> dict[str, Any]:
-        given = self._settings.asked.baseline_args.items()
+        given = self._settings.baseline_args.items()
         return {k: v for k, v in given if kind == "lofit" or k in _OPTIONS_OF_EVERY_BASELINE}
 
     def _baseline_folder(self, kind: str) -> Path:

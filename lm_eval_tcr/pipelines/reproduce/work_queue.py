@@ -1,7 +1,8 @@
 """A queue from which each process of a launch takes the next piece of work when it is free.
 
 `StageRunner` deals its units out in turn, which suits many of one size. Cells are few and differ
-widely in cost, so that would leave processes idle.
+widely in cost, so that would leave processes idle. On a machine with no GPU, set OMP_NUM_THREADS to
+the cores that each process may use.
 """
 
 import math
@@ -17,7 +18,7 @@ from lm_eval_tcr.runs.cells import Cell
 from lm_eval_tcr.runtime.distributed import process_count, process_rank
 
 # Each piece prefills the demonstrations anew, and ends on a batch that is not full.
-SMALLEST_PIECE = 16
+_SMALLEST_PIECE = 16
 # A piece takes at most this much of a process's part of what is left, so that all end together.
 _LARGEST_FRACTION = 2 / 3
 T = TypeVar("T")
@@ -35,10 +36,11 @@ class Piece(NamedTuple):
         return len(self.problems) * self.seconds_each
 
 
-def split_up(pieces: list[Piece], processes: int, smallest: int = SMALLEST_PIECE) -> list[Piece]:
+def split_up(pieces: list[Piece], processes: int, smallest: int = 0) -> list[Piece]:
     """Whole cells at first, and smaller and smaller parts towards the end."""
     if processes == 1:
         return pieces
+    smallest = max(smallest, _SMALLEST_PIECE)
     seconds_left, parts = sum(piece.seconds for piece in pieces), []
     for cell, problems, seconds_each in pieces:
         while True:
@@ -62,10 +64,6 @@ def broadcast(value: T) -> T:
     return values[0]
 
 
-def barrier() -> None:
-    broadcast(None)
-
-
 class WorkQueue:
     """A lock is a folder, under a name that is new to each `take`, so none outlives a kill."""
 
@@ -77,7 +75,7 @@ class WorkQueue:
         name, queued = broadcast((uuid.uuid4().hex, list(items)))
         self._locks = self._folder / name
         yield from (item for index, item in enumerate(queued) if self.try_lock(str(index)))
-        barrier()
+        broadcast(None)  # Waits for the others.
         if process_rank() == 0:
             shutil.rmtree(self._locks, ignore_errors=True)
 

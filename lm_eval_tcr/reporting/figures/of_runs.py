@@ -94,9 +94,9 @@ def changes(rows: list[tuple[str, TaskComparison]], title: str) -> Figure:
     metrics = list(dict.fromkeys(row.metric for _, row in rows))
     for place, (_, row) in enumerate(rows):
         look = style.series(metrics.index(row.metric))
-        ends = [100 * end for end in row.change.interval or ()]
+        ends = [100 * end for end in row.interval or ()]
         axes.plot(ends, [place, place], color=look["color"])
-        axes.plot(100 * row.change.delta, place, **look)
+        axes.plot(100 * row.delta, place, **look)
     axes.axvline(0, color=style.GREY, linewidth=0.8)
     axes.set_yticks(range(len(rows)), [style.label(f"{task}, {row.metric}") for task, row in rows])
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="B less A, in points")

@@ -58,8 +58,9 @@ def shares_against_hops(
             places = [hops + (index - (len(lines) - 1) / 2) * span / 60 for hops in shares]
             values = [value for value, _, _ in points]
             margins = zip(*((v - low, high - v) for v, low, high in points), strict=True)
-            look: dict[str, Any] = {"markersize": 4, "linewidth": 1.2, "capsize": 2}
-            axes.errorbar(places, values, list(margins), label=label(name), **look, **series(index))
+            look = series(index)
+            look.update(label=label(name), markersize=4, linewidth=1.2, capsize=2)
+            axes.errorbar(places, values, list(margins), **look)
     axes.set(title=title, xlabel="hops", ylabel="%", ylim=(-3, 103))
     axes.set(xticks=ticks, xlim=(min(ticks) - span / 8, max(ticks) + span / 8))
 

@@ -1,6 +1,5 @@
 """Joins the evaluations at one path into a `Run`, task by task, so that seeds are pooled."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from lm_eval_tcr.alignment.thinking import ends_in_thinking
@@ -46,9 +45,6 @@ def pool_run(
         pool.add(evaluation, logs)
     run.tasks = {task: run.tasks[task] for task in sorted(run.tasks, key=task_order)}
     _tell_of_mixed_models(run)
-    for task, task_run in run.tasks.items():
-        for notice in pool_notices(task, task_run):
-            run.notify(notice)
     return run
 
 
@@ -166,29 +162,30 @@ def _tell_of_mixed_models(run: Run) -> None:
         run.notify(f"warning: its tasks were run with different weights ({conflict}).")
 
 
-def pool_notices(task: str, task_run: TaskRun, option: str = "--gen_kwargs") -> Iterator[str]:
-    """What a reader of this task's scores must know. `option` is what sets the token limit."""
-    samples = task_run.samples
-    if not settings.weights_known(task_run.evaluations):
-        yield (
-            f"{task} is pooled from {len(task_run.evaluations)} evaluations, and nothing recorded "
-            "shows that they had the same weights. If the model changed between them, give each "
-            "its own folder."
-        )
+def tell_of_doubtful_scores(run: Run, option: str = "--gen_kwargs") -> None:
+    """Call it once all of a run's seeds are pooled. `option` is what sets the token limit."""
     fix = (
         f"Raise the limit with {option} max_gen_toks=N. A model that thinks needs a larger "
         "budget, or the model argument enable_thinking=False."
     )
-    recorded = [sample.out_of_tokens for sample in samples if sample.out_of_tokens is not None]
-    if any(recorded):
-        which = " for which it is recorded" if len(recorded) < len(samples) else ""
-        yield (
-            f"warning: {task}: {sum(recorded)} of {len(recorded)} responses{which} ran out of "
-            f"tokens before an answer, which lowers the score. {fix}"
-        )
-    unknown = (sample.text for sample in samples if sample.out_of_tokens is None and sample.text)
-    if thinking := sum(map(ends_in_thinking, unknown)):
-        yield (
-            f"warning: {task}: {thinking} of {len(samples)} responses end inside their "
-            f"thinking, most likely at the token limit, and have no answer. {fix}"
-        )
+    for task, task_run in run.tasks.items():
+        samples = task_run.samples
+        if not settings.weights_known(task_run.evaluations):
+            run.notify(
+                f"{task} is pooled from {len(task_run.evaluations)} evaluations, and nothing "
+                "recorded shows that they had the same weights. If the model changed between "
+                "them, give each its own folder."
+            )
+        recorded = [sample.out_of_tokens for sample in samples if sample.out_of_tokens is not None]
+        if any(recorded):
+            which = " for which it is recorded" if len(recorded) < len(samples) else ""
+            run.notify(
+                f"warning: {task}: {sum(recorded)} of {len(recorded)} responses{which} ran out of "
+                f"tokens before an answer, which lowers the score. {fix}"
+            )
+        unknown = (s.text for s in samples if s.out_of_tokens is None and s.text)
+        if thinking := sum(map(ends_in_thinking, unknown)):
+            run.notify(
+                f"warning: {task}: {thinking} of {len(samples)} responses end inside their "
+                f"thinking, most likely at the token limit, and have no answer. {fix}"
+            )

@@ -1,4 +1,7 @@
-"""Judges a log of our tasks again, since lm-eval scores one repeat and keeps no error's place."""
+"""Judges a log of our tasks again, since lm-eval scores one repeat and keeps no error's place.
+
+Scores under a user's filter, or of a task version with other problems, are taken from the log.
+"""
 
 from dataclasses import replace
 

@@ -107,7 +107,11 @@ def differences(
 
 
 def weights_conflict(evaluations: list[Evaluation]) -> str | None:
-    """What shows that two of them had different weights. A path can't, as after retraining."""
+    """What shows that two of them had different weights. A path can't, as after retraining.
+
+    `hf` and `tcr-hf` record `weights_sha256`, and the other hashes are commits on the hub.
+    `config.tcr.run` tells only between evaluations with equal settings and seeds.
+    """
     for pair in combinations(evaluations, 2):
         for name in WEIGHT_HASHES:
             first, second = (getattr(evaluation.config, name) for evaluation in pair)
