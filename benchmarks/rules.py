@@ -49,12 +49,12 @@ def gradient(prompted: PromptedModel, task: str) -> Tensors:
 
 def gates_of(bundle: Bundle, slopes: torch.Tensor) -> dict[str, Gate]:
     ranked = slopes.flatten().argsort(descending=True).tolist()
-    best = [Head(*divmod(index, bundle.heads_per_layer)) for index in ranked]
+    best = [Head(*divmod(index, bundle.model.heads)) for index in ranked]
     extra = [head for head in best if head not in bundle.heads][:EXTRA_HEADS]
     gates = {f"head {n}": Gate(head) for n, head in enumerate([*bundle.heads, *extra])}
     gates |= {"off": Gate(best[:TOGETHER]), "halved": Gate(best[:TOGETHER], 0.5)}
     if bundle.scales_tau is not None:
-        gates["rescaled"] = rescaling(bundle.scales())
+        gates["rescaled"] = rescaling(bundle.scale_tensor())
     return gates
 
 
@@ -91,10 +91,10 @@ def main() -> None:
 
     @cache
     def prompted() -> PromptedModel:
-        model = AutoModelForCausalLM.from_pretrained(bundle.model, dtype=torch.float32)
-        return PromptedModel(model, AutoTokenizer.from_pretrained(bundle.model), bundle.prompt)
+        model = AutoModelForCausalLM.from_pretrained(bundle.model.name, dtype=torch.float32)
+        return PromptedModel(model, AutoTokenizer.from_pretrained(bundle.model.name), bundle.prompt)
 
-    out = options.out / digest(bundle.model, bundle.prompt)[:12]
+    out = options.out / digest(bundle.model.name, bundle.prompt)[:12]
     data = {t: read_task(prompted, bundle, t, options.problems, out) for t in options.tasks}
     print(rules_tried.table(data))
 

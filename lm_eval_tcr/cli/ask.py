@@ -27,19 +27,8 @@ def command(
     if not prompt.strip():
         raise TcrError("The prompt is empty. Give the text to answer, in quotes.")
     problem = next(filter(None, (family.read(prompt) for family in families().values())), None)
-    asked = options.generation_settings(gen_kwargs)
-    corrected, asked["chat_template_args"] = options.load_model(model, model_args)
 
-    from lm_eval_tcr.cli.first_look import show
+    from lm_eval_tcr.cli.first_look import load_and_show
 
-    if chat is None:
-        chat = bool(corrected.tokenizer.chat_template)
-    show(
-        corrected,
-        problem or prompt,
-        chat=chat,
-        system=system,
-        demonstrations=demonstrations,
-        multiturn=multiturn,
-        **asked,
-    )
+    style = {"system": system, "demonstrations": demonstrations, "multiturn": multiturn}
+    load_and_show(model, problem or prompt, model_args, gen_kwargs, chat, **style)

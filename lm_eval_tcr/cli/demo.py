@@ -25,11 +25,9 @@ def command(
     problems = family.problems(hops, 1, "validation", seed)
     if not problems:
         raise TcrError(f"{task} has no validation problem. Use more hops.")
-    asked = options.generation_settings(gen_kwargs)
-    corrected, asked["chat_template_args"] = options.load_model(None, model_args)
 
-    from lm_eval_tcr.cli.first_look import show
+    from lm_eval_tcr.cli.first_look import load_and_show
 
-    asked |= {"system": system, "demonstrations": demonstrations, "multiturn": multiturn}
-    show(corrected, problems[0], chat=chat, **asked)
+    style = {"system": system, "demonstrations": demonstrations, "multiturn": multiturn}
+    load_and_show(None, problems[0], model_args, gen_kwargs, chat, **style)
     print("One problem is an illustration, not a measurement. --seed N shows another.")

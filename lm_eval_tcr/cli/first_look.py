@@ -1,12 +1,13 @@
 """One prompt decoded plainly and then corrected, shown as it is written."""
 
-from dataclasses import fields
+from dataclasses import asdict
 from typing import Any
 
 from rich.text import Text
 
 from lm_eval_tcr.alignment import align
 from lm_eval_tcr.alignment.thinking import with_opening
+from lm_eval_tcr.cli import model_options
 from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import Problem
@@ -17,7 +18,24 @@ from lm_eval_tcr.runs.logs.settings import uses_scales
 from lm_eval_tcr.storage.traces import Response, Trigger
 
 
-def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None:
+def load_and_show(
+    model: str | None,
+    prompt: str | Problem,
+    model_args: str,
+    gen_kwargs: str,
+    chat: bool | None,
+    **style: Any,
+) -> None:
+    """`style` holds further fields of `PromptStyle`. An unset `chat` follows the model."""
+    generation = model_options.generation_settings(gen_kwargs)
+    corrected, style["chat_template_args"] = model_options.load_model(model, model_args)
+    style["chat"] = bool(corrected.tokenizer.chat_template) if chat is None else chat
+    show(corrected, prompt, PromptStyle(**style), **generation)
+
+
+def show(
+    corrected: CorrectedModel, prompt: str | Problem, style: PromptStyle, **generation: Any
+) -> None:
     out, settings = console(), corrected.settings
     out.rule("Problem" if isinstance(prompt, Problem) else "Prompt")
     out.print(printable(prompt.question if isinstance(prompt, Problem) else prompt))
@@ -28,7 +46,6 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
         same = {name: settings[name] for name in ("seed", "guided")}
         plain = CorrectedModel(corrected.model, corrected.tokenizer, mode="base", **same)
         runs = {"mode=base": plain} | runs
-    style = PromptStyle(**{f.name: asked[f.name] for f in fields(PromptStyle) if f.name in asked})
     for title, model in runs.items():
         out.rule(title + (", guided" if settings["guided"] else ""))
         skipped = () if model is corrected else ("dola_layers",)
@@ -37,7 +54,8 @@ def show(corrected: CorrectedModel, prompt: str | Problem, **asked: Any) -> None
             on_text=lambda _, text, trigger: out.print(
                 _marked(text, trigger), end="", soft_wrap=True
             ),
-            **{name: value for name, value in asked.items() if name not in skipped},
+            **asdict(style),
+            **{name: value for name, value in generation.items() if name not in skipped},
         )
         out.print("\n")
         if model.settings["detector"]:

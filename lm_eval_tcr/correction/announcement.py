@@ -2,7 +2,7 @@
 
 from lm_eval_tcr.correction.controls import CONTROLS
 from lm_eval_tcr.correction.plugins import part_name
-from lm_eval_tcr.correction.rule import Rule
+from lm_eval_tcr.correction.rule import PAPERS_RULE, Rule
 
 _PLAIN = {"base": "none (plain decoding)", "dola": "DoLa (Chuang et al., 2024)"}
 
@@ -27,7 +27,7 @@ def announcement(rule: Rule) -> str:
 
 
 def _author(rule: Rule) -> str:
-    if not rule.is_the_papers:
+    if rule.combine != PAPERS_RULE:
         return "ours, not the paper's"
     ours = {"scope": ("response", "token"), "selector": ("ranked",), "entropy": ("processed",)}
     given = [f"{name}={value}" for name in ours if (value := getattr(rule, name)) in ours[name]]

@@ -2,54 +2,60 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
+from pydantic import Field, PlainValidator, ValidationError, model_validator
 
-from lm_eval_tcr.correction.settings import Settings
+from lm_eval_tcr.correction.settings import ParsedHeads, Settings
 from lm_eval_tcr.decoding.prompting import PromptStyle
-from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
-from lm_eval_tcr.storage.bundles import (
-    FINGERPRINT,
-    SCALES,
-    TRAINED_SELECTORS,
-    BundleFile,
-    TrainedSelector,
-)
+from lm_eval_tcr.errors import TcrError, first_fault
+from lm_eval_tcr.runtime.gates import check_heads
+from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, TRAINED_SELECTORS, BundleFile
 
 SHIPPED = Path(__file__).parent / "shipped"
 
 
-@dataclass(frozen=True)
-class Bundle:
+def _prompt_style(fields: Any) -> PromptStyle | None:
+    try:
+        return None if fields is None else PromptStyle(**fields)
+    except TypeError as error:
+        raise ValueError(f"its `prompt` is not a prompt style ({error})") from None
+
+
+class Bundle(BundleFile):
     """A `BundleFile` that has been checked, with its heads parsed and its weights at hand."""
 
     name: str
     folder: Path
-    model: str
-    layers: int
-    heads_per_layer: int
-    heads: tuple[Head, ...]
-    selector: str | None
-    tau: float | None
-    source: str
-    prompt: PromptStyle | None
-    trained: dict[str, TrainedSelector]
-    sha256: dict[str, str]
-    combine: str | None
-    # None if the bundle has no scales.
-    scales_tau: float | None
-    scaled_families: tuple[str, ...]
-    basic: dict[str, tuple[Head, ...]]
+    heads: ParsedHeads
+    basic: dict[str, ParsedHeads] = Field(default_factory=dict)
+    prompt: Annotated[PromptStyle | None, PlainValidator(_prompt_style)] = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Bundle":
+        check_heads(self.heads, *self.shape)
+        needs_scales = Settings(combine=self.combine).needs_scales or self.scales
+        if needs_scales and not (self.scales and SCALES in self.sha256):
+            raise ValueError("its scales are incomplete")
+        for kind, selector in self.trained.items():
+            if kind not in self.sha256 or (kind == "lora" and not selector.backbone):
+                raise ValueError(f"its selector {kind} is incomplete")
+        if any(set(self.heads) <= set(basic) for basic in self.basic.values()):
+            raise ValueError("its basic heads leave no other")
+        return self
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.layers, self.heads_per_layer
+        return self.model.layers, self.model.heads
 
-    def scales(self) -> torch.Tensor:
+    @property
+    def scales_tau(self) -> float | None:
+        return self.scales.tau if self.scales else None
+
+    def scale_tensor(self) -> torch.Tensor:
         scales = self.tensors(SCALES).get(SCALES)
         if scales is None or scales.shape != self.shape or not scales.isfinite().all():
             raise TcrError(
@@ -116,39 +122,8 @@ def _fetch(repository: str) -> Path | None:
 
 def _read(folder: Path, name: str) -> Bundle:
     path = folder / "bundle.json"
-    file = BundleFile.read(path)
+    fields = dict(BundleFile.read(path))
     try:
-        bundle = Bundle(
-            name=name,
-            folder=folder,
-            model=file.model.name,
-            layers=file.model.layers,
-            heads_per_layer=file.model.heads,
-            heads=parse_heads(file.heads),
-            selector=file.selector,
-            tau=file.tau,
-            source=str(file.source),
-            prompt=None if file.prompt is None else PromptStyle(**file.prompt),
-            trained={str(kind): selector for kind, selector in file.trained.items()},
-            sha256=file.sha256,
-            combine=file.combine,
-            scales_tau=file.scales.tau if file.scales else None,
-            scaled_families=tuple(file.scales.families) if file.scales else (),
-            basic={family: parse_heads(heads) for family, heads in file.basic.items()},
-        )
-        _check(bundle)
-    except (ValueError, TypeError) as error:
-        raise TcrError(f"{path} can't be read: {str(error).rstrip('.')}.") from None
-    return bundle
-
-
-def _check(bundle: Bundle) -> None:
-    check_heads(bundle.heads, *bundle.shape)
-    needs_scales = Settings(combine=bundle.combine).needs_scales or bundle.scales_tau is not None
-    if needs_scales and (bundle.scales_tau is None or SCALES not in bundle.sha256):
-        raise ValueError("its scales are incomplete")
-    for kind, selector in bundle.trained.items():
-        if kind not in bundle.sha256 or (kind == "lora" and not selector.backbone):
-            raise ValueError(f"its selector {kind} is incomplete")
-    if any(set(bundle.heads) <= set(basic) for basic in bundle.basic.values()):
-        raise ValueError("its basic heads leave no other")
+        return Bundle(name=name, folder=folder, **fields)
+    except ValidationError as error:
+        raise TcrError(f"{path} can't be read: {first_fault(error)}.") from None

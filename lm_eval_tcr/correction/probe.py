@@ -27,6 +27,5 @@ class Probe:
 
     def of_states(self, hidden: torch.Tensor) -> torch.Tensor:
         weights = self.module.state_dict(keep_vars=True)
-        return (hidden - weights["mean"]) / weights["spread"] @ weights["weight"].T + weights[
-            "bias"
-        ]
+        standardised = (hidden - weights["mean"]) / weights["spread"]
+        return standardised @ weights["weight"].T + weights["bias"]

@@ -1,20 +1,21 @@
 """`config.tcr`: how a rule is written into the results, and how that is passed back as settings."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from lm_eval_tcr.correction.plugins import part_name, user_parts
 from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.correction.selectors import trained_selector
-from lm_eval_tcr.decoding.policy import Policy
+from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import heads_text
 
 # These come from the bundle, so passing them back can only check that it is still the same.
-_OF_THE_BUNDLE = ("selector_weights", "scales", "scaled_families")
-_OUTCOMES = ("version", "run", "responses", "tokens", "triggers", "changed")
+_BUNDLE_WEIGHTS = ("selector_weights", "scales", "scaled_families")
+_COUNTS = ("responses", "tokens", "triggers", "changed")
 
 
 def record_of(rule: Rule, seed: int) -> dict[str, Any]:
@@ -41,9 +42,19 @@ def record_of(rule: Rule, seed: int) -> dict[str, Any]:
     return record | rule.recorded() | {role: part_name(p) for role, p in user_parts(rule).items()}
 
 
-def generation_record(policy: Policy, max_new_tokens: int) -> dict[str, Any]:
-    sampling = asdict(policy.sampling) | {"eos_token_ids": list(policy.sampling.eos_token_ids)}
-    return sampling | {"max_new_tokens": max_new_tokens, "dola_layers": list(policy.dola_layers)}
+@dataclass(frozen=True, kw_only=True)
+class Generation(Sampling):
+    """The generation settings of a request, as they were resolved."""
+
+    max_new_tokens: int
+    dola_layers: tuple[int, ...]
+
+
+_GENERATIONS = TypeAdapter(list[Generation])
+
+
+def generation_record(generations: Iterable[Generation]) -> list[dict[str, Any]]:
+    return sorted(_GENERATIONS.dump_python(list(generations), mode="json"), key=repr)
 
 
 @dataclass(frozen=True)
@@ -51,28 +62,31 @@ class EarlierRun:
     """What a `config.tcr` that is passed back holds besides settings. Otherwise it is empty."""
 
     run: str | None
-    of_the_bundle: dict[str, Any]
+    bundle_weights: dict[str, str | None]
     # As the run was given them, and as it resolved them for each of its tasks.
     gen_kwargs: dict[str, Any]
-    generation: list[dict[str, Any]]
+    generations: list[Generation]
 
     @classmethod
     def split(cls, arguments: Mapping[str, Any]) -> tuple["EarlierRun", dict[str, Any]]:
         """The earlier run, and the arguments that are left."""
-        left = {name: value for name, value in arguments.items() if name not in _OUTCOMES}
-        of_the_bundle = {name: left.pop(name) for name in _OF_THE_BUNDLE if name in left}
+        # Outside a record, `tokens=100` is a mistake, which must be left to be refused.
+        is_record = not {"version", "run", "generation"}.isdisjoint(arguments)
+        outcomes = ("version", "run", *_COUNTS) if is_record else ()
+        left = {name: value for name, value in arguments.items() if name not in outcomes}
+        bundle_weights = {name: left.pop(name) for name in _BUNDLE_WEIGHTS if name in left}
         try:
-            generation = json.loads(json.dumps(left.pop("generation", None) or []))
-            gen_kwargs = dict(left.pop("gen_kwargs", _common_settings(generation)))
-        except (KeyError, TypeError, ValueError):
+            generations = _GENERATIONS.validate_python(left.pop("generation", None) or [])
+            gen_kwargs = dict(left.pop("gen_kwargs", _common_settings(generations)))
+        except (TypeError, ValueError):
             raise TcrError(
                 "`generation` and `gen_kwargs` are model arguments only as a run recorded them. "
                 "Leave them out, and use --gen_kwargs."
             ) from None
-        return cls(arguments.get("run"), of_the_bundle, gen_kwargs, generation), left
+        return cls(arguments.get("run"), bundle_weights, gen_kwargs, generations), left
 
     def check_bundle(self, record: Mapping[str, Any]) -> None:
-        for name, value in self.of_the_bundle.items():
+        for name, value in self.bundle_weights.items():
             if record.get(name) != value:
                 raise TcrError(
                     f"You gave {name}={value!r}, as a run records it, but these settings and their "
@@ -80,23 +94,23 @@ class EarlierRun:
                     f"and its bundle. For another run, leave `{name}` out."
                 )
 
-    def differs(self, run: str, generation: Iterable[dict[str, Any]]) -> bool:
+    def differs(self, run: str, generations: set[Generation]) -> bool:
         """Whether a run with this hash and these generation settings is another than this one."""
-        if self.generation and any(entry not in self.generation for entry in generation):
+        if self.generations and not generations.issubset(self.generations):
             return True
         return self.run not in (None, run)
 
 
-def _common_settings(generation: list[dict[str, Any]]) -> dict[str, Any]:
+def _common_settings(generations: list[Generation]) -> dict[str, Any]:
     """Stands in for `gen_kwargs`, which the first release didn't record."""
-    names = {"max_new_tokens": "max_new_tokens", "eos_token_ids": "eos_token_id"}
-    names |= {"do_sample": "do_sample", "repetition_penalty": "repetition_penalty"}
-    if all(entry["do_sample"] for entry in generation):
-        names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
-    if all(entry["dola_layers"] for entry in generation):
-        names["dola_layers"] = "dola_layers"
+    entries = generation_record(generations)
+    names = ["max_new_tokens", "eos_token_ids", "do_sample", "repetition_penalty"]
+    if all(generation.do_sample for generation in generations):
+        names += ["temperature", "top_k", "top_p", "min_p"]
+    if all(generation.dola_layers for generation in generations):
+        names.append("dola_layers")
     return {
-        argument: generation[0][name]
-        for name, argument in names.items()
-        if generation and all(entry[name] == generation[0][name] for entry in generation)
+        "eos_token_id" if name == "eos_token_ids" else name: entries[0][name]
+        for name in names
+        if entries and all(entry[name] == entries[0][name] for entry in entries)
     }

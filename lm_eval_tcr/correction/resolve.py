@@ -5,14 +5,14 @@ from typing import Any
 
 from lm_eval_tcr.correction.bundles import Bundle
 from lm_eval_tcr.correction.plugins import BUILT_IN_DETECTORS, load_part
-from lm_eval_tcr.correction.rule import DEFAULT_RULE, Rule
+from lm_eval_tcr.correction.rule import PAPERS_RULE, Rule
 from lm_eval_tcr.correction.rules import rules
 from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.decoding.dola import candidate_layers
 from lm_eval_tcr.errors import TcrError
 
 # These say how knockouts vote, so to give one is to ask for the vote.
-_OF_THE_VOTE = ("heads", "selector", "votes", "scope", "corrector")
+_VOTE_SETTINGS = ("heads", "selector", "votes", "scope", "corrector")
 
 
 def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Rule:
@@ -31,7 +31,7 @@ def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Ru
     if settings.mode in PLAIN_MODES:
         values["detector"] = None
         return Rule(**values)
-    if kind.needs_scales and (bundle is None or bundle.scales_tau is None):
+    if kind.needs_scales and (bundle is None or bundle.scales is None):
         raise TcrError(
             f"combine={combine} needs a bundle with scales, and this model has none. "
             "Train them with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
@@ -45,15 +45,15 @@ def _choose_rule(settings: Settings, bundle: Bundle | None) -> tuple[str, str]:
     if settings.combine is not None:
         return settings.combine, f"you gave combine={settings.combine}"
     if bundle is None and settings.heads is not None:
-        return DEFAULT_RULE, "you gave `heads`, which sets any shipped bundle and its rule aside"
-    if bundle is None or bundle.combine in (None, DEFAULT_RULE):
-        return DEFAULT_RULE, "it is the default"
+        return PAPERS_RULE, "you gave `heads`, which sets any shipped bundle and its rule aside"
+    if bundle is None or bundle.combine in (None, PAPERS_RULE):
+        return PAPERS_RULE, "it is the default"
     preferred = str(bundle.combine)
-    asking = [name for name in _OF_THE_VOTE if getattr(settings, name) is not None]
+    asking = [name for name in _VOTE_SETTINGS if getattr(settings, name) is not None]
     if settings.detector not in (None, *BUILT_IN_DETECTORS):
         asking.append("detector")  # It may ask for the selector's heads.
     if asking:
-        return DEFAULT_RULE, (
+        return PAPERS_RULE, (
             f"you gave `{asking[0]}`, which changed the rule: without it, the bundle "
             f"{bundle.name} would use {preferred}"
         )

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from lm_eval_tcr.decoding.step import DecodingStep, Vote
 from lm_eval_tcr.runtime.gates import Gate, Head, heads_text
+from lm_eval_tcr.storage.bundles import SelectorName
 
 if TYPE_CHECKING:
     from lm_eval_tcr.correction.bundles import Bundle
 
-DEFAULT_RULE, DEFAULT_TAU, DEFAULT_VOTES = "majority", 0.3, 3
+PAPERS_RULE, DEFAULT_TAU, DEFAULT_VOTES = "majority", 0.3, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,23 +19,23 @@ class Rule:
     """The fields are the settings of the same names, and their defaults stand only here.
 
     A rule is both a detector (`fires`) and a corrector (`gates`, `choose`). A mode may put other
-    parts in the place of either. `resolve` makes rules.
+    parts in the place of either. `resolve` makes rules. One that needs a new setting adds it to
+    `Settings`, to the fields here, and to its `recorded`.
     """
 
-    is_the_papers: ClassVar[bool] = False
     needs_scales: ClassVar[bool] = False
     # Settings that the rule has no use for, with the values that describe what it does.
     fixed: ClassVar[Mapping[str, Any]] = {}
     stateless: ClassVar[bool] = True
 
     mode: str = "tcr"
-    combine: str = DEFAULT_RULE
+    combine: str = PAPERS_RULE
     # Why `combine` is this one, as the words after "because".
     reason: str = ""
     bundle: "Bundle | None" = None
     transfer: bool = False
     heads: tuple[Head, ...] = ()
-    selector: str | None = "random"
+    selector: SelectorName | None = "random"
     skipped_heads: Mapping[str, tuple[Head, ...]] = field(default_factory=dict)
     tau: float = DEFAULT_TAU
     scales_tau: float | None = None
@@ -52,9 +53,15 @@ class Rule:
         return step.entropy > self.tau
 
     def gates(self, step: DecodingStep) -> Sequence[Gate]:
+        """The gated models to consult. `step.heads` are those that the selector picked."""
         raise NotImplementedError
 
     def choose(self, step: DecodingStep, votes: Sequence[Vote]) -> int:
+        """The token to write, given a vote for each gate.
+
+        A vote's `token` heeds the repetition penalty and guided decoding, but its `logits` heed
+        neither. So a rule that reads logits should choose among the votes' tokens.
+        """
         raise NotImplementedError
 
     def summary(self) -> str:
@@ -80,7 +87,10 @@ class Rule:
         return self.heads[: self.votes] if first_only else self.heads
 
     def recorded(self) -> dict[str, Any]:
-        """What this rule adds to `config.tcr`. It must tell one set of weights from another."""
+        """What this rule adds to `config.tcr`: its further settings, and a hash of any weights.
+
+        Journals and caches are keyed by it, so what is left out here could be resumed wrongly.
+        """
         skipped = {family: heads_text(heads) for family, heads in self.skipped_heads.items()}
         return {"skipped_heads": skipped} if skipped else {}
 

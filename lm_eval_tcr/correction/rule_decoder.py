@@ -7,11 +7,11 @@ from typing import Any
 
 from lm_eval_tcr.correction import gold
 from lm_eval_tcr.correction.announcement import announcement
-from lm_eval_tcr.correction.bundle_choice import choose_bundle
+from lm_eval_tcr.correction.bundle_choice import choose_bundle, possible_bundles
 from lm_eval_tcr.correction.controls import CONTROLS
 from lm_eval_tcr.correction.record import record_of
 from lm_eval_tcr.correction.resolve import resolve
-from lm_eval_tcr.correction.selectors import HeadSelector, load_scorer
+from lm_eval_tcr.correction.selectors import HeadSelector, load_scorer, trained_selector
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding import dola
 from lm_eval_tcr.decoding.decoder import Decoder
@@ -24,6 +24,19 @@ from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import check_heads
 
 logger = logging.getLogger(__name__)
+
+
+def check_against_config(settings: Settings, model: str, config: Any, is_fine_tune: bool) -> None:
+    """Refuses all that `RuleDecoder` would, as far as that can be told without the weights."""
+    shape = getattr(config, "num_hidden_layers", 0), getattr(config, "num_attention_heads", 0)
+    if not all(shape):
+        return
+    check_heads(settings.heads or (), *shape)
+    dola.candidate_layers(settings.mode, settings.dola_layers, config)
+    bundles = possible_bundles(settings, model, shape, is_fine_tune)
+    # `resolve` would make an instance of each of the user's parts, which may be costly.
+    if len(bundles) < 2 and settings.detector is None and settings.corrector is None:
+        trained_selector(resolve(settings, bundles[0] if bundles else None, config))
 
 
 class RuleDecoder(Decoder):
@@ -92,9 +105,9 @@ class RuleDecoder(Decoder):
                 gold.problem_of(request.family, request.question)
         if rule.corrects and (caution := rule.caution({request.family for request in requests})):
             logger.warning("%s", caution)
-        style = rule.bundle and rule.bundle.prompt
+        style, tokenizer = rule.bundle and rule.bundle.prompt, self.vocabulary.tokenizer
         samples = {request.task: request for request in requests if request.task}.values()
-        if style and not all(style.wrote(self.vocabulary.tokenizer, one) for one in samples):
+        if style and not all(style.wrote(tokenizer, request) for request in samples):
             logger.warning(
                 "The bundle was fitted on another prompt format (%s). What it learned may "
                 "not carry over to this one.",

@@ -11,7 +11,7 @@ from lm_eval_tcr.decoding.step import StepSource
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
-from lm_eval_tcr.storage.bundles import TRAINED_SELECTORS
+from lm_eval_tcr.storage.bundles import TRAINED_SELECTORS, SelectorName
 
 
 class Scorer(Protocol):
@@ -43,7 +43,7 @@ def best_first(scores: Sequence[float]) -> list[int]:
     return sorted(range(len(scores)), key=lambda index: -scores[index])
 
 
-def trained_selector(rule: Rule) -> str | None:
+def trained_selector(rule: Rule) -> SelectorName | None:
     """The name of the bundle's trained selector, if the rule will ask one."""
     kind, bundle = rule.selector, rule.bundle
     if kind not in TRAINED_SELECTORS or not (rule.corrects or rule.corrector is not None):

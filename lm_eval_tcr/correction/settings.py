@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, PlainValidator, field_validator, model_validator
 
 from lm_eval_tcr.correction.rules import rules
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.options import Options, Whole
-from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.runtime.gates import Head, parse_heads
 from lm_eval_tcr.storage.bundles import SelectorName, Tau
 
 PLAIN_MODES = ("base", "dola")
-Heads = Annotated[Any, BeforeValidator(parse_heads)]
+ParsedHeads = Annotated[tuple[Head, ...], PlainValidator(parse_heads)]
 
 
 class Settings(Options):
@@ -24,10 +24,10 @@ class Settings(Options):
     bundle: Any = None
     transfer: bool = False
     combine: str | None = None
-    heads: Any = None
+    heads: ParsedHeads | None = None
     selector: SelectorName | None = None
     skip_basic: bool = True
-    skipped_heads: dict[str, Heads] | None = None
+    skipped_heads: dict[str, ParsedHeads] | None = None
     tau: Tau | None = None
     scales_tau: Tau | None = None
     entropy: Literal["raw", "processed"] = "raw"
@@ -43,16 +43,12 @@ class Settings(Options):
     fast_linear: bool = True
     branch_memory: Annotated[ByteSize, Field(ge=1)] | None = None
 
-    @field_validator("heads")
-    @classmethod
-    def _parse_heads(cls, heads: Any) -> Any:
-        return None if heads is None else parse_heads(heads)
-
     @field_validator("branch_memory", mode="wrap")
     @classmethod
     def _is_a_size(cls, size: Any, parse: Callable[[Any], Any]) -> Any:
+        text = str(size).strip().lower()
         try:
-            return parse(f"{size}b" if str(size).lower().endswith("i") else size)  # As in 2Gi.
+            return None if size is None else parse(text.removesuffix("b") + "b")  # As in 2Gi.
         except ValueError:
             raise TcrError(
                 f"branch_memory={size!r} is not a size. Write it like 2GiB or 500MB."
@@ -66,7 +62,7 @@ class Settings(Options):
         return name
 
     @model_validator(mode="after")
-    def _agree(self) -> "Settings":
+    def _do_not_conflict(self) -> "Settings":
         if self.mode in PLAIN_MODES:
             if (self.detector, self.corrector) != (None, None):
                 raise TcrError(f"mode={self.mode} has no detector or corrector. Use mode=tcr.")

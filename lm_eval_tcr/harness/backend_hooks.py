@@ -5,8 +5,8 @@ The hooks are in place only while a back end answers one of our tasks.
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -39,13 +39,13 @@ def _hooks(lm: Any) -> ExitStack:
         if hasattr(module := sys.modules.get(name), "postprocess_generated_text"):
             hook = patch.object(module, "postprocess_generated_text", completions.postprocess)
             stack.enter_context(hook)
-    for kind, replacements in _BY_CLASS.items():
+    for kind, patched in {"HFLM": _transformers, "VLLM": _vllm, "TemplateAPI": _api}.items():
         if kind in kinds:
-            stack.enter_context(patch.multiple(lm, **replacements(lm)))
+            stack.enter_context(patched(lm))
     return stack
 
 
-def _transformers(lm: Any) -> dict[str, Any]:
+def _transformers(lm: Any) -> AbstractContextManager[Any]:
     """`hf` generates a batch, and then decodes its rows in order."""
     generate, decode, think_end = lm._model_generate, lm.tok_decode, lm.think_end_token
     vocabulary, undecoded = Vocabulary(lm.tokenizer), deque[Completion]()
@@ -63,10 +63,12 @@ def _transformers(lm: Any) -> dict[str, Any]:
     def tok_decode(tokens: Any, **options: Any) -> str:
         return undecoded.popleft() if undecoded else decode(tokens, **options)
 
-    return {"_model_generate": model_generate, "tok_decode": tok_decode, "think_end_token": None}
+    return patch.multiple(
+        lm, _model_generate=model_generate, tok_decode=tok_decode, think_end_token=None
+    )
 
 
-def _vllm(lm: Any) -> dict[str, Any]:
+def _vllm(lm: Any) -> AbstractContextManager[Any]:
     generate = lm._model_generate
 
     def model_generate(*arguments: Any, **options: Any) -> Any:
@@ -75,10 +77,10 @@ def _vllm(lm: Any) -> dict[str, Any]:
             output.text = Completion.of(output.text, reached_limit=output.finish_reason == "length")
         return results
 
-    return {"_model_generate": model_generate}
+    return patch.object(lm, "_model_generate", model_generate)
 
 
-def _api(lm: Any) -> dict[str, Any]:
+def _api(lm: Any) -> AbstractContextManager[Any]:
     parse = lm.parse_generations
 
     def parse_generations(outputs: Any, **options: Any) -> list[str | None]:
@@ -95,7 +97,7 @@ def _api(lm: Any) -> dict[str, Any]:
             for text, ending in zip(texts, endings, strict=True)
         ]
 
-    return {"parse_generations": parse_generations}
+    return patch.object(lm, "parse_generations", parse_generations)
 
 
 def _endings(reply: Any) -> Iterator[dict[str, bool]]:
@@ -111,10 +113,3 @@ def _endings(reply: Any) -> Iterator[dict[str, bool]]:
         ):
             ending["thinking_removed"] = True
         yield ending
-
-
-_BY_CLASS: dict[str, Callable[[Any], dict[str, Any]]] = {
-    "HFLM": _transformers,
-    "VLLM": _vllm,
-    "TemplateAPI": _api,
-}

@@ -1,8 +1,8 @@
 """What our lm-eval tasks share: the prompt, generation settings and checks on requests."""
 
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
 
 import datasets
 from lm_eval.api.task import ConfigurableTask
@@ -34,8 +34,17 @@ OPTIONS = (
 )
 
 
+class Doc(TypedDict):
+    """What lm-eval calls a document: one problem. A task may add further fields."""
+
+    id: str
+    task: str
+    question: str
+    answer: str
+
+
 class ReasoningTask(ConfigurableTask):
-    """A task that asks for a worked solution. Each row has `id`, `task`, `question`, `answer`."""
+    """A task that asks for a worked solution. Each of its `rows` is a `Doc`."""
 
     def __init__(
         self,
@@ -43,7 +52,7 @@ class ReasoningTask(ConfigurableTask):
         options: dict[str, Any],
         metadata: dict[str, Any],
         *,
-        rows: list[dict[str, Any]],
+        rows: Sequence[Mapping[str, object]],
         metrics: Sequence[Metric],
         token_budget: int,
         num_fewshot: int | None,
@@ -65,7 +74,14 @@ class ReasoningTask(ConfigurableTask):
             "doc_to_target": "answer",
             # Any value stops lm-eval from looking our metrics up on the Hugging Face hub.
             "process_results": f"{type(self).__module__}.{type(self).__name__}",
-            "metric_list": [metric.config() for metric in (*metrics, OUT_OF_TOKENS)],
+            "metric_list": [
+                {
+                    "metric": m.name,
+                    "aggregation": m.aggregation,
+                    "higher_is_better": m.higher_is_better,
+                }
+                for m in (*metrics, OUT_OF_TOKENS)
+            ],
             "generation_kwargs": greedy_unless_asked(self._generation),
             # The model's arguments arrive here too, and may hold a whole model.
             "metadata": {k: v for k, v in metadata.items() if isinstance(v, str | int | float)},
@@ -76,7 +92,7 @@ class ReasoningTask(ConfigurableTask):
     def demonstrations(self, count: int) -> list[Problem]:
         raise NotImplementedError
 
-    def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
+    def score(self, doc: Doc, response: str) -> dict[str, float]:
         raise NotImplementedError
 
     def scored_part(self, response: str) -> str:
@@ -100,7 +116,7 @@ class ReasoningTask(ConfigurableTask):
 
     def fewshot_context(
         self,
-        doc: dict[str, Any],
+        doc: Doc,
         num_fewshot: int,
         system_instruction: str | None = None,
         apply_chat_template: bool = False,
@@ -157,7 +173,7 @@ class ReasoningTask(ConfigurableTask):
             )
         return super().apply_filters()
 
-    def process_results(self, doc: dict[str, Any], results: list[Any]) -> dict[str, float]:
+    def process_results(self, doc: Doc, results: list[Any]) -> dict[str, float]:
         if "bypass" in self._metric_fn_list:  # --predict_only
             return {"bypass": 0.0}
         # A user's filter may keep several of a problem's repeats.

@@ -11,7 +11,7 @@ import datasets
 
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.harness.base_task import ReasoningTask
+from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, out_of_tokens
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE
 from lm_eval_tcr.problems import Problem
@@ -26,6 +26,10 @@ INSTRUCTION = 'Reason step by step, and end with "The answer is N."'
 _NUMBER = re.compile(r"[-\u2212]?\$?(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?")
 
 _Source = Iterator[tuple[str, Mapping[str, Any]]]  # where each record is, and its fields
+
+
+class _Row(Doc):
+    index: str  # The data set's number for the problem.
 
 
 class BigGsmTask(ReasoningTask):
@@ -46,10 +50,10 @@ class BigGsmTask(ReasoningTask):
         refuse_demonstrations(count)
         return []
 
-    def doc_to_text(self, doc: dict[str, Any], *_: Any) -> str:
+    def doc_to_text(self, doc: Doc, *_: Any) -> str:
         return f"{doc['question']}\n{INSTRUCTION}"
 
-    def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
+    def score(self, doc: Doc, response: str) -> dict[str, float]:
         answer = read_answer(response, "integer", question=doc["question"])
         right = {EXACT_MATCH.name: float(answer == doc["answer"])}
         return right | out_of_tokens(response, answered=answer is not None)
@@ -60,7 +64,7 @@ def refuse_demonstrations(count: int) -> None:
         raise TcrError(f"{BIG_GSM} has no demonstrations. Run it without --num_fewshot.")
 
 
-def load_rows(metadata: dict[str, Any]) -> list[dict[str, Any]]:
+def load_rows(metadata: dict[str, Any]) -> list[_Row]:
     """The problems, from the file that the metadata names or else from the hub."""
     if BIG_GSM_FILE not in metadata:
         origin, source = HUB_NAME, _from_hub()
@@ -95,7 +99,7 @@ def _from_file(path: Path) -> _Source:
         yield str(record.place), record.fields
 
 
-def _row(position: int, place: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def _row(position: int, place: str, fields: Mapping[str, Any]) -> _Row:
     question, worked = (_text(place, fields, name) for name in ("question", "answer"))
     _, mark, ending = worked.rpartition("####")
     number = ending.strip().removesuffix(".")

@@ -16,8 +16,8 @@ from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG
 
 logger = logging.getLogger(__name__)
 
-# A config with one of these defines a task of its own, whatever it is called.
-_OWN_SOURCE = frozenset({"class", "dataset_path", "custom_dataset"})
+# A config with one of these defines another task than ours, whatever it is called.
+_DATASET_KEYS = frozenset({"class", "dataset_path", "custom_dataset"})
 
 
 def is_ours(name: object) -> bool:
@@ -45,8 +45,8 @@ def refuse_misspelt(unknown: Iterable[str]) -> None:
             raise TcrError(f"There is no task {name!r}. Did you mean {meant}?")
 
 
-def brings_own_data(config: dict[str, Any] | None) -> bool:
-    return not _OWN_SOURCE.isdisjoint(config or ())
+def names_a_dataset(config: dict[str, Any] | None) -> bool:
+    return not _DATASET_KEYS.isdisjoint(config or ())
 
 
 def listed_entries() -> dict[str, Entry]:
@@ -99,22 +99,18 @@ class Factory(TaskFactory):
         if not is_ours(entry.name):
             return super()._build_task(entry, overrides)
         config = self._load_full_config(entry, overrides)
-        if brings_own_data(config):
+        if names_a_dataset(config):
             return super()._build_task(entry, overrides)
         metadata = self._group_metadata | config["metadata"]
         # A group given as a dict passes its own keys down, its list of tasks included.
         options = {k: v for k, v in config.items() if k not in {*GROUP_FIELD_NAMES, "tag"}}
-        return build_task(entry.name, options, metadata)
+        if entry.name == BIG_GSM:
+            from lm_eval_tcr.harness.big_gsm import BigGsmTask
 
+            return BigGsmTask(entry.name, options, metadata)
+        from lm_eval_tcr.harness.hop_task import HopTask
 
-def build_task(name: str, options: dict[str, Any], metadata: dict[str, Any]) -> Any:
-    if name == BIG_GSM:
-        from lm_eval_tcr.harness.big_gsm import BigGsmTask
-
-        return BigGsmTask(name, options, metadata)
-    from lm_eval_tcr.harness.hop_task import HopTask
-
-    return HopTask(name, options, metadata)
+        return HopTask(entry.name, options, metadata)
 
 
 def attach(manager: Any) -> None:
@@ -125,7 +121,7 @@ def attach(manager: Any) -> None:
     for name, entry in listed_entries().items():
         if name not in manager._index:
             added[name] = entry
-        elif not is_ours(name) or brings_own_data(manager._index[name].cfg):
+        elif not is_ours(name) or names_a_dataset(manager._index[name].cfg):
             source = manager._index[name].yaml_path or "one of its tags"
             logger.warning("lm-eval takes %r from %s, not from lm_eval_tcr.", name, source)
     tags = [name for name, entry in added.items() if entry.kind is Kind.TAG]

@@ -47,11 +47,11 @@ def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
     return config
 
 
-def as_dict(arguments: str | dict[str, Any]) -> dict[str, Any]:
+def as_dict(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
     """Reads `name=value,name=value` as lm-eval does."""
     from lm_eval.utils import simple_parse_args_string
 
-    return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments
+    return simple_parse_args_string(arguments) if isinstance(arguments, str) else arguments or {}
 
 
 def without_version(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -5,47 +5,77 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lm_eval_tcr.harness import backends, journal, preflight, repeating, saving
-from lm_eval_tcr.harness.command import as_dict
+from lm_eval_tcr.harness import backends, journal, preflight, saving
+from lm_eval_tcr.harness.command import as_dict, without_version
 from lm_eval_tcr.harness.metrics import OUT_OF_TOKENS
+from lm_eval_tcr.harness.preflight import RunArguments
+from lm_eval_tcr.harness.task_settings import overridden, read_generation
+
+if TYPE_CHECKING:
+    from lm_eval.result_schema import EvalResults
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "weights_sha256"
 
 
-def simple_evaluate(run: dict[str, Any], proceed: Callable[..., Any]) -> Any:
-    """`run` holds the call's arguments, and `proceed` makes the call."""
-    changes = repeating.unpacked(run) if preflight.is_our_model(run.get("model")) else {}
-    run = run | changes
+def simple_evaluate(proceed: Callable[..., Any], /, **arguments: Any) -> Any:
+    """`proceed` makes lm-eval's call, with any arguments changed that it is given."""
+    run = RunArguments._make(map(arguments.get, RunArguments._fields))
+    changes = _unpacked_record(run) if run.has_our_model else {}
+    run = run._replace(**changes)
     if not preflight.check_run(run):
         return proceed()
-    saving.check_places(run)
+    saving.check_places(run.evaluation_tracker, run.use_cache)
     try:
         results = proceed(**changes)
     except BaseException:
         journal.retain()
         raise
-    if results and WEIGHTS in results:
+    if not results:  # Only the first process gets them.
+        return results
+    if WEIGHTS in results:
         results["config"][WEIGHTS] = results.pop(WEIGHTS)
-    if results and "tcr" in results["config"]:
-        results["config"]["tcr"]["gen_kwargs"] = dict(as_dict(run.get("gen_kwargs") or {}))
-    if results and (tracker := run.get("evaluation_tracker")):
-        saving.name_folder(tracker, run, results)
+    if "tcr" in results["config"]:
+        results["config"]["tcr"]["gen_kwargs"] = dict(as_dict(run.gen_kwargs))
+    if tracker := run.evaluation_tracker:
+        saving.name_folder(tracker, run.model_args, results)
         if tracker.output_path:
             saving.watch(tracker, results)
     return results
 
 
-def evaluate(run: dict[str, Any], proceed: Callable[[], Any]) -> Any:
-    tasks = {task.task_name for task in _our_tasks(run.get("task_dict"))}
+def _unpacked_record(run: RunArguments) -> dict[str, Any]:
+    """The arguments that change where a `config.tcr` is passed back as the model's.
+
+    Its generation settings become lm-eval's `gen_kwargs`, so that lm-eval's records of the new run
+    are right too. Those that the user gives win.
+    """
+    from lm_eval_tcr.correction.record import EarlierRun
+
+    changes = {}
+    if isinstance(run.model, str):
+        earlier, _ = EarlierRun.split(as_dict(run.model_args))
+        if isinstance(run.model_args, dict):
+            changes["model_args"] = without_version(run.model_args)
+    else:
+        earlier = run.model.earlier
+    if earlier.gen_kwargs:
+        given = read_generation(as_dict(run.gen_kwargs))
+        recorded = read_generation(earlier.gen_kwargs) if given else earlier.gen_kwargs
+        changes["gen_kwargs"] = overridden(recorded, given)
+    return changes
+
+
+def evaluate(proceed: Callable[[], Any], /, lm: Any = None, task_dict: Any = None, **_: Any) -> Any:
+    tasks = {task.task_name for task in _our_tasks(task_dict)}
     if not tasks:
         return proceed()
     from lm_eval_tcr.harness.backend_hooks import returning_completions
 
-    lm = run["lm"].lm if type(run["lm"]).__name__ == "CachingLM" else run["lm"]
+    lm = lm.lm if type(lm).__name__ == "CachingLM" else lm
     about = {}
     with ExitStack() as stack:
         stack.enter_context(backends.answering(lm))
@@ -80,7 +110,7 @@ def _weights(lm: Any) -> dict[str, str]:
     return {}
 
 
-def _warn_of_cut_responses(task: str, results: dict[str, Any]) -> None:
+def _warn_of_cut_responses(task: str, results: "EvalResults") -> None:
     scores = results["results"].get(task, {})
     share = scores.get(f"{OUT_OF_TOKENS.name},none", 0)
     budget = results["configs"][task]["generation_kwargs"]["max_gen_toks"]

@@ -6,7 +6,7 @@ from typing import Any
 from lm_eval_tcr.alignment import align
 from lm_eval_tcr.alignment.restarts import restart
 from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of
-from lm_eval_tcr.harness.base_task import ReasoningTask
+from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.completions import Completion
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, nanmean, out_of_tokens
 from lm_eval_tcr.harness.task_settings import DataSettings
@@ -38,10 +38,10 @@ class HopTask(ReasoningTask):
     def demonstrations(self, count: int) -> list[Problem]:
         return self.family.demonstrations(count)
 
-    def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
-        found = align(self._problems[doc["id"]], response)
-        answered = found.answer is not None and found.status != "incomplete"
-        return scores_of(self.family, found) | out_of_tokens(response, answered)
+    def score(self, doc: Doc, response: str) -> dict[str, float]:
+        alignment = align(self._problems[doc["id"]], response)
+        answered = alignment.answer is not None and alignment.status != "incomplete"
+        return scores_of(self.family, alignment) | out_of_tokens(response, answered)
 
     def scored_part(self, response: str) -> str:
         """`tcr-hf` stops at a restart, and other back ends are cut there, as at a stop string."""

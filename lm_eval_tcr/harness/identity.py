@@ -10,11 +10,13 @@ from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.token_ends import joins_runs
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
+from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 
 # Raise it only if a request would get other tokens.
 _DECODER_VERSION = "0.1.0"
 _INCIDENTAL = ("_name_or_path", "transformers_version")
+_CACHE_KEY = "lm_eval_tcr/settings"
 
 
 def identity_of(lm: Any) -> dict[str, Any]:
@@ -37,6 +39,38 @@ def identity_of(lm: Any) -> dict[str, Any]:
             "precision": str((lm.mixed_precision_dtype, lm.softmax_dtype)),
         }
         | _corrections(lm.decoder.rule, lm.decoder.vocabulary)
+    )
+
+
+def run_hash(identity: dict[str, Any]) -> str:
+    """Skipped heads bear on one family each, so they are in the keys of its requests instead."""
+    return digest({key: value for key, value in identity.items() if key != "skipped_heads"})
+
+
+def reserve_cache(database: Any, identity: dict[str, Any]) -> bool:
+    """Guards `--use_cache`, whose keys are the requests alone and say nothing of the model.
+
+    Marks an unused cache as ours, refuses another's, and says whether it holds responses.
+    """
+    stored = database.get(_CACHE_KEY)
+    if len(database) == (stored is not None):
+        database[_CACHE_KEY] = identity
+        database.commit()
+        return False
+    if stored == identity:
+        return True
+    if stored is None:
+        cause = "by a model other than tcr-hf"
+    else:
+        names = [name for name in stored | identity if stored.get(name) != identity.get(name)]
+        cause = f"with other settings ({', '.join(names)})"
+        if "combine" in names and stored.get("combine"):
+            cause += f", under combine={stored['combine']}"
+        if names == ["skipped_heads"] and "skipped_heads" in identity:
+            cause += ", as with skip_basic=false, which you can pass to go on with it"
+    raise TcrError(
+        f"The use_cache file {getattr(database, 'filename', '')} was written {cause}, and its "
+        "responses would pass for this run's. Give --use_cache another path."
     )
 
 

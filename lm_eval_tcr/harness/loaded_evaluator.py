@@ -13,6 +13,7 @@ from typing import Any
 
 import huggingface_hub
 import torch
+from lm_eval.result_schema import EvalResults
 
 from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.correction.settings import Settings
@@ -20,6 +21,7 @@ from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import saving
 from lm_eval_tcr.harness.model import TcrLM
+from lm_eval_tcr.harness.progress import Progress
 from lm_eval_tcr.harness.registration import MODEL_NAME, register
 from lm_eval_tcr.harness.requests import Job
 from lm_eval_tcr.problems.loading import BIG_GSM
@@ -50,16 +52,12 @@ class _TimedLM(TcrLM):
 
     timing = DecodingTime(responses=0, wall=0, cpu=0)
 
-    def _respond(self, jobs: list[Job], quiet: bool) -> dict[str, Response]:
-        journalled = self._journal.read() if self._journal else {}
-        count = sum(job.key not in journalled for job in jobs)
-        if not count:
-            return super()._respond(jobs, quiet=True)
+    def _decode(self, jobs: list[Job], progress: Progress) -> dict[str, Response]:
         gc.collect()  # An earlier run's KV caches and packed weights are held in cycles.
         wall, cpu = time.perf_counter(), time.process_time()
-        responses = super()._respond(jobs, quiet)
+        responses = super()._decode(jobs, progress)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        self.timing = DecodingTime(responses=count, wall=wall, cpu=cpu)
+        self.timing = DecodingTime(responses=len(jobs), wall=wall, cpu=cpu)
         return responses
 
 
@@ -152,7 +150,7 @@ class LoadedEvaluator:
 
     def _evaluate(
         self, request: TaskRequest, trace: Path | None, **selection: Any
-    ) -> tuple[dict[str, Any], _TimedLM]:
+    ) -> tuple[EvalResults, _TimedLM]:
         # Not `simple_evaluate`, which gives a result only to the first process of a launch.
         from lm_eval.evaluator import evaluate
         from lm_eval.tasks import TaskManager

@@ -13,13 +13,6 @@ class Metric:
     higher_is_better: bool
     aggregation: str | Callable[[Sequence[float]], float] = "mean"
 
-    def config(self) -> dict[str, Any]:
-        return {
-            "metric": self.name,
-            "aggregation": self.aggregation,
-            "higher_is_better": self.higher_is_better,
-        }
-
 
 def nanmean(scores: Sequence[float]) -> float:
     counted = [score for score in scores if not math.isnan(score)]

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +17,7 @@ from lm_eval_tcr.errors import TcrError
 
 _TCR_NAMES = [*Settings.names(), "trace", "journal"]
 _HF_NAMES = list(inspect.signature(HFLM.__init__).parameters)
-_OF_THE_COST = ("batch_size", "max_batch_size", "logits_cache")
-_PLAIN = str | int | float | dict
+_SPEED_ONLY = ("batch_size", "max_batch_size", "logits_cache")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -58,11 +58,16 @@ def _near(name: str, names: Sequence[str], cutoff: float) -> list[str]:
 
 def worth_recording(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of `hf`'s own arguments that bear on the text. Others may be secrets, as `token` is."""
-    return {
-        name: value
-        for name, value in arguments.items()
-        if name in _HF_NAMES and name not in _OF_THE_COST and isinstance(value, _PLAIN)
-    }
+    recorded = {}
+    for name, value in arguments.items():
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif isinstance(value, torch.dtype):
+            value = str(value).removeprefix("torch.")
+        is_plain = isinstance(value, str | int | float | dict)
+        if is_plain and name in _HF_NAMES and name not in _SPEED_ONLY:
+            recorded[name] = value
+    return recorded
 
 
 def unknown_name(name: str) -> TcrError:

@@ -58,11 +58,11 @@ def extend_or_warn(module_name: str) -> None:
 
 def _misfit(error: Exception) -> str:
     try:
-        found = f"lm-eval {version('lm_eval')}"
+        installed = f"lm-eval {version('lm_eval')}"
     except ImportError:
-        found = "this lm-eval"
+        installed = "this lm-eval"
     return (
-        f"lm_eval_tcr does not fit {found} ({type(error).__name__}: {error}).\n"
+        f"lm_eval_tcr does not fit {installed} ({type(error).__name__}: {error}).\n"
         "Install lm_eval==0.4.13 to use it, or set TCR_NO_HOOK=1 to run lm-eval without it."
     )
 
@@ -90,12 +90,12 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any], needs: tuple[str, .
     setattr(owner, name, wrapper)
 
 
-def _by_name(around: Callable[[dict[str, Any], Callable[..., Any]], Any]) -> Callable[..., Any]:
-    """Gives `around` a call's arguments by name, and the call itself, which takes changes."""
+def _by_name(around: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `around` the call itself, which takes changes, and the call's arguments by name."""
 
     def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(inspect.signature(original).parameters, args, strict=False)) | kwargs
-        return around(named, lambda **changes: original(**named | changes))
+        return around(functools.partial(original, **named), **named)
 
     return wrapper
 

@@ -9,11 +9,11 @@ from typing import Any
 from lm_eval.models.utils import handle_stop_sequences, postprocess_generated_text
 from lm_eval.utils import handle_non_serializable, hash_string, warning_once
 
+from lm_eval_tcr.correction.record import Generation
 from lm_eval_tcr.decoding.generation import BUDGET_NAMES
 from lm_eval_tcr.decoding.policy import Policy
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.request import Request
-from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.completions import from_tokens
 from lm_eval_tcr.options import as_whole
@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
+    """One repeat of one of lm-eval's requests. `key` is what the journal stores it under."""
+
     instance: Any
     repeat: int
     request: Request
@@ -36,6 +38,14 @@ class Job:
     def is_ours(self) -> bool:
         doc = self.instance.doc
         return bool(self.request.task) or (isinstance(doc, dict) and doc.get("task") == BIG_GSM)
+
+    @property
+    def generation(self) -> Generation:
+        return Generation(
+            **vars(self.policy.sampling),
+            max_new_tokens=self.request.max_new_tokens,
+            dola_layers=self.policy.dola_layers,
+        )
 
     def trace_line(self, run: str, response: Response) -> TraceLine:
         doc = self.instance.doc
@@ -74,14 +84,14 @@ def make_jobs(lm: Any, instances: list[Any]) -> list[Job]:
     return ordered
 
 
-def scored_text(lm: Any, vocabulary: Vocabulary, job: Job, response: Response) -> str:
+def scored_text(lm: Any, job: Job, response: Response) -> str:
     """Without the thinking and the stop string, exactly as `hf` returns it."""
     end = lm.think_end_token
     if job.is_ours:
-        reached = response.stop_reason == "length"
+        vocabulary, reached = lm.decoder.vocabulary, response.stop_reason == "length"
         completion = from_tokens(vocabulary, response.tokens, job.request.stop, end, reached)
         # Guided text starts with the solution, even where the prompt has opened a thinking block.
-        completion.thinking_removed |= lm.corrected.settings["guided"]
+        completion.thinking_removed |= job.policy.guided
         return completion
     text = lm.tok_decode(response.tokens)
     if isinstance(end, int):

@@ -3,34 +3,36 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import journal
 from lm_eval_tcr.storage.paths import check_writable
 
+if TYPE_CHECKING:
+    from lm_eval.result_schema import EvalResults
 
-def check_places(run: dict[str, Any]) -> None:
-    """`run` holds the arguments of `simple_evaluate`."""
-    if output := getattr(run.get("evaluation_tracker"), "output_path", None):
+
+def check_places(tracker: Any, cache: str | None) -> None:
+    if output := getattr(tracker, "output_path", None):
         path = Path(output)
         check_writable(
             path.parent if path.suffix == ".json" else path, "--output_path", folder=True
         )
-    if cache := run.get("use_cache"):
+    if cache:
         check_writable(Path(f"{cache}_rank0.db"), "--use_cache", folder=False)
 
 
-def name_folder(tracker: Any, run: dict[str, Any], results: dict[str, Any]) -> None:
+def name_folder(tracker: Any, model_args: Any, results: "EvalResults") -> None:
     """With no model among the arguments, lm-eval would make a name up."""
     from lm_eval.utils import sanitize_model_name
 
     about, name = tracker.general_config_tracker, results["config"].get("tcr", {}).get("pretrained")
-    if name and about._get_model_name(run.get("model_args")) is None:
+    if name and about._get_model_name(model_args) is None:
         about.model_name, about.model_name_sanitized = name, sanitize_model_name(name)
 
 
-def watch(tracker: Any, results: dict[str, Any]) -> None:
+def watch(tracker: Any, results: "EvalResults") -> None:
     """Makes a failed save an error, and keeps the journal until every file is seen to be whole."""
     kind, path = type(tracker), Path(tracker.output_path)
     journals, unsaved = journal.retain(), {None, *results.get("samples", ())}
@@ -65,7 +67,7 @@ def watch(tracker: Any, results: dict[str, Any]) -> None:
     tracker.save_results_samples = save_results_samples
 
 
-def _failure(file: Path, results: dict[str, Any], journalled: bool) -> TcrError:
+def _failure(file: Path, results: "EvalResults", journalled: bool) -> TcrError:
     from lm_eval.utils import make_table
 
     print(make_table(results))  # It may be all that is left of the run.

@@ -1,10 +1,12 @@
 """The responses of a run: their counts for the results file, and the trace file."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lm_eval_tcr.correction.record import Generation
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.storage.paths import check_writable
 from lm_eval_tcr.storage.traces import TraceLine
@@ -16,9 +18,10 @@ class TraceLog:
         self._lines: list[TraceLine] = []
         self._earlier: list[TraceLine] = []
         self._counted_from = 0
+        self.generations: set[Generation] = set()
 
     def restart_counts(self) -> None:
-        self._counted_from = len(self._lines)
+        self._counted_from, self.generations = len(self._lines), set()
 
     def keep_earlier(self, run: str) -> None:
         """Responses that lm-eval's cache serves never reach the model, so their lines stay."""
@@ -29,7 +32,8 @@ class TraceLog:
                     if (line := TraceLine.from_json(json.loads(text))).run == run:
                         self._earlier.append(line)
 
-    def add(self, lines: list[TraceLine]) -> None:
+    def add(self, lines: Iterable[TraceLine], generations: Iterable[Generation]) -> None:
+        self.generations.update(generations)
         self._lines += sorted(lines, key=lambda new: (new.task or "", new.doc_id or 0, new.repeat))
         if self.path:
             keys = {line.key for line in self._lines}

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from lm_eval_tcr.storage.formats import Stored, Versioned
 
@@ -16,7 +16,7 @@ Tau = Annotated[float, Field(strict=True, ge=0)]
 
 
 class ModelShape(Stored):
-    name: str
+    name: Annotated[str, BeforeValidator(str)]  # Written by hand, it may be a number or null.
     layers: int
     heads: int
 
@@ -48,7 +48,7 @@ class BundleFile(Versioned):
     basic: dict[str, Any] = Field(default_factory=dict)
     source: Any = ""
     # The fields of a `PromptStyle`.
-    prompt: dict[str, Any] | None = None
+    prompt: Any = None
     trained: dict[SelectorName, TrainedSelector] = Field(default_factory=dict)
     # Of each safetensors file, by its stem.
     sha256: dict[str, str] = Field(default_factory=dict)

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from lm_eval_tcr import CorrectedModel, Response, TcrError
 from lm_eval_tcr.cli.first_look import show
 from lm_eval_tcr.cli.main import build_app
+from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 
 HEADS = "heads=0:1+2:3+3:0,selector=ranked"
@@ -50,5 +51,5 @@ def test_thinking_that_the_template_opened_is_no_answer(llama, tokenizer, monkey
     opening.chat_template += "<think>\n"
     cut_off = Response(f"So the answer is {problem.answer}. Wait,", [], "length")
     monkeypatch.setattr(CorrectedModel, "generate", lambda *_, **__: [cut_off])
-    show(CorrectedModel(llama, opening, mode="base"), problem, chat=True)
+    show(CorrectedModel(llama, opening, mode="base"), problem, PromptStyle(chat=True))
     assert "Answer: none" in capsys.readouterr().out

@@ -14,7 +14,7 @@ from lm_eval_tcr.runtime.gates import Head, check_heads
 from tests import oracles, tiny
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
-OWN = {
+BY_HAND = {
     "format": 1,
     "model": {"name": "tiny", "layers": 4, "heads": 4},
     "heads": "1:2+0:3",
@@ -34,7 +34,7 @@ def test_the_shipped_bundles():
         "qwen2.5-14b": 10,
     }
     for bundle in bundles.values():
-        check_heads(bundle.heads, bundle.layers, bundle.heads_per_layer)
+        check_heads(bundle.heads, *bundle.shape)
         assert (bundle.selector is None) == ("Not checked here" in bundle.source)
     assert Head(0, 7) in bundles["qwen2.5-7b"].heads
 
@@ -68,10 +68,10 @@ def test_which_bundle_a_model_may_get():
     assert names(Settings(), DEFAULT, (32, 15)) == ["smollm2-360m"]
     assert names(Settings(heads="0:0"), DEFAULT, (32, 15)) == []
     assert names(Settings(), "Qwen/Qwen3-8B", (36, 32)) == ["qwen3-8b"]
-    assert names(Settings(transfer=True), "Qwen/Qwen3-8B", (36, 32), "peft") == ["qwen3-8b"]
+    assert names(Settings(transfer=True), "Qwen/Qwen3-8B", (36, 32), True) == ["qwen3-8b"]
     for settings in (Settings(), Settings(bundle="qwen3-8b")):
         with pytest.raises(TcrError, match="transfer=true"):
-            names(settings, "Qwen/Qwen3-8B", (36, 32), "peft")
+            names(settings, "Qwen/Qwen3-8B", (36, 32), True)
     with pytest.raises(TcrError, match="tcr fit some/model --out"):
         names(Settings(), "some/model", (36, 32))
 
@@ -90,7 +90,7 @@ def test_a_fingerprint_passes_over_the_dtype_and_nothing_else(first, second):
 
 
 def test_a_repository_name_is_fetched_without_pickles(tmp_path, monkeypatch):
-    (tmp_path / "bundle.json").write_text(json.dumps(OWN), encoding="utf-8")
+    (tmp_path / "bundle.json").write_text(json.dumps(BY_HAND), encoding="utf-8")
 
     def download(repository, allow_patterns):
         assert all(name.endswith((".json", ".safetensors")) for name in allow_patterns)
@@ -106,11 +106,18 @@ def test_a_repository_name_is_fetched_without_pickles(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_folder_fills_what_is_unset(llama, tokenizer, tmp_path, caplog, encoding):
-    (tmp_path / "bundle.json").write_text(json.dumps(OWN), encoding=encoding)
+    (tmp_path / "bundle.json").write_text(json.dumps(BY_HAND), encoding=encoding)
     settings = CorrectedModel(llama, tokenizer, bundle=tmp_path).settings
     assert [settings[name] for name in ("heads", "tau", "selector")] == ["1:2+0:3", 0.9, "random"]
     assert "at random" in caplog.text
     assert CorrectedModel(llama, tokenizer, bundle=tmp_path, tau=0).settings["tau"] == 0
+
+
+@pytest.mark.parametrize("name", [7, None])
+def test_a_models_name_need_not_be_text(tmp_path, name):
+    model = BY_HAND["model"] | {"name": name}
+    (tmp_path / "bundle.json").write_text(json.dumps(BY_HAND | {"model": model}), encoding="utf-8")
+    assert load_bundle(tmp_path).model.name == str(name)
 
 
 def test_a_setting_of_the_vote_asks_for_the_vote(llama, tokenizer, tmp_path):
@@ -143,8 +150,8 @@ def test_by_family_rescales_its_families_and_votes_elsewhere(
 
     def responses(**given):
         corrected = CorrectedModel(llama, tokenizer, bundle=bundle, mode=mode, **given)
-        found = corrected.generate(prompts, demonstrations=0, max_new_tokens=12)
-        return [(response.tokens, oracles.triggers_of(response)) for response in found]
+        written = corrected.generate(prompts, demonstrations=0, max_new_tokens=12)
+        return [(response.tokens, oracles.triggers_of(response)) for response in written]
 
     default, voted = responses(combine="by-family"), responses(combine="majority")
     assert responses() == default
@@ -167,7 +174,7 @@ def test_results_tell_one_set_of_scales_from_another(llama, tokenizer, tmp_path)
 
 
 def test_rescale_never_falls_back_to_the_vote(llama, tokenizer, tmp_path):
-    (tmp_path / "bundle.json").write_text(json.dumps(OWN), encoding="utf-8")
+    (tmp_path / "bundle.json").write_text(json.dumps(BY_HAND), encoding="utf-8")
     for mode in ("tcr", "sham"):
         with pytest.raises(TcrError, match="needs a bundle with scales"):
             CorrectedModel(llama, tokenizer, bundle=tmp_path, combine="rescale", mode=mode)
@@ -198,11 +205,14 @@ def test_a_bundle_for_another_shape_is_refused(llama, tokenizer):
     [
         ("{", "Expecting"),
         ("[]", "not a JSON object"),
-        (json.dumps(OWN | {"format": 2}), "format 2"),
-        (json.dumps(OWN | {"tau": "low"}), "tau"),
-        (json.dumps(OWN | {"taus": 1}), "`taus`"),
-        (json.dumps(OWN | {"combine": "rescale"}), "scales are incomplete"),
-        (json.dumps(OWN | {"combine": "mean"}), "combine"),
+        (json.dumps(BY_HAND | {"format": 2}), "format 2"),
+        (json.dumps(BY_HAND | {"tau": "low"}), "tau"),
+        (json.dumps(BY_HAND | {"taus": 1}), "`taus`"),
+        (json.dumps(BY_HAND | {"combine": "rescale"}), "scales are incomplete"),
+        (json.dumps(BY_HAND | {"combine": "mean"}), "combine"),
+        (json.dumps(BY_HAND | {"heads": "4:0"}), "out of range"),
+        (json.dumps(BY_HAND | {"prompt": {"shots": 2}}), "`prompt`.*shots"),
+        (json.dumps(BY_HAND | {"folder": "."}), "`folder` is not one of"),
         (json.dumps({"format": 1}), "`model` is missing"),
     ],
 )

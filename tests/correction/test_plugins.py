@@ -80,7 +80,7 @@ def test_the_margin_trigger_fires_in_slots_only(llama, tokenizer, script):  # no
     script(problem.solution)
     (response,) = wide.generate(problem)
     offsets = {trigger.offset for trigger in response.triggers}
-    assert {found.start() for found in re.finditer(r"(?<=[+=-] )\d", response.text)} <= offsets
+    assert {match.start() for match in re.finditer(r"(?<=[+=-] )\d", response.text)} <= offsets
     assert min(offsets) >= response.text.index("Start with") + len("Start with")
     assert narrow.generate(problem)[0].triggers == []
 

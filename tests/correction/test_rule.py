@@ -22,8 +22,6 @@ from lm_eval_tcr.correction.rules.majority import Majority
 
 
 class Unanimous(Majority):
-    is_the_papers = False
-
     def choose(self, step, votes):
         agreed = {vote.token for vote in votes}
         return agreed.pop() if len(agreed) == 1 else step.proposed
@@ -162,6 +160,9 @@ def test_a_new_rule_is_one_file(llama, tokenizer, tmp_path, monkeypatch, request
     assert "Rule: all-agree (ours, not the paper's)" in caplog.text
 
 
-@pytest.mark.parametrize(("size", "count"), [("2GiB", 2**31), ("2Gi", 2**31), ("1.5m", 1_500_000)])
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [("2GiB", 2**31), ("2Gi", 2**31), ("1.5m", 1_500_000), (1e9, 10**9), (1000.5, 1000)],
+)
 def test_sizes_of_memory(size, count):
     assert Settings(branch_memory=size).branch_memory == count

@@ -49,7 +49,7 @@ def evaluate(model, tasks, metadata=None, include_path=None, **arguments):
     return simple_evaluate(model=model, tasks=tasks, task_manager=tasks_known, **arguments)
 
 
-def write_own_task(folder, name):
+def write_foreign_task(folder, name):
     """A task of the user's own, which has nothing to do with this package."""
     data = folder / f"{name}.jsonl"
     data.write_text('{"q": "Say hi", "solution": "hi"}\n' * 3, encoding="utf-8")

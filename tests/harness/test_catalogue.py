@@ -4,7 +4,7 @@ import pytest
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import get_family
-from tests.harness.evaluation import Scripted, evaluate, manager, write_own_task
+from tests.harness.evaluation import Scripted, evaluate, manager, write_foreign_task
 
 FEW = {"num_problems": 2}
 TABLE_2 = {"parity_nl_50", "mdm_6", "llc_6", "moas_50", "clf_30", "objc_30", "nums_10"}
@@ -85,8 +85,8 @@ def test_a_config_cannot_change_the_prompt_unnoticed():
 
 
 @pytest.mark.parametrize("name", ["greeting", "objc_10", "objc_0", "clf"])
-def test_the_users_own_tasks_run_beside_ours_and_keep_their_names(name, tmp_path, caplog):
-    write_own_task(tmp_path, name)
+def test_a_users_tasks_run_beside_ours_and_keep_their_names(name, tmp_path, caplog):
+    write_foreign_task(tmp_path, name)
     results = evaluate(Scripted(), [name, "llc_3"], FEW, include_path=tmp_path)
     assert [sample["target"] for sample in results["samples"][name]] == ["hi"] * 3
     assert results["results"][name]["exact_match,none"] == 1

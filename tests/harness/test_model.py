@@ -8,11 +8,11 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from lm_eval_tcr import TcrError
-from lm_eval_tcr.harness import placement
+from lm_eval_tcr.harness import loading
 from lm_eval_tcr.harness.model import TcrLM
 from tests import tiny
 from tests.decoding.puppet import script  # noqa: F401
-from tests.harness.evaluation import evaluate, write_own_task
+from tests.harness.evaluation import evaluate, write_foreign_task
 
 SHORT = {"limit": 3, "gen_kwargs": "max_new_tokens=12", "bootstrap_iters": 0}
 PROMPTS = ["Alan got 3 pears.", "<s>The coin starts heads up. Then", "1 + 2 ="]
@@ -75,7 +75,7 @@ def test_repeats_and_seeds_give_other_samples_and_batches_do_not(saved_model):
     assert texts(run(saved_model, "tau=3", tasks, torch_random_seed=1, **sampled)) != first
 
 
-def test_own_parts_work_by_name_and_as_objects(saved_model):
+def test_a_users_parts_work_by_name_and_as_objects(saved_model):
     from examples.mean_ablation import MeanAblation
 
     named = run(saved_model, "corrector=examples.mean_ablation:MeanAblation")
@@ -90,7 +90,7 @@ def test_own_parts_work_by_name_and_as_objects(saved_model):
 def test_guided_and_gold_run_on_our_tasks_and_refuse_others(saved_model, tmp_path):
     results = run(saved_model, "mode=tcr-gold,guided=true", gen_kwargs="max_new_tokens=60")
     assert all(text.startswith("Certainly! Let us solve") for (text,) in texts(results))
-    write_own_task(tmp_path, "greeting")
+    write_foreign_task(tmp_path, "greeting")
     for arguments in ("mode=tcr-gold", "guided=true"):
         with pytest.raises(TcrError, match="solution template"):
             run(saved_model, arguments, ["greeting"], include_path=str(tmp_path))
@@ -142,6 +142,7 @@ def test_use_cache_serves_the_same_settings_and_refuses_others(saved_model, tmp_
         ({"pef": "adapter"}, "Did you mean `peft`"),
         ({"load_in_8bit": True}, "saved quantised"),
         ({"selector": "probe", "heads": "0:1"}, "needs a bundle from"),
+        ({"triggers": 3}, "`triggers` is not a model argument"),
         ({"banana": 1}, "`banana` is not a model argument"),
         ({"heads": "4:0"}, "layers 0 to 3"),
         ({"heads": "0:4"}, "heads 0 to 3"),
@@ -185,7 +186,7 @@ def test_an_unset_dtype_is_float32_on_a_slow_cpu(tmp_path, tokenizer, monkeypatc
     tiny.tiny_model("llama").bfloat16().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     load = {"pretrained": str(tmp_path), "heads": "0:1", "device": "cpu", "batch_size": 2}
-    monkeypatch.setattr(placement, "has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr(loading, "has_fast_bfloat16", lambda: False)
     assert TcrLM(**load).model.dtype == torch.float32
     assert "loaded in float32" in caplog.text
     narrow = TcrLM(**load, dtype="auto")
@@ -193,7 +194,7 @@ def test_an_unset_dtype_is_float32_on_a_slow_cpu(tmp_path, tokenizer, monkeypatc
     long = requests([PROMPTS[0] * 9 + end for end in "ab"])
     assert any(narrow.generate_until(long))
     assert any(TcrLM(**load, mixed_precision_dtype="bfloat16").generate_until(long))
-    monkeypatch.setattr(placement, "has_fast_bfloat16", lambda: True)
+    monkeypatch.setattr(loading, "has_fast_bfloat16", lambda: True)
     assert TcrLM(**load).model.dtype == torch.bfloat16
 
 

@@ -6,7 +6,7 @@ import transformers
 
 from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.harness.model import TcrLM
-from tests.harness.evaluation import command, evaluate, write_own_task
+from tests.harness.evaluation import command, evaluate, write_foreign_task
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_generation_settings_are_refused_before_the_model_is_made(model, setting
 
 
 def test_tcr_hf_checks_them_on_other_peoples_tasks_too(tmp_path):
-    write_own_task(tmp_path, "greeting")
+    write_foreign_task(tmp_path, "greeting")
     asked = {"model_args": "pretrained=./absent", "include_path": str(tmp_path)}
     refusals = {"num_beams=4": "not implemented", "stop=x": "Write `until`", "until=5": "a text"}
     refusals |= {"eos_token_id=abc": "a token id", "max_length=abc": "a whole number"}

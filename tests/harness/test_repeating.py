@@ -87,6 +87,13 @@ def test_skipping_a_head_outdates_only_its_familys_journal(saved_model, tmp_path
     assert "but never 1:2 in moas" in caplog.text
 
 
+def test_arguments_that_are_paths_or_dtypes_are_recorded(saved_model, tmp_path):
+    tiny.with_adapter(tiny.tiny_model("llama")).save_pretrained(tmp_path)
+    lm = TcrLM(saved_model, mode="base", peft=tmp_path, mixed_precision_dtype=torch.bfloat16)
+    recorded = lm.get_model_info()["tcr"]
+    assert (recorded["peft"], recorded["mixed_precision_dtype"]) == (str(tmp_path), "bfloat16")
+
+
 def test_no_secret_is_recorded(saved_model):
     lm = TcrLM(saved_model, mode="base", token="hf_secret", journal=False)
     assert "hf_secret" not in repr(lm.get_model_info())

@@ -107,7 +107,7 @@ def test_scales_are_judged_on_the_families_that_they_were_trained_on(model, toke
     report = Fit(model, tokenizer, tmp_path, **settings).calibrate()
     halves, elsewhere = report["scales"]["by_tau"].values(), report["scales"]["elsewhere"]
     assert sum(half[0]["problems"] for half in halves) == elsewhere[0]["problems"] == 8
-    assert load_bundle(tmp_path).scaled_families == ("llc",)
+    assert load_bundle(tmp_path).scales.families == ["llc"]
     assert "On the other families" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 

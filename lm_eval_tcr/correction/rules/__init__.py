@@ -1,4 +1,4 @@
-"""One file for each rule. Its name, with `-` for `_`, is the value of `combine` that selects it."""
+"""One file for each rule. The file's name, with `-` for `_`, is its value of `combine`."""
 
 import importlib
 import pkgutil
@@ -9,11 +9,11 @@ from lm_eval_tcr.correction.rule import Rule
 
 @cache
 def rules() -> dict[str, type[Rule]]:
-    found = {}
+    by_name = {}
     for file in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{file.name}")
         for item in vars(module).values():
             is_rule = isinstance(item, type) and issubclass(item, Rule)
             if is_rule and item.__module__ == module.__name__:
-                found[file.name.replace("_", "-")] = item
-    return found
+                by_name[file.name.replace("_", "-")] = item
+    return by_name

@@ -10,8 +10,6 @@ from lm_eval_tcr.runtime.gates import Gate, Head, heads_text
 
 
 class Majority(Rule):
-    is_the_papers = True
-
     def gates(self, step: DecodingStep) -> Sequence[Gate]:
         return [self._knockouts[head] for head in step.heads]
 

@@ -55,12 +55,12 @@ class Rescale(Rule):
     @cached_property
     def gate(self) -> Gate:
         assert self.bundle is not None
-        return rescaling(self.bundle.scales())
+        return rescaling(self.bundle.scale_tensor())
 
     @property
     def families(self) -> tuple[str, ...]:
         """Those that the scales were trained on."""
-        return self.bundle.scaled_families if self.bundle else ()
+        return tuple(self.bundle.scales.families) if self.bundle and self.bundle.scales else ()
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class FitFolder:
         self._work.warn_of_older_errors(prompted.vocabulary)
         if fault:
             raise TcrError(
-                f"The fit in {self.path} is of {self.bundle.model}, and this model has other "
+                f"The fit in {self.path} is of {self.bundle.model.name}, and this model has other "
                 f"{fault}. Give a fit of this model."
             )
 

@@ -78,7 +78,9 @@ def exp1(
         tensors = {"probe": probe.weights(), FINGERPRINT: sample_weights(tuned)}
         files = adapter_files(tuned)
     bundle = BundleFile(
-        model=ModelShape(name=fit.bundle.model, layers=base.layer_count, heads=base.head_count),
+        model=ModelShape(
+            name=fit.bundle.model.name, layers=base.layer_count, heads=base.head_count
+        ),
         heads=heads_text(fit.bundle.heads),
         selector="probe",
         tau=fit.tau,
