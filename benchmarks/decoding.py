@@ -3,7 +3,9 @@
     python -m benchmarks.decoding --quick
     python -m benchmarks.decoding --out results.jsonl --dola-python OLD_ENV/bin/python
 
-Run it from the repository's root on an idle machine. Rows already in --out are not run again.
+Run it from the repository's root on an idle machine. Rows already in --out are not run again. The
+full run takes hours on two cores. OLD_ENV holds transformers 4.55.4. The vote uses the ranked heads
+in `HEADS`, with tau=0.3.
 """
 
 import argparse

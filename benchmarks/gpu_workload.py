@@ -1,4 +1,8 @@
-"""The same prompts and response length for every contender, on a model that writes junk."""
+"""The same prompts and response length for every contender, on a model that writes junk.
+
+With one length, replacing finished rows gains nothing. Where the text is dictated, no vote changes
+a token.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -4,6 +4,7 @@
 
 Run it from the repository's root on an idle machine. It makes 3,000 transcripts, in two runs of the
 paper's five ObjC tasks. The second page holds each of them ten times, which spares scoring 30,000.
+A real page takes longer to write with more responses, since all are aligned again.
 """
 
 import json

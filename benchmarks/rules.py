@@ -4,6 +4,11 @@
 
 Gold solutions stand in for guided decoding. Each pass is kept in DIR, so a run resumes, and rules
 can be changed and scored again at no cost.
+
+A chain counts as right only if every token is, which is stricter than `chain_correct`. The
+comparison favours `rescale`: the shipped scales saw 99 training problems a family, and the other
+learned rules see 24 a task. Heads by slot, and the oracle, choose among the bundle's eight heads
+and four more for each task, which the gradient of the loss on all tokens finds.
 """
 
 import argparse

@@ -3,7 +3,8 @@
     python -m benchmarks.scans --quick
     python -m benchmarks.scans --tasks objc_4 moas_4 parity_nl_4 llc_4
 
-Run it from the repository's root on an idle machine. It prints a row for each task.
+Run it from the repository's root on an idle machine. It prints a row for each task. The peer is
+timed on 20 sampled heads, where its probabilities are also compared with the exact scan's.
 """
 
 import argparse

@@ -64,7 +64,10 @@ class PromptedModel:
         return response_tokens(self.vocabulary, request.prompt, text)
 
     def solution_tokens(self, request: Request, problem: Problem) -> list[int]:
-        """As in a plain demonstration, the last token may hold the blank line that follows."""
+        """Cut as a demonstration is: after Phi-3's chat prompt, the first is `▁Let`, not `Let`.
+
+        After a plain prompt, the last token may hold the blank line that follows.
+        """
         tokens = self.tokens_after(request, problem.solution)
         if self.style.chat:
             return tokens

@@ -1,4 +1,14 @@
-"""Whether some text, written at a point of a right solution, makes an error, and of which type."""
+"""Whether some text, written at a point of a right solution, makes an error, and of which type.
+
+A token that spells the start of the right text is right, unless it ends a number or a run of line
+breaks where the tokenizer would never cut one. Fits, inspections, baselines and `tcr-gold` share
+this rule, through `token_ends`.
+
+- With Llama-3, `72` for 720 is wrong, but `1` for 1234 is not yet, since `1,234` may follow.
+- With one digit a token, `7` for 720 is right.
+- Where a full stop takes the line breaks after it, two breaks for one are `less_hops`, and one for
+  two is `more_hops`.
+"""
 
 import re
 from typing import NamedTuple

@@ -18,7 +18,7 @@ class Site:
 
     @property
     def needs_repair(self) -> bool:
-        """Not so where sampling slipped past a right likeliest token, which any vote restores."""
+        """A slip of sampling past a right likeliest token is not trained on: any vote mends it."""
         return self.wrong and self.likeliest not in self.right
 
 

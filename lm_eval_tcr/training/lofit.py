@@ -1,4 +1,7 @@
-"""LoFiT (Yin et al., 2024): scales find the heads, and offsets on those heads are the result."""
+"""LoFiT (Yin et al., 2024), which first learns a vector of scales for every head.
+
+It keeps the heads whose vectors have the largest norms, drops the scales, and learns offsets there.
+"""
 
 import warnings
 from collections.abc import Sequence
