@@ -27,11 +27,8 @@ def head_roles(
         return fmean(before[i] - after[i] for i in among) if among else None
 
     def destroys(outcome: Outcome, among: list[int]) -> bool:
-        before, after = (
-            sum(intact.written[i] for i in among),
-            sum(outcome.written[i] for i in among),
-        )
-        return bool(among) and after <= DESTROYED * before
+        before = sum(intact.written[i] for i in among)
+        return bool(among) and sum(outcome.written[i] for i in among) <= DESTROYED * before
 
     effects = {
         head: HeadEffect(

@@ -19,7 +19,11 @@ def command(
     model: options.Model,
     out: options.Out,
     tasks: Annotated[
-        list[str] | None, typer.Option(help="To train on, such as objc_10; else the fit's.")
+        list[str] | None,
+        typer.Option(
+            help="To train on, such as objc_10; else the fit's. A family stands for the fit's hop "
+            "counts, or for lofit, failing that, for the paper's."
+        ),
     ] = None,
     fit: Annotated[
         Path | None, typer.Option(help="A tcr fit folder: its errors, tasks and prompt format.")
@@ -52,13 +56,9 @@ def command(
         raise TcrError("lm_eval can't load a path with a comma in it. Give another --out.")
 
     from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
-    from lm_eval_tcr.pipelines.baseline.settings import (
-        ONE_ADAPTER,
-        BaselineOptions,
-        BaselineSettings,
-    )
+    from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
 
-    given = options.given_options(context, BaselineOptions)
+    given = options.given_options(context, BaselineSettings)
     BaselineSettings.of(kind, given)  # A mistake is named before the model loads.
     loading = options.parse_arguments("--model-args", model_args)
     if loading.get("peft") or loading.get("delta"):

@@ -13,6 +13,21 @@ from lm_eval_tcr.runtime.distributed import process_rank
 
 SETTINGS = options.EXTRA_TASKS
 
+_PROBLEMS = "Training problems a family, in place of a budget. Half as many validate, up to 1,000."
+_RUN = (
+    "Responses to train problems, in any form that tcr align reads. All are trained on, whatever "
+    "the budget. They set the tasks, which --tasks narrows."
+)
+_SELECTOR = "probe (the default), lora, or both as probe+lora. The vote then defaults to the first."
+_BACKBONE = "The LoRA selector's model, of a supported architecture. Decoding loads it by name."
+_SCALES = (
+    "Problems a family that train the heads' scales; 0 for none. By default as many as --problems, "
+    "or as 35% of the budget allows, from 12 to 500."
+)
+_SCALE_TASKS = (
+    "With commas. If left out, the fit's tasks, which the plan's estimate always assumes."
+)
+
 
 def command(
     context: typer.Context,
@@ -22,25 +37,24 @@ def command(
         list[str] | None, typer.Option(help="Families or tasks; all families if left out.")
     ] = None,
     budget: Annotated[float | None, typer.Option(help="Minutes to size the work to; 60.")] = None,
-    problems: Annotated[
-        int | None, typer.Option(help="For each family, in place of a budget.")
-    ] = None,
+    problems: Annotated[int | None, typer.Option(help=_PROBLEMS)] = None,
     preset: Annotated[
-        str | None, typer.Option(help="paper: its tasks, sizes and selector.")
+        str | None,
+        typer.Option(help="paper: its tasks, sizes and selector. Other options beat it."),
     ] = None,
-    source: Annotated[str | None, typer.Option(help="Of errors: gold, sampled or both.")] = None,
-    run: Annotated[Path | None, typer.Option(help="Responses to take errors from.")] = None,
-    scan: Annotated[str | None, typer.Option(help="screened or exact.")] = None,
+    source: Annotated[
+        str | None, typer.Option(help="Of errors: gold (the default), sampled or both.")
+    ] = None,
+    run: Annotated[Path | None, typer.Option(help=_RUN)] = None,
+    scan: Annotated[str | None, typer.Option(help="screened (the default) or exact.")] = None,
     heads: Annotated[int, typer.Option(help="Candidate heads to aim for.")] = 8,
-    selector: Annotated[str | None, typer.Option(help="probe, lora, or both with +.")] = None,
-    backbone: Annotated[str | None, typer.Option(help="The LoRA selector's model.")] = None,
-    loss: Annotated[str, typer.Option(help="softmax, bce, bpr or zlpr.")] = "softmax",
-    scales: Annotated[
-        int | None, typer.Option(help="Problems a family that train the heads' scales; 0 for none.")
-    ] = None,
-    scale_tasks: Annotated[
-        list[str] | None, typer.Option(help="With commas; the fit's own tasks if left out.")
-    ] = None,
+    selector: Annotated[str | None, typer.Option(help=_SELECTOR)] = None,
+    backbone: Annotated[str | None, typer.Option(help=_BACKBONE)] = None,
+    loss: Annotated[
+        str, typer.Option(help="softmax (the paper's multi-label softmax), bce, bpr or zlpr.")
+    ] = "softmax",
+    scales: Annotated[int | None, typer.Option(help=_SCALES)] = None,
+    scale_tasks: Annotated[list[str] | None, typer.Option(help=_SCALE_TASKS)] = None,
     seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
     stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",
     model_args: options.ModelArgs = "",
@@ -53,18 +67,23 @@ def command(
         int | None, typer.Option(help="For a sampled response; the task's budget if left out.")
     ] = None,
 ) -> None:
-    """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf."""
-    from lm_eval_tcr.pipelines.fit.settings import DEFAULT_BACKBONE, STAGES, FitOptions, FitSettings
+    """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf.
+
+    The default --backbone is Qwen/Qwen2.5-0.5B-Instruct.
+
+    The exit status is 1 if the model makes no error that a head repairs.
+    """
+    from lm_eval_tcr.pipelines.fit.settings import STAGES, FitSettings
 
     if stage not in STAGES:
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
-    given = options.given_options(context, FitOptions)
+    given = options.given_options(context, FitSettings)
     if context.args and scale_tasks:
         raise TcrError(
             f"{context.args[0]!r} may be meant for --tasks or --scale-tasks. Join each list with "
             "commas."
         )
-    given["backbone"] = backbone or DEFAULT_BACKBONE
+    given["backbone"] = backbone or None
     given["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}
     FitSettings.of(given)  # A mistake is named before the model loads.
     loaded, tokenizer, more = options.load_for_pipeline("fit", out, model, model_args)

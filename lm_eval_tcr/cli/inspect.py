@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lm_eval_tcr.cli import model_options as options
-from lm_eval_tcr.pipelines.inspect.settings import DEFAULT_BUDGET, InspectOptions
+from lm_eval_tcr.pipelines.inspect.settings import DEFAULT_BUDGET, InspectSettings
 from lm_eval_tcr.runtime.distributed import process_rank
 
 
@@ -23,7 +23,13 @@ def command(
     knock_out: Annotated[
         str | None, typer.Option(help="The head to repair with, as 0:7; the best if left out.")
     ] = None,
-    decode: Annotated[str | None, typer.Option(help="The head whose top tokens to show.")] = None,
+    decode: Annotated[
+        str | None,
+        typer.Option(
+            help="The head whose top tokens to show. If left out, the best answer-writing head "
+            "above the knocked-out one."
+        ),
+    ] = None,
     final_norm: Annotated[bool, typer.Option(help="Whether the lens applies it.")] = True,
     seed: Annotated[int, typer.Option(help="For problems and random tokens.")] = 0,
     model_args: options.ModelArgs = "",
@@ -33,8 +39,8 @@ def command(
     multiturn: options.Multiturn = True,
 ) -> None:
     """Find the heads behind one type of error, and draw the paper's figures for them."""
-    given = options.given_options(context, InspectOptions)
-    InspectOptions(**given)  # A mistake is named before the model loads.
+    given = options.given_options(context, InspectSettings)
+    InspectSettings.of(given)  # A mistake is named before the model loads.
 
     from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
     from lm_eval_tcr.reporting.inspection_view import inspection_section

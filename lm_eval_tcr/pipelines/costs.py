@@ -4,14 +4,12 @@ The unit is one token that the intact model reads in a prefill. A `Timing` turns
 """
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.problems import Family
-from lm_eval_tcr.storage.measurements import Trial
 
 # The cost of each token of a text that is:
 KNOCKOUT = 0.6  # read again under a knockout, which skips the layers below its head
@@ -36,12 +34,6 @@ class Timing:
     tokens: float
     seconds: float
     decoding: float = DECODING
-
-    @classmethod
-    def of_trials(cls, trials: Sequence[Trial]) -> "Timing":
-        """A pipeline that tries hop counts has timed the model by doing so."""
-        tokens = sum(trial.tokens_read for trial in trials)
-        return cls(tokens, sum(trial.seconds for trial in trials))
 
     @classmethod
     def of_decoding(

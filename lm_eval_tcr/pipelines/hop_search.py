@@ -7,6 +7,7 @@ from statistics import fmean
 
 from lm_eval_tcr.analysis.collecting import gold_trajectories
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.analysis.scans import sites_of
 from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.costs import Timing
@@ -38,7 +39,8 @@ class GoldTrials:
         return search(self._forcing.prompted, family, partial(self.run, family))
 
     def timing(self) -> Timing:
-        return Timing.of_trials(self._tried)
+        tokens = sum(trial.tokens_read for trial in self._tried)
+        return Timing(tokens, sum(trial.seconds for trial in self._tried))
 
     def _measure(self, family: Family, hops: int) -> Trial:
         prompted, work_done = self._forcing.prompted, self._forcing.prompted.decoder.work
@@ -52,9 +54,7 @@ class GoldTrials:
             hops=hops,
             problems=len(trajectories),
             right=sum(trajectory.first_error is None for trajectory in trajectories),
-            errors=fmean(
-                sum(site.wrong for site in trajectory.sites) for trajectory in trajectories
-            ),
+            errors=sum(site.wrong for site in sites_of(trajectories)) / len(trajectories),
             shared_tokens=shared,
             distinct_tokens=fmean(lengths) - shared,
             tokens_read=(work_done.token_layers - before) / prompted.backbone.layer_count,

@@ -88,7 +88,7 @@ class ScanStage:
 
     def roles(self, heads: Sequence[Head], types: Iterable[int]) -> dict[int, HeadRoles]:
         """Knocks out each of `heads`, and says what they do in each type of error."""
-        self.work.compute_once(sample_name(self.name), lambda: self.trajectories)
+        self.work.write_once(sample_name(self.name), lambda: self.trajectories)
         scan = cache(lambda: scans.Scan(self.prompted, self.trajectories))
         units = {
             self._unit(head): partial(lambda head: scan().outcome(head), head)
@@ -111,9 +111,5 @@ class ScanStage:
 
     def _results(self, title: str, units: Mapping[str, Callable[[], T]], shape: type[T]) -> list[T]:
         fit = self.fit
-        jobs = [
-            (name, partial(fit.read, name, shape) if fit and fit.has(name) else compute)
-            for name, compute in units.items()
-        ]
-        names = self.work.compute_shared(f"{title} {self.name}", jobs, len(jobs))
-        return [self.work.read(name, shape) for name in names]
+        copies = {name: partial(fit.read, name, shape) for name in units if fit and fit.has(name)}
+        return self.work.compute_all(f"{title} {self.name}", {**units, **copies}, shape)

@@ -1,12 +1,13 @@
 """What the settings of all pipelines share. Nothing here needs a model.
 
-A pipeline declares what a user may ask as a frozen subclass of `PromptOptions`, with only the
-fields that are its alone. What follows from those, such as a preset's values, is kept apart.
+A pipeline declares what a user may ask as a subclass of `PromptOptions`.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -27,6 +28,7 @@ def listed(given: Any) -> list[str]:
 
 
 Names = Annotated[list[str], BeforeValidator(listed)]
+AnyPath = Annotated[Path, BeforeValidator(lambda p: Path(p) if isinstance(p, os.PathLike) else p)]
 Seed = Annotated[Whole, Field(ge=0, le=2**31)]
 Count = Annotated[Whole, Field(ge=1, le=10**6)]
 Minutes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -42,6 +44,11 @@ class PromptOptions(Options):
     chat_template_args: dict[str, Any] | None = None
     multiturn: bool | None = None
 
+    @classmethod
+    def without_nones(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """An unknown name stays, so that it is refused."""
+        return {k: v for k, v in options.items() if v is not None or k not in cls.names()}
+
     def given_prompt_options(self) -> dict[str, Any]:
         return self.model_dump(include=set(PromptOptions.names()), exclude_none=True)
 
@@ -53,11 +60,3 @@ class PromptOptions(Options):
 def family_and_hops(name: str) -> tuple[Family, int | None]:
     """For a task such as `objc_10`, or for a family's name, which leaves the hop count open."""
     return (get_family(name), None) if name in locations()[0] else parse_task(name)
-
-
-def hops_by_family(tasks: Iterable[str]) -> dict[str, list[int]]:
-    """An empty list stands for hop counts that are still to be found."""
-    hops: dict[str, list[int]] = {}
-    for family, count in map(family_and_hops, tasks):
-        hops.setdefault(family.name, []).extend([count] if count else [])
-    return hops

@@ -10,8 +10,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -31,7 +31,6 @@ T = TypeVar("T")
 # The name that a result is stored under, and the function that computes it.
 Unit = tuple[str, Callable[[], Any]]
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.2, 120
-# Folders of the first release hold null for these where the caller gave None.
 _NULL_STANDS_FOR = {"chat": False, "system": "", "chat_template_args": {}}
 
 
@@ -47,9 +46,8 @@ class StageRunner(WorkFolder):
 
     def start_or_resume(self, settings: dict[str, Any], model: Any) -> None:
         """Refuses a folder whose work was done with other settings, or with another config."""
-        resuming = self.is_started
-        record = WorkRecord(settings=settings, config=config_of(model))
-        self.compute_once(self.command, lambda: record)
+        resuming, record = self.is_started, WorkRecord(settings=settings, config=config_of(model))
+        self.write_once(self.command, lambda: record)
         left_out = dict.fromkeys(self.record().settings)
         if difference := self.difference(left_out | settings, model):
             raise TcrError(
@@ -64,7 +62,7 @@ class StageRunner(WorkFolder):
         record = self.record()
         for name, given in json.loads(json.dumps(settings)).items():
             stored = record.settings.get(name)
-            if stored == given or (stored is None and given == _NULL_STANDS_FOR.get(name)):
+            if _normalised(name, stored) == _normalised(name, given):
                 continue
             is_older_digest = name == "weights" and not record.config
             if not (is_older_digest and stored == weights_digest(model, offloaded=False)):
@@ -85,16 +83,22 @@ class StageRunner(WorkFolder):
                 self.path,
             )
 
-    @overload
-    def compute_once(self, name: str, compute: Callable[[], Any], shape: type[T]) -> T: ...
-    @overload
-    def compute_once(self, name: str, compute: Callable[[], Any]) -> Any: ...
-    def compute_once(self, name: str, compute: Callable[[], Any], shape: Any = Any) -> Any:
-        """The first process computes the unit if it is missing. All return it as `read` does."""
+    def write_once(self, name: str, compute: Callable[[], object]) -> None:
+        """The first process computes the unit if it is missing, and the others wait for it."""
         if self.leads and not self.has(name):
             self.write(name, compute())
         self.wait_for(name)
+
+    def compute_once(self, name: str, compute: Callable[[], T], shape: type[T]) -> T:
+        self.write_once(name, compute)
         return self.read(name, shape)
+
+    def compute_all(
+        self, title: str, units: Mapping[str, Callable[[], T]], shape: type[T]
+    ) -> list[T]:
+        """As `compute_shared`, for results that fit in memory together. Returns those."""
+        names = self.compute_shared(title, units.items(), len(units))
+        return [self.read(name, shape) for name in names]
 
     def compute_shared(
         self, title: str, units: Iterable[Unit], total: int | None = None
@@ -150,3 +154,10 @@ class StageRunner(WorkFolder):
                 logger.warning(
                     "Waiting for %s. All processes must see one folder.", self.file(name)
                 )
+
+
+def _normalised(name: str, setting: Any) -> Any:
+    """Folders of the first release hold null wherever the caller gave None."""
+    if name == "gen_kwargs" and setting:
+        return {key: value for key, value in setting.items() if value is not None}
+    return _NULL_STANDS_FOR.get(name) if setting is None else setting

@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar
 
-from pydantic import model_validator
-
 from lm_eval_tcr.storage.bundles import ModelShape
 from lm_eval_tcr.storage.formats import Stored, Versioned
 from lm_eval_tcr.storage.measurements import Measured, Trial
@@ -21,12 +19,8 @@ class FitPlan(Stored):
     first_layers: int
     tokens_a_second: float
     minutes: float
-    scales: int
-
-    @model_validator(mode="before")
-    @classmethod
-    def _older_plans_train_no_scales(cls, plan: Any) -> Any:
-        return {"scales": 0} | plan if isinstance(plan, dict) else plan
+    # A plan that was stored without it trains no scales.
+    scales: int = 0
 
 
 class ScannedModel(Stored):

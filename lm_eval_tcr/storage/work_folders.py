@@ -7,10 +7,11 @@ whole folder.
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -19,7 +20,7 @@ from lm_eval_tcr.storage.formats import FormatError, Stored, Versioned
 from lm_eval_tcr.storage.text_files import write_whole
 
 T = TypeVar("T")
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class WorkRecord(Versioned):
@@ -52,7 +53,7 @@ class WorkFolder:
 
     def record(self) -> WorkRecord:
         try:
-            return WorkRecord.from_json(self.read(self.command))
+            return WorkRecord.from_json(self.read(self.command, object))
         except FormatError:
             raise TcrError(
                 f"{self.path} is not a work folder of format {WorkRecord.VERSION}, which this "
@@ -68,11 +69,7 @@ class WorkFolder:
     def has(self, name: str) -> bool:
         return self.file(name).exists()
 
-    @overload
-    def read(self, name: str, shape: type[T]) -> T: ...
-    @overload
-    def read(self, name: str) -> Any: ...
-    def read(self, name: str, shape: Any = Any) -> Any:
+    def read(self, name: str, shape: type[T]) -> T:
         """`shape` is the type that the unit must have, such as `list[Trajectory]`."""
         try:
             return _adapter(shape).validate_python(json.loads(self.file(name).read_bytes()))

@@ -36,13 +36,10 @@ class Example:
         columns = (self.hidden, self.votes, self.scores)
         return Example(self.trajectory.with_sites(sites), *(column[mask] for column in columns))
 
-    def errors(self) -> "Example":
-        return self.only([site.needs_repair for site in self.trajectory.sites])
-
     def repairable(self) -> "Example":
         """The errors that some head repairs. The paper drops the others (G.2)."""
-        errors = self.errors()
-        return errors.only(errors.labels.any(1).tolist())
+        pairs = zip(self.trajectory.sites, self.labels.any(1).tolist(), strict=True)
+        return self.only([site.needs_repair and is_repaired for site, is_repaired in pairs])
 
     def __len__(self) -> int:
         return len(self.trajectory.sites)
@@ -78,15 +75,3 @@ def shuffled(examples: Iterable[Example], rng: random.Random) -> Iterator[Exampl
             yield buffer.pop(rng.randrange(len(buffer)))
     rng.shuffle(buffer)
     yield from buffer
-
-
-def batches(examples: Iterable[Example], sites: int) -> Iterator[list[Example]]:
-    """Each has at least `sites` sites. A trajectory stays whole, since one pass serves it all."""
-    batch: list[Example] = []
-    for example in examples:
-        batch.append(example)
-        if sum(map(len, batch)) >= sites:
-            yield batch
-            batch = []
-    if batch:
-        yield batch

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from scipy.stats import t
@@ -21,30 +20,15 @@ TAUS = (LOWEST_TAU, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0)
 FEWEST_FOR_AN_INTERVAL = 10
 
 
-class Ratio:
-    """A total over a count, with a 95% interval that takes each problem as one draw."""
-
-    def __init__(self) -> None:
-        self.problems = 0
-        self._sums = torch.zeros(2, dtype=torch.float64)
-        self._products = torch.zeros(2, 2, dtype=torch.float64)
-
-    def add(self, total: float, count: float) -> None:
-        """Adds one problem."""
-        pair = torch.tensor([total, count], dtype=torch.float64)
-        self.problems += 1
-        self._sums += pair
-        self._products += pair.outer(pair)
-
-    def result(self) -> Measured:
-        total, count = self._sums.tolist()
-        value, n = total / count, self.problems
-        contrast = torch.tensor([1, -value], dtype=torch.float64)
-        squares = float(contrast @ self._products @ contrast)
-        if n < FEWEST_FOR_AN_INTERVAL or squares < 1e-9:
-            return Measured(value=value, ci=None)
-        margin = float(t.ppf(0.975, n - 1) * math.sqrt(squares * n / (n - 1)) / count)
-        return Measured(value=value, ci=[value - margin, value + margin])
+def ratio(by_problem: Sequence[tuple[float, int]]) -> Measured:
+    """From each problem's total and count. The 95% interval takes each problem as one draw."""
+    n, all_counts = len(by_problem), sum(count for _, count in by_problem)
+    value = sum(total for total, _ in by_problem) / all_counts
+    squares = sum((total - value * count) ** 2 for total, count in by_problem)
+    if n < FEWEST_FOR_AN_INTERVAL or squares < 1e-9:
+        return Measured(value=value, ci=None)
+    margin = float(t.ppf(0.975, n - 1)) * math.sqrt(squares * n / (n - 1)) / all_counts
+    return Measured(value=value, ci=[value - margin, value + margin])
 
 
 def hits_at_1(scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -55,62 +39,56 @@ def hits_at_1(scores: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor,
 
 def hit_rates(examples: Iterable[Example]) -> HitRates | None:
     """The best fixed head is the best on these very sites, which favours it."""
-    ratios: dict[str, Ratio] = defaultdict(Ratio)
-    sites = 0
+    # For each problem: its number of sites, and the repairs by either choice and by each head.
+    sizes, rows = [], []
     # A problem's gold and sampled trajectories are stored side by side.
     for _, group in itertools.groupby(examples, lambda example: example.trajectory.question):
         problem = list(group)
         labels = torch.cat([example.labels for example in problem]).float()
-        sampled, argmax = hits_at_1(torch.cat([example.scores for example in problem]), labels)
-        hits = {"sampled": sampled, "argmax": argmax, "random": labels.mean(1)}
-        hits["argmax less random"] = argmax - labels.mean(1)
-        for head, column in enumerate(labels.T):
-            hits |= {f"head {head}": column, f"argmax less head {head}": argmax - column}
-        for name, values in hits.items():
-            ratios[name].add(float(values.sum()), len(labels))
-        sites += len(labels)
-    if not sites:
+        hits = hits_at_1(torch.cat([example.scores for example in problem]), labels)
+        rows.append(torch.column_stack([*hits, labels]).double().sum(0))
+        sizes.append(len(labels))
+    if not sizes:
         return None
-    results = {name: ratio.result() for name, ratio in ratios.items()}
-    best = max(range(labels.shape[1]), key=lambda head: results[f"head {head}"].value)
+
+    def rate(repairs: torch.Tensor) -> Measured:
+        return ratio(list(zip(repairs.tolist(), sizes, strict=True)))
+
+    sampled, argmax, *by_head = torch.stack(rows).T
+    random = torch.stack(by_head).mean(0)
+    best_fixed = max(by_head, key=lambda repairs: float(repairs.sum()))
     return HitRates(
-        sampled=results["sampled"],
-        argmax=results["argmax"],
-        random=results["random"],
-        argmax_less_random=results["argmax less random"],
-        best_fixed=results[f"head {best}"],
-        argmax_less_best_fixed=results[f"argmax less head {best}"],
-        sites=sites,
-        problems=ratios["random"].problems,
+        sampled=rate(sampled),
+        argmax=rate(argmax),
+        random=rate(random),
+        argmax_less_random=rate(argmax - random),
+        best_fixed=rate(best_fixed),
+        argmax_less_best_fixed=rate(argmax - best_fixed),
+        sites=sum(sizes),
+        problems=len(sizes),
     )
 
 
 def effects_by_tau(examples: Iterable[Example]) -> list[TauEffect]:
     """The paper's vote at every site of gold solutions. Any token but a right one is broken."""
-    errors = 0
-    fixed, broken = dict.fromkeys(TAUS, 0), dict.fromkeys(TAUS, 0)
-    nets = {tau: Ratio() for tau in TAUS}
+    errors, changed = 0, []
     for example in examples:
         errors += sum(site.wrong for site in example.trajectory.sites)
-        changed = _changed_by_the_vote(example)
-        for tau in TAUS:
-            was_wrong = [site.wrong for site in changed if site.entropy > tau]
-            fixes, breaks = was_wrong.count(True), was_wrong.count(False)
-            fixed[tau] += fixes
-            broken[tau] += breaks
-            nets[tau].add(fixes - breaks, 1)
-    return [
-        TauEffect(
+        changed.append(_changed_by_the_vote(example))
+
+    def effect(tau: float) -> TauEffect:
+        # For each problem: 1 for each token that is fixed, and -1 for each that is broken.
+        gains = [[1 if s.wrong else -1 for s in sites if s.entropy > tau] for sites in changed]
+        return TauEffect(
             tau=tau,
             errors=errors,
-            fixed=fixed[tau],
-            broken=broken[tau],
-            problems=net.problems,
-            net_per_problem=net.result(),
+            fixed=sum(problem.count(1) for problem in gains),
+            broken=sum(problem.count(-1) for problem in gains),
+            problems=len(gains),
+            net_per_problem=ratio([(sum(problem), 1) for problem in gains]),
         )
-        for tau, net in nets.items()
-        if net.problems
-    ]
+
+    return list(map(effect, TAUS)) if changed else []
 
 
 def best_tau(effects: list[TauEffect]) -> float:

@@ -12,7 +12,7 @@ from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.hooks import scaled
 from lm_eval_tcr.training.solutions import SolutionTrainer
-from lm_eval_tcr.training.trainer import parameter_group
+from lm_eval_tcr.training.trainer import ParameterGroup
 
 RATE = 0.04
 BATCH_PROBLEMS = 3
@@ -27,7 +27,7 @@ class ScaleTrainer(SolutionTrainer):
     def __init__(self, prompted: PromptedModel, batches: Sequence[Sequence[Problem]]) -> None:
         backbone = prompted.backbone
         self.scales = torch.ones(backbone.layer_count, backbone.head_count, requires_grad=True)
-        super().__init__(prompted, [parameter_group([self.scales], RATE)], batches)
+        super().__init__(prompted, [ParameterGroup([self.scales], RATE)], batches)
 
     def intervention(self) -> AbstractContextManager[None]:
         return scaled(self.backbone, self.scales)

@@ -7,17 +7,20 @@ from typing import Protocol
 
 import torch
 
+from lm_eval_tcr.correction.lora_selector import LoraSelector
+from lm_eval_tcr.correction.probe import Probe
 from lm_eval_tcr.storage.checkpoints import SelectorProgress
 from lm_eval_tcr.storage.fits import CurvePoint
-from lm_eval_tcr.training.examples import Example, batches, shuffled
+from lm_eval_tcr.training.examples import Example, shuffled
 from lm_eval_tcr.training.losses import LOSSES
 from lm_eval_tcr.training.measures import hits_at_1
 from lm_eval_tcr.training.trainer import (
     CURVE_POINTS,
     CheckpointFolder,
+    ParameterGroup,
     Tensors,
     Trainer,
-    parameter_group,
+    batched,
 )
 
 BATCH_SITES = 16
@@ -39,6 +42,38 @@ class TrainableSelector(Protocol):
     def load(self, weights: Tensors) -> None: ...
 
 
+class TrainableProbe(Probe):
+    decay, epochs, keeps_best, validation_texts = 0.1, 24, True, 2000
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, heads)
+        self.rate = 0.05 / width**0.5
+
+    def standardise(self, examples: Iterable[Example]) -> None:
+        """A few dimensions of a hidden state dwarf the rest."""
+        count, sums = 0, torch.zeros(2, len(self.module.get_buffer("mean")), dtype=torch.float64)
+        for example in examples:
+            hidden = example.hidden.double()
+            count, sums = count + len(hidden), sums + torch.stack([hidden, hidden**2]).sum(1)
+        mean, square = sums / count
+        spread = (square - mean**2).clamp(min=0).sqrt()
+        self.module.get_buffer("mean").copy_(mean)
+        self.module.get_buffer("spread").copy_(spread.clamp(min=0.1 * float(spread.mean()) or 1))
+
+    def site_scores(self, example: Example) -> torch.Tensor:
+        return self.of_states(example.hidden)
+
+
+class TrainableLoraSelector(LoraSelector):
+    rate, decay, epochs, keeps_best, validation_texts = 1e-4, 0.0, 3, False, 32
+
+    def site_scores(self, example: Example) -> torch.Tensor:
+        trajectory = example.trajectory
+        pieces = trajectory.pieces[: trajectory.sites[-1].index]
+        tokens, ends = self.tokens(trajectory.question, pieces)
+        return self.read_afresh(tokens, [ends[site.index] - 1 for site in trajectory.sites])
+
+
 class SelectorTrainer(Trainer[list[Example]]):
     """`data(part, rng)` streams a part's repairable errors. Those of `train` are `site_count`."""
 
@@ -56,9 +91,8 @@ class SelectorTrainer(Trainer[list[Example]]):
         self.curve: list[CurvePoint] = []
         self._best_hits = -1.0
         self._best_weights: Tensors = {}
-        group = parameter_group(selector.module.parameters(), selector.rate, selector.decay)
-        total = site_count * selector.epochs
-        super().__init__(torch.optim.AdamW([group]), self._all_batches(), total, seed)
+        group = ParameterGroup(selector.module.parameters(), selector.rate, selector.decay)
+        super().__init__([group], self._all_batches(), site_count * selector.epochs, seed)
 
     def run(self, work: CheckpointFolder, checkpoint: str, title: str) -> None:
         super().run(work, checkpoint, title)
@@ -118,9 +152,10 @@ class SelectorTrainer(Trainer[list[Example]]):
         self.selector.load(_under("now/", state))
 
     def _all_batches(self) -> Iterator[list[Example]]:
+        """A trajectory stays whole, since one pass serves all its sites."""
         for epoch in range(self.selector.epochs):
             rng = random.Random(f"{self._seed}/{epoch}")
-            yield from batches(shuffled(self._data("train", rng), rng), BATCH_SITES)
+            yield from batched(shuffled(self._data("train", rng), rng), BATCH_SITES, len)
 
     @torch.no_grad()
     def _validate(self) -> dict[str, float]:

@@ -7,9 +7,7 @@ gradient passes through it. The model's weights are frozen.
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
-import torch
 import torch.nn.functional as F
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
@@ -17,27 +15,27 @@ from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.memory import frozen_weights
 from lm_eval_tcr.runtime.runner import Query, Runner
-from lm_eval_tcr.training.trainer import Trainer
+from lm_eval_tcr.training.trainer import ParameterGroup, Trainer
 
-_BETAS = (0.8, 0.98)
 _WARM_UP_STEPS = 4
 # The tokens of the responses that go forward and back together, unless one alone has more.
 _TOKENS_AT_ONCE = 512
 
 
 class SolutionTrainer(Trainer[Sequence[Problem]]):
-    """Adam, with a short warm-up and a linear decay. `losses` has each problem's, in nats."""
+    """The rate warms up briefly, and decays linearly. `losses` has each problem's, in nats."""
 
+    betas = (0.8, 0.98)
     # The message for a user whose gradients don't fit.
     if_out_of_memory: str
 
     def __init__(
         self,
         prompted: PromptedModel,
-        groups: list[dict[str, Any]],
+        groups: Sequence[ParameterGroup],
         batches: Sequence[Sequence[Problem]],
     ) -> None:
-        super().__init__(torch.optim.Adam(groups, betas=_BETAS), batches, len(batches))
+        super().__init__(groups, batches, len(batches))
         self.prompted, self.backbone = prompted, prompted.backbone
         self._runner = Runner(self.backbone, kernels=prompted.kernels, work=prompted.decoder.work)
         # One prompt of each family stays cached, so that its demonstrations are prefilled once.

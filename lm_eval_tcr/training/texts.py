@@ -4,14 +4,13 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span, common_length
 from lm_eval_tcr.training import losses
-from lm_eval_tcr.training.trainer import Trainer
+from lm_eval_tcr.training.trainer import ParameterGroup, Trainer, batched
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ Loss = Callable[[TrainingText, torch.Tensor], torch.Tensor]
 
 
 class TextTrainer(Trainer[Sequence[TrainingText]]):
-    """AdamW on the mean loss over a batch's positions. `losses` has that mean for each step.
+    """Minimises the mean loss over a batch's positions. `losses` has that mean for each step.
 
     The default `loss` is that of the right tokens. `penalty` is minimised too, but not recorded.
     """
@@ -51,13 +50,13 @@ class TextTrainer(Trainer[Sequence[TrainingText]]):
     def __init__(
         self,
         backbone: Backbone,
-        groups: list[dict[str, Any]],
+        groups: Sequence[ParameterGroup],
         batches: Sequence[Sequence[TrainingText]],
         seed: int,
         loss: Loss | None = None,
         penalty: Callable[[], torch.Tensor] | None = None,
     ) -> None:
-        super().__init__(torch.optim.AdamW(groups), batches, len(batches), seed)
+        super().__init__(groups, batches, len(batches), seed)
         self._backbone, self._loss, self._penalty = backbone, loss or self._token_loss, penalty
 
     def backward(self, batch: Sequence[TrainingText]) -> list[float]:
@@ -103,7 +102,7 @@ class TextTrainer(Trainer[Sequence[TrainingText]]):
         return self._backbone.run([span], frozenset())[:, -1]
 
     def _token_loss(self, text: TrainingText, states: torch.Tensor) -> torch.Tensor:
-        """With one right token, this is the cross-entropy."""
+        """Minus the log of the mass on all right tokens. With one, this is the cross-entropy."""
         logits = self._backbone.logits(states)
         return losses.softmax(logits, text.labels(logits))
 
@@ -114,13 +113,8 @@ def schedule(
     """Each step's batch: `size` texts, or whole texts until they have `size` sites."""
     batches: list[list[TrainingText]] = []
     for epoch in range(epochs):
-        room = 0
-        for text in random.Random(f"{seed}/{epoch}").sample(texts, len(texts)):
-            if room <= 0:
-                batches.append([])
-                room = size
-            batches[-1].append(text)
-            room -= len(text.positions) if in_sites else 1
+        shuffled = random.Random(f"{seed}/{epoch}").sample(texts, len(texts))
+        batches += batched(shuffled, size, lambda text: len(text.positions) if in_sites else 1)
     return batches
 
 

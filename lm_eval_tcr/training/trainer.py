@@ -1,18 +1,18 @@
 """The one training loop: steps, the schedule, gradient clipping, checkpoints and the losses.
 
-To train something new, subclass `Trainer`: give it an optimizer over the parameters, and write
-`backward`. What learns from gold solutions under an intervention on the heads subclasses
-`SolutionTrainer` instead, as `ScaleTrainer` does.
+To train something new, subclass `Trainer`: give it the parameters, and write `backward`. What
+learns from gold solutions under an intervention on the heads subclasses `SolutionTrainer` instead,
+as `ScaleTrainer` does.
 """
 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -25,8 +25,17 @@ SAVE_SECONDS = 30.0
 # A loss curve that a report shows has this many points.
 CURVE_POINTS = 12
 
+T = TypeVar("T")
 Batch = TypeVar("Batch")
 Tensors = dict[str, torch.Tensor]
+
+
+class ParameterGroup(NamedTuple):
+    """Those of `parameters` that are frozen are left alone."""
+
+    parameters: Iterable[torch.Tensor]
+    rate: float
+    decay: float = 0.0
 
 
 class CheckpointFolder(Protocol):
@@ -42,26 +51,32 @@ class CheckpointFolder(Protocol):
 
 
 class Trainer(ABC, Generic[Batch]):
-    """Trains the optimizer's parameters in place. A run that is stopped ends as if it never was.
+    """Trains parameters in place, with AdamW. A run that is stopped ends as if it never was.
 
     For that, `batches` must be the same in every run. `total` is the sum of their sizes.
     """
 
     # What the user can change if training breaks down. It completes "Try dtype=float32, or ...".
     remedy: str
+    betas = (0.9, 0.999)
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        groups: Sequence[ParameterGroup],
         batches: Iterable[Batch],
         total: int,
         dropout_seed: int | None = None,
     ) -> None:
+        trainable = [
+            {"params": [p for p in parameters if p.requires_grad], "weight_decay": decay}
+            for parameters, _, decay in groups
+        ]
+        optimizer = torch.optim.AdamW(trainable, betas=self.betas)
         self.parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
         self.total, self.done, self.step = total, 0, 0
         self.losses: list[float] = []
         self._optimizer, self._batches, self._dropout_seed = optimizer, iter(batches), dropout_seed
-        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self._peak_rates = [group.rate for group in groups]
 
     @abstractmethod
     def backward(self, batch: Batch) -> list[float]:
@@ -156,9 +171,16 @@ class Trainer(ABC, Generic[Batch]):
         self.done = sum(map(self.size, islice(self._batches, self.step)))
 
 
-def parameter_group(
-    parameters: Iterable[torch.Tensor], rate: float, decay: float = 0.0
-) -> dict[str, Any]:
-    """For an optimizer. Frozen parameters are left out."""
-    trainable = [weight for weight in parameters if weight.requires_grad]
-    return {"params": trainable, "lr": rate, "weight_decay": decay}
+def batched(
+    items: Iterable[T], size: int, size_of: Callable[[T], int] = lambda _: 1
+) -> Iterator[list[T]]:
+    """Each batch takes whole items until it has reached `size`. The last may have less."""
+    batch, filled = [], 0
+    for item in items:
+        batch.append(item)
+        filled += size_of(item)
+        if filled >= size:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch

@@ -21,8 +21,8 @@ from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.storage.sites import Site, Trajectory
-from lm_eval_tcr.training.lora import TrainableLoraSelector
 from lm_eval_tcr.training.measures import hit_rates
+from lm_eval_tcr.training.selectors import TrainableLoraSelector
 from tests import oracles, tiny
 
 SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
@@ -201,7 +201,9 @@ def test_an_older_folder_resumes_and_says_if_its_sites_may_be_off(family, warns,
     work = StageRunner(tmp_path, "fit")
     Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
     assert "misplaced" not in caplog.text
-    work.write("fit", {name: value for name, value in work.read("fit").items() if name != "config"})
+    work.write(
+        "fit", {name: value for name, value in work.read("fit", dict).items() if name != "config"}
+    )
     Fit(model, tiny.family_tokenizer(family), tmp_path, **SETTINGS)
     assert ("misplaced" in caplog.text) == warns
 

@@ -35,7 +35,7 @@ def test_a_plan_fills_its_budget():
     for minutes in (5, 20, 200):
         settings = FitSettings.of({"tasks": "objc", "budget": minutes})
         cost_of = FitCosts(settings, {"objc": [trial()]}, 30, 9, 0, 1)
-        plan = sized(cost_of, Timing.of_trials([trial()]))
+        plan = sized(cost_of, Timing(trial().tokens_read, trial().seconds))
         assert plan.minutes == pytest.approx(minutes, rel=0.05)
         sizes.append((plan.scan_sites, plan.problems))
     assert sizes == sorted(set(sizes))

@@ -6,6 +6,7 @@ from lm_eval_tcr import CorrectedModel, Fit, TcrError
 from lm_eval_tcr.correction.bundles import load_bundle
 from lm_eval_tcr.pipelines.fit import scale_stage
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
+from lm_eval_tcr.pipelines.fit.site_stages import part_of
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.training.scales import ScaleTrainer
@@ -24,7 +25,9 @@ def test_the_card_counts_what_the_rescaled_model_plainly_says(model, tokenizer, 
     report = fit.calibrate()
     scales, expected = load_bundle(fit._work.out).tensors("scales")["scales"], [0, 0]
     assert (scales != 1).all()
-    for trajectory in (example.trajectory for example in fit._selectors._examples("check")):
+    labels = fit._selectors
+    gold = (example.trajectory for unit in labels.units for example in labels.gold_examples(unit))
+    for trajectory in (trajectory for trajectory in gold if part_of(trajectory, []) == "check"):
         for site in (site for site in trajectory.sites if site.entropy > 0.3):
             with oracles.rescaled(model, scales, trajectory.prompt):
                 vote = oracles.next_logits(

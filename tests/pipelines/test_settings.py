@@ -1,17 +1,19 @@
 """What the pipelines accept, and what they make of it. No model is loaded."""
 
+from pathlib import Path
+
 import pytest
 
 from lm_eval_tcr import TcrError
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
-from lm_eval_tcr.pipelines.fit.settings import FitOptions, FitSettings
-from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
+from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.settings import PromptOptions
 
 PIPELINES = {
     "fit": FitSettings.of,
-    "inspect": lambda options: InspectOptions(task="objc_4", **options),
+    "inspect": lambda options: InspectSettings.of({"task": "objc_4"} | options),
     "baseline": lambda options: BaselineSettings.of("lofit", {"tasks": "objc_4"} | options),
 }
 
@@ -24,6 +26,7 @@ PIPELINES = {
         ({"seed": True}, "seed=True must be"),
         ({"demonstrations": 101}, "demonstrations=101 must be"),
         ({"sytem": "Count."}, "Did you mean `system`"),
+        ({"sytem": None}, "Did you mean `system`"),
     ],
 )
 def test_every_pipeline_refuses_the_same_mistakes(pipeline, options, cause):
@@ -54,7 +57,21 @@ def test_a_fit_names_a_mistake(options, cause):
     "tasks", ["objc_4,moas", " objc_4  moas,", ["objc_4", "moas,objc_4"], ("objc_4 moas",)]
 )
 def test_every_way_to_list_tasks(tasks):
-    assert FitOptions(tasks=tasks).tasks == ["objc_4", "moas"]
+    assert FitSettings.of({"tasks": tasks}).tasks == ["objc_4", "moas"]
+
+
+def test_a_misspelt_task_gets_a_plain_question():
+    with pytest.raises(TcrError, match=r"Did you mean objc_4\?$"):
+        InspectSettings.of({"task": "objk_4"})
+
+
+def test_any_path_like_object_names_a_path(tmpdir):
+    tmpdir.join("work", "fit.json").ensure()
+    assert InspectSettings.of({"task": "objc_4", "fit": tmpdir}).fit == Path(tmpdir)
+    with pytest.raises(TcrError, match="check the path"):
+        FitSettings.of({"run": tmpdir / "absent.jsonl"})
+    with pytest.raises(TcrError, match="not the folder of a finished"):
+        BaselineSettings.of("exp3", {"fit": tmpdir})
 
 
 def test_only_the_prompt_options_that_were_given_replace_a_default():
@@ -64,10 +81,10 @@ def test_only_the_prompt_options_that_were_given_replace_a_default():
     assert PromptOptions().prompt_style() == PromptStyle()
 
 
-def test_what_was_asked_stays_apart_from_what_a_preset_fills_in():
-    settings = FitSettings.of({"preset": "paper", "scan": "screened"})
-    assert (settings.asked.source, settings.source) == (None, "sampled")
-    assert (settings.asked.scan, settings.scan) == ("screened", "screened")
+def test_an_option_beats_the_preset_unless_it_is_none():
+    settings = FitSettings.of({"preset": "paper", "scan": "screened", "source": None})
+    assert (settings.scan, settings.source) == ("screened", "sampled")
+    assert BaselineSettings.of("lofit", {"tasks": "objc_4", "epochs": None}).epochs == 5
 
 
 def test_the_paper_preset_holds_out_no_task_that_is_named():

@@ -13,7 +13,7 @@ from lm_eval_tcr.storage.measurements import Measured
 def test_a_unit_is_computed_once_and_read_as_its_type(tmp_path):
     work, stored = StageRunner(tmp_path, "fit"), [Measured(value=0.5, ci=None)]
     assert work.compute_once("a/b", lambda: stored, list[Measured]) == stored
-    assert work.compute_once("a/b", pytest.fail) == [{"value": 0.5, "ci": None}]
+    assert work.compute_once("a/b", pytest.fail, list) == [{"value": 0.5, "ci": None}]
 
 
 def test_processes_take_the_missing_units_in_turn(tmp_path, monkeypatch):
@@ -27,7 +27,7 @@ def test_processes_take_the_missing_units_in_turn(tmp_path, monkeypatch):
 
     def run(work):
         units = ((str(number), partial(int, work.rank)) for number in range(5))
-        return [work.read(name) for name in work.compute_shared("Counting", units)]
+        return [work.read(name, object) for name in work.compute_shared("Counting", units)]
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(run, runners)) == 2 * [[0, 1, "earlier", 1, 0]]
@@ -57,7 +57,7 @@ def test_a_folder_resumes_only_with_its_settings_and_its_format(llama, tmp_path)
     work.start_or_resume({"ids": (1, 2), "multiturn": False}, llama)
     with pytest.raises(TcrError, match="multiturn: False, not None"):
         work.start_or_resume({"ids": (1, 2)}, llama)
-    work.write("fit", work.read("fit") | {"format": 2})
+    work.write("fit", work.read("fit", dict) | {"format": 2})
     with pytest.raises(TcrError, match="not a work folder of format 1"):
         work.start_or_resume({"ids": (1, 2), "multiturn": False}, llama)
 
@@ -68,3 +68,11 @@ def test_a_prompt_option_that_was_recorded_as_null_stands_for_its_default(llama,
     work.start_or_resume({"chat": False, "system": ""}, llama)
     with pytest.raises(TcrError, match="chat: None, not True"):
         work.start_or_resume({"chat": True, "system": ""}, llama)
+
+
+def test_a_generation_setting_that_was_recorded_as_null_was_not_given(llama, tmp_path):
+    work = StageRunner(tmp_path, "fit")
+    work.write("fit", {"format": 1, "settings": {"gen_kwargs": {"top_k": None, "top_p": 0.9}}})
+    work.start_or_resume({"gen_kwargs": {"top_p": 0.9}}, llama)
+    with pytest.raises(TcrError, match="gen_kwargs"):
+        work.start_or_resume({"gen_kwargs": {"top_k": 5, "top_p": 0.9}}, llama)

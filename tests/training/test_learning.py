@@ -9,8 +9,7 @@ from lm_eval_tcr.storage.sites import Site, Trajectory
 from lm_eval_tcr.training import measures, trainer
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.losses import LOSSES
-from lm_eval_tcr.training.probe import TrainableProbe
-from lm_eval_tcr.training.selectors import SelectorTrainer
+from lm_eval_tcr.training.selectors import SelectorTrainer, TrainableProbe
 from tests.training.checkpoints import Checkpoints
 
 RIGHT, WRONG = 1, 2
@@ -87,11 +86,8 @@ def test_hit_rates():
 def test_the_interval_covers_when_a_problems_sites_go_together():
     rng, covered = random.Random(0), 0
     for _ in range(200):
-        ratio = measures.Ratio()
-        for _ in range(30):
-            count = rng.randint(1, 9)
-            ratio.add(count * (rng.random() < 0.4), count)
-        low, high = ratio.result().ci
+        counts = (rng.randint(1, 9) for _ in range(30))
+        low, high = measures.ratio([(n * (rng.random() < 0.4), n) for n in counts]).ci
         covered += low <= 0.4 <= high
     assert 180 <= covered <= 197
 

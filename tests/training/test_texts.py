@@ -9,6 +9,7 @@ from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
 from lm_eval_tcr.training.lofit import HeadVectors
 from lm_eval_tcr.training.texts import TextTrainer, TrainingText, schedule, tokens_read
+from lm_eval_tcr.training.trainer import ParameterGroup
 from tests import tiny
 
 START = list(range(5, 25))
@@ -23,7 +24,7 @@ def gradients_both_ways(model, backbone, parameters):
     logits = [model(input_ids=text.tokens[None]).logits[0, text.positions] for text in BATCH]
     plain = F.cross_entropy(torch.cat(logits).float(), torch.tensor([7, 8, 9, 10, 11, 12]))
     expected = parameters_to_vector(torch.autograd.grad(plain, parameters))
-    trainer = TextTrainer(backbone, [{"params": parameters}], [BATCH], seed=0)
+    trainer = TextTrainer(backbone, [ParameterGroup(parameters, 0.1)], [BATCH], seed=0)
     assert trainer.backward(BATCH) == pytest.approx([plain.item()], rel=0.02)
     return parameters_to_vector(weight.grad for weight in parameters), expected
 

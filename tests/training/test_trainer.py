@@ -16,8 +16,8 @@ class Follower(trainer.Trainer):
 
     def __init__(self, targets=TARGETS, dropout=0.0):
         self.point, self.dropout = torch.zeros(8, requires_grad=True), dropout
-        optimizer = torch.optim.AdamW([trainer.parameter_group([self.point], 0.5, 0.1)])
-        super().__init__(optimizer, targets, len(targets), dropout_seed=0)
+        group = trainer.ParameterGroup([self.point], 0.5, 0.1)
+        super().__init__([group], targets, len(targets), dropout_seed=0)
 
     def backward(self, target):
         loss = F.dropout(self.point - target, self.dropout).square().sum()

@@ -4,15 +4,15 @@ import hashlib
 import math
 import os
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.baseline.card import TITLES, card, plan_lines
+from lm_eval_tcr.pipelines import cards
 from lm_eval_tcr.pipelines.baseline.data import solution_texts
 from lm_eval_tcr.pipelines.baseline.recipes import RECIPES
 from lm_eval_tcr.pipelines.baseline.settings import ONE_ADAPTER, BaselineSettings
@@ -22,6 +22,11 @@ from lm_eval_tcr.storage.baselines import BaselineFile, BaselinePlan, TaskData
 from lm_eval_tcr.training.lofit import SHARE_OF_HEADS
 from lm_eval_tcr.training.texts import TrainingText, schedule, tokens_read
 
+_TITLES = {
+    "lofit": "LoFiT: offsets on a few attention heads",
+    "exp1": "Exp1: the model, trained together with a head classifier",
+    "exp3": "Exp3: the model, trained on the right tokens at its errors",
+}
 _OUT_OF_MEMORY = "One text's gradients don't fit in memory. Use fewer hops, or parallelize=True."
 
 
@@ -41,42 +46,34 @@ def train_baseline(
     del identity["sampling"]
     if settings.fitted:
         settings.fitted.check_model(prompted, identity["tokenizer"])
-    if kind == "lofit":
-        settings = replace(settings, heads=_head_count(settings.heads, len(prompted.heads)))
-    texts = _training_texts(prompted, settings)
-    work.start_or_resume(settings.identity() | identity | {"training data": _digest(texts)}, model)
+    if is_lofit := kind == "lofit":
+        heads = _head_count(settings.heads, len(prompted.heads))
+        settings = settings.model_copy(update={"heads": heads})
+    texts, recorded = _training_texts(kind, prompted, settings), settings.identity(kind)
+    work.start_or_resume(recorded | identity | {"training data": _digest(texts)}, model)
     if work.leads:
-        work.write("report", _train(prompted, settings, texts, work, identity["weights"]))
+        batches = schedule(texts, settings.epochs, settings.batch_size, not is_lofit, settings.seed)
+        plan = _plan(texts, batches, stages=2 if is_lofit else 1)
+        plan_lines = _plan_lines(kind, settings.epochs, plan)
+        work.announce("\n".join([_TITLES[kind], *plan_lines]))
+        with prompted.decoder.evaluating(), frozen_weights(model, _OUT_OF_MEMORY):
+            trained = RECIPES[kind](prompted, settings, work, batches)
+        report = BaselineFile(
+            model=model.name_or_path,
+            fingerprint=identity["weights"],
+            settings=recorded,
+            plan=plan,
+            heads=trained.heads,
+            losses=trained.losses,
+        )
+
+        card = _card(_TITLES[kind], plan_lines, report)
+        about = {"README.md": card.encode(), report.NAME: report.to_bytes(indent=1)}
+        work.write_results(trained.files | about)
+        work.write("report", report)
     work.wait_for("report")
     report = work.read("report", BaselineFile)
     return report.to_json() | {"model_args": _model_args(model, kind, work.out)}
-
-
-def _train(
-    prompted: PromptedModel,
-    settings: BaselineSettings,
-    texts: list[TrainingText],
-    work: StageRunner,
-    fingerprint: str,
-) -> BaselineFile:
-    """Trains what the checkpoints lack, and writes the baseline's files."""
-    model, is_lofit = prompted.backbone.model, settings.kind == "lofit"
-    batches = schedule(texts, settings.epochs, settings.batch_size, not is_lofit, settings.seed)
-    plan = _plan(texts, batches, stages=2 if is_lofit else 1)
-    work.announce("\n".join([TITLES[settings.kind], *plan_lines(settings, plan)]))
-    with prompted.decoder.evaluating(), frozen_weights(model, _OUT_OF_MEMORY):
-        trained = RECIPES[settings.kind](prompted, settings, work, batches)
-    report = BaselineFile(
-        model=model.name_or_path,
-        fingerprint=fingerprint,
-        settings=settings.identity(),
-        plan=plan,
-        heads=trained.heads,
-        losses=trained.losses,
-    )
-    about = {"README.md": card(settings, report).encode(), report.NAME: report.to_bytes(indent=1)}
-    work.write_results(trained.files | about)
-    return report
 
 
 def _check_model(model: Any) -> None:
@@ -92,10 +89,11 @@ def _head_count(asked: int, available: int) -> int:
     return asked or max(1, math.floor(SHARE_OF_HEADS * available + 0.5))
 
 
-def _training_texts(prompted: PromptedModel, settings: BaselineSettings) -> list[TrainingText]:
-    if settings.fitted and settings.kind != "lofit":
-        learns_heads = settings.kind == "exp1"
-        return settings.fitted.training_texts(settings.tasks, settings.problems, learns_heads)
+def _training_texts(
+    kind: str, prompted: PromptedModel, settings: BaselineSettings
+) -> list[TrainingText]:
+    if settings.fitted and kind != "lofit":
+        return settings.fitted.training_texts(settings.tasks, settings.problems, kind == "exp1")
     assert settings.problems, "LoFiT has a default."
     return solution_texts(prompted, settings.tasks, settings.problems, settings.seed)
 
@@ -115,6 +113,31 @@ def _plan(
     tasks = {task: TaskData(texts=count, sites=sites[task]) for task, count in counts.items()}
     tokens = stages * sum(map(tokens_read, batches))
     return BaselinePlan(tasks=tasks, stages=stages, steps=len(batches), tokens=tokens)
+
+
+def _plan_lines(kind: str, epochs: int, plan: BaselinePlan) -> list[str]:
+    sites = "tokens" if kind == "lofit" else "errors"
+    tasks = [
+        f"- {task}: {data.texts:,} texts of the train split, with {data.sites:,} {sites}"
+        for task, data in plan.tasks.items()
+    ]
+    twice = ", for the scales and again for the offsets" * (plan.stages == 2)
+    return [
+        *tasks,
+        f"- epochs: {epochs}; steps: {plan.steps:,}{twice}",
+        f"- {plan.tokens:,} tokens to read, forward and back",
+    ]
+
+
+def _card(title: str, plan_lines: list[str], report: BaselineFile) -> str:
+    lines = list(plan_lines)
+    for name, losses in report.losses.items():
+        tenth = max(1, len(losses) // 10)
+        lines.append(
+            f"- training loss of the {name}: {mean(losses[:tenth]):.3g} at the start, and "
+            f"{mean(losses[-tenth:]):.3g} at the end"
+        )
+    return cards.document([*cards.opening(title, "baseline", report), "\n".join(lines)])
 
 
 def _model_args(model: Any, kind: str, folder: Path) -> dict[str, str]:

@@ -1,6 +1,8 @@
-"""How each baseline is trained, and the files that it comes to."""
+"""How each baseline is trained, and the files that it comes to.
 
-from collections.abc import Callable
+Each is a peft adapter. Those of LoFiT and Exp3 need no bundle, and also load in `--model hf`.
+"""
+
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +17,9 @@ from lm_eval_tcr.storage.bundles import FINGERPRINT, BundleFile, ModelShape, Tra
 from lm_eval_tcr.training.adapters import adapted, adapter_files, attention_lora
 from lm_eval_tcr.training.lofit import HeadVectors
 from lm_eval_tcr.training.losses import LOSSES
-from lm_eval_tcr.training.probe import TrainableProbe
+from lm_eval_tcr.training.selectors import TrainableProbe
 from lm_eval_tcr.training.texts import TextTrainer, TrainingText
-from lm_eval_tcr.training.trainer import CheckpointFolder, parameter_group
+from lm_eval_tcr.training.trainer import CheckpointFolder, ParameterGroup
 
 Batches = list[list[TrainingText]]
 
@@ -39,15 +41,13 @@ def lofit(
         """It drives the vectors of idle heads to zero."""
         return settings.l1 * scales.values.abs().sum()
 
-    groups = [parameter_group([scales.values], settings.scale_rate)]
+    groups = [ParameterGroup([scales.values], settings.scale_rate)]
     first = TextTrainer(backbone, groups, batches, seed, penalty=l1_penalty)
     with scales.applied():
         first.run(work, "scales", "Training the scales")
 
     offsets = HeadVectors(backbone, scales.largest(settings.heads), scales=False, seed=seed)
-    second = TextTrainer(
-        backbone, [parameter_group([offsets.values], settings.rate)], batches, seed
-    )
+    second = TextTrainer(backbone, [ParameterGroup([offsets.values], settings.rate)], batches, seed)
     with offsets.applied():
         second.run(work, "offsets", "Training the offsets")
     losses = {"scales": first.losses, "offsets": second.losses}
@@ -57,7 +57,10 @@ def lofit(
 def exp1(
     prompted: PromptedModel, settings: BaselineSettings, work: CheckpointFolder, batches: Batches
 ) -> Trained:
-    """The tuned model both writes the response and feeds the classifier."""
+    """The tuned model both writes the response and feeds the classifier.
+
+    The classifier learns at the probe's rate. `settings.rate` is the adapter's.
+    """
     fit, base = settings.fitted, prompted.backbone
     assert fit is not None
     probe = TrainableProbe(base.config.hidden_size, len(fit.bundle.heads))
@@ -69,8 +72,8 @@ def exp1(
 
     with adapted(base.model, attention_lora(base), settings.seed) as tuned:
         groups = [
-            parameter_group(tuned.parameters(), settings.rate),
-            parameter_group(probe.module.parameters(), probe.rate, probe.decay),
+            ParameterGroup(tuned.parameters(), settings.rate),
+            ParameterGroup(probe.module.parameters(), probe.rate, probe.decay),
         ]
         trainer = TextTrainer(Backbone(tuned), groups, batches, settings.seed, head_loss)
         trainer.run(work, "adapter", "Training the adapter")
@@ -97,11 +100,10 @@ def exp3(
     """An adapter learns the right tokens at the fit's errors."""
     base = prompted.backbone
     with adapted(base.model, attention_lora(base), settings.seed) as tuned:
-        groups = [parameter_group(tuned.parameters(), settings.rate)]
+        groups = [ParameterGroup(tuned.parameters(), settings.rate)]
         trainer = TextTrainer(Backbone(tuned), groups, batches, settings.seed)
         trainer.run(work, "adapter", "Training the adapter")
         return Trained(adapter_files(tuned), {"adapter": trainer.losses})
 
 
-RECIPES: dict[str, Callable[[PromptedModel, BaselineSettings, CheckpointFolder, Batches], Trained]]
 RECIPES = {"lofit": lofit, "exp1": exp1, "exp3": exp3}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lm_eval_tcr.pipelines import cards
+from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.fits import FamilySites, FitFile, HitRates, ScalesResult, TauEffect
 from lm_eval_tcr.storage.measurements import Measured
 
@@ -111,5 +112,5 @@ def _verdict(interval: list[float] | None) -> str:
 
 
 def _with_interval(measured: Measured, scale: int, digits: int) -> str:
-    value, *ends = (f"{scale * x:.{digits}f}" for x in (measured.value, *(measured.ci or ())))
-    return f"{value} ({' to '.join(ends) or 'no interval'})"
+    estimate = Estimate(measured.value, measured.ci, scale, digits)
+    return str(estimate) if measured.ci else f"{estimate} (no interval)"

@@ -1,4 +1,8 @@
-"""From a model to a bundle, in stages. Each one first runs what it lacks of those before it."""
+"""From a model to a bundle, in stages. Each one first runs what it lacks of those before it.
+
+The order of training follows the stored units, whose size follows the machine's speed. So two fits
+with the same `problems` can still differ in their selectors.
+"""
 
 import hashlib
 import logging
@@ -17,17 +21,16 @@ from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice
 from lm_eval_tcr.pipelines.fit.plan import describe, make_plan, scale_problems
 from lm_eval_tcr.pipelines.fit.scale_stage import ScaleStage
 from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
-from lm_eval_tcr.pipelines.fit.settings import FitOptions, FitSettings, run_responses
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.fit.site_stages import SiteStages
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.fingerprint import sample_weights
 from lm_eval_tcr.storage import fits
-from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile, ModelShape
+from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile, ModelShape, TrainedSelector
 from lm_eval_tcr.storage.formats import Stored
 from lm_eval_tcr.storage.measurements import HeadRoles
-from lm_eval_tcr.training.probe import TrainableProbe
-from lm_eval_tcr.training.selectors import TrainableSelector
+from lm_eval_tcr.training.selectors import TrainableLoraSelector, TrainableProbe, TrainableSelector
 
 logger = logging.getLogger(__name__)
 
@@ -42,27 +45,20 @@ class Fit:
     def __init__(
         self, model: Any, tokenizer: Any, out: str | os.PathLike[str], **settings: Any
     ) -> None:
-        self._settings = FitSettings.of(settings)
-        self._asked = asked = self._settings.asked
+        self._settings = asked = FitSettings.of(settings)
         self._work = StageRunner(out, "fit")
         self._work.check_out()
-        self._prompted = prompted = PromptedModel(
-            model,
-            tokenizer,
-            asked.prompt_style(),
-            asked.gen_kwargs,
-            asked.seed,
-            asked.max_new_tokens,
-        )
-        for name, hops in (*self._settings.hops.items(), *self._settings.scale_hops.items()):
+        style, limit = asked.prompt_style(), asked.max_new_tokens
+        prompted = PromptedModel(model, tokenizer, style, asked.gen_kwargs, asked.seed, limit)
+        self._prompted = prompted
+        for name, hops in (*asked.hops.items(), *asked.scale_hops.items()):
             # A task that doesn't fit the context is refused now, and not after hours of work.
             prompted.request(get_family(name).draw(max(hops, default=1), 0))
         self._lora_size = 0.0
-        if "lora" in self._settings.selectors:
+        if "lora" in asked.selectors:
             # This fetches the backbone, so that nothing later needs a network.
             self._lora_size = _size(self._new_selector("lora", 1).module) / _size(model)
-        self._identity = self._settings.identity() | prompted.identity()
-        self._identity["run"] = _run_digest(asked)
+        self._identity = asked.identity() | prompted.identity() | {"run": _run_digest(asked)}
         self._work.start_or_resume(self._identity, model)
         self._work.warn_of_older_errors(prompted.vocabulary)
 
@@ -72,7 +68,7 @@ class Fit:
 
     def locate(self) -> dict[str, Any]:
         """For each key type, as `family/number`: the heads' roles and effects."""
-        self._work.compute_once("model", lambda: fits.ScannedModel(model=self._model_shape))
+        self._work.write_once("model", lambda: fits.ScannedModel(model=self._model_shape))
         roles: dict[str, HeadRoles] = {}
         for name, sites in self._sites.items():
             if name not in self._settings.held_out:
@@ -84,7 +80,7 @@ class Fit:
         if not self._work.has("locate"):
             self.locate()
         roles = self._work.read("locate", dict[str, HeadRoles])
-        choose = partial(cover, roles, self._asked.heads)
+        choose = partial(cover, roles, self._settings.heads)
         if heads := self._work.compute_once("cover", choose, list[str]):
             return heads
         sites = sum(role.error_sites for role in roles.values())
@@ -108,9 +104,9 @@ class Fit:
 
     def calibrate(self) -> dict[str, Any]:
         """Chooses `tau` and `combine`, writes the bundle, and returns what its card reports."""
-        asked, kinds = self._asked, self._settings.selectors
+        asked, kinds = self._settings, self._settings.selectors
         settings = {name: value for name, value in self._identity.items() if name != "weights"}
-        settings |= {"loss": asked.loss, "held_out": self._settings.held_out}
+        settings |= {"loss": asked.loss, "held_out": asked.held_out}
         settings |= {"backbone": asked.backbone} if "lora" in kinds else {}
         selectors = {kind: self._calibrated_selector(kind) for kind in kinds}
         report = fits.FitFile(
@@ -130,7 +126,7 @@ class Fit:
         if self._work.leads:
             self._write_bundle(report)
         # An empty unit, at which the other processes wait until this bundle is written.
-        self._work.compute_once(f"bundles/{digest(*trained)}", dict)
+        self._work.write_once(f"bundles/{digest(*trained)}", dict)
         return report.to_json()
 
     @property
@@ -189,16 +185,14 @@ class Fit:
 
     def _unit_of(self, kind: str) -> str:
         """The name that a selector is stored under."""
-        backbone = f"-{digest(self._asked.backbone)[:8]}" if kind == "lora" else ""
-        return f"selectors/{kind}-{self._asked.loss}{backbone}"
+        backbone = f"-{digest(self._settings.backbone)[:8]}" if kind == "lora" else ""
+        return f"selectors/{kind}-{self._settings.loss}{backbone}"
 
     def _new_selector(self, kind: str, heads: int) -> TrainableSelector:
-        backbone = self._prompted.backbone
+        backbone, settings = self._prompted.backbone, self._settings
         if kind == "probe":
             return TrainableProbe(backbone.config.hidden_size, heads)
-        from lm_eval_tcr.training.lora import TrainableLoraSelector
-
-        return TrainableLoraSelector(self._asked.backbone, heads, backbone.device, self._asked.seed)
+        return TrainableLoraSelector(settings.backbone, heads, backbone.device, settings.seed)
 
     def _train_selector(self, kind: str) -> fits.SelectorTraining:
         unit, sites = self._unit_of(kind), self._labels["train"].repairable
@@ -227,7 +221,7 @@ class Fit:
             for name, trials in self._plan.trials.items()
             if name not in settings.held_out
         }
-        return ScaleStage(self._prompted, self._work, hops, problems, self._asked.seed)
+        return ScaleStage(self._prompted, self._work, hops, problems, self._settings.seed)
 
     def _train_scales(self, stage: ScaleStage) -> fits.ScalesTraining:
         return self._work.compute_once(stage.name, stage.train, fits.ScalesTraining)
@@ -241,18 +235,19 @@ class Fit:
         return report.model_copy(update={"scales": scales, "combine": combine})
 
     def _write_bundle(self, report: fits.FitFile) -> None:
-        first = self._settings.selectors[0]
-        tensors = {kind: self._work.read_tensors(self._unit_of(kind)) for kind in report.selectors}
+        kinds = self._settings.selectors
+        tensors = {kind: self._work.read_tensors(self._unit_of(kind)) for kind in kinds}
         tensors[FINGERPRINT] = sample_weights(self._prompted.backbone.model)
-        trained: dict[str, Any] = {k: {"tau": result.tau} for k, result in report.selectors.items()}
+        trained = {kind: TrainedSelector(tau=report.selectors[kind].tau) for kind in kinds}
         if "lora" in trained:
-            name = self._asked.backbone
-            trained["lora"]["backbone"] = str(Path(name).resolve()) if Path(name).exists() else name
+            name = self._settings.backbone
+            backbone = str(Path(name).resolve()) if Path(name).exists() else name
+            trained["lora"] = TrainedSelector(tau=trained["lora"].tau, backbone=backbone)
         bundle = {
             "model": self._model_shape,
             "heads": report.heads,
-            "selector": first,
-            "tau": report.selectors[first].tau,
+            "selector": kinds[0],
+            "tau": trained[kinds[0]].tau,
             "source": "Fitted by tcr fit.",
             "prompt": self._prompted.style.to_json(),
             "trained": trained,
@@ -265,12 +260,12 @@ class Fit:
         self._work.write_results(files | files_of(BundleFile.model_validate(bundle), tensors))
 
 
-def _run_digest(asked: FitOptions) -> str | None:
+def _run_digest(settings: FitSettings) -> str | None:
     """Of the responses that the fit takes from `--run`, wherever that file now is."""
-    if asked.run is None:
+    if settings.run is None:
         return None
     run = hashlib.sha256()
-    for problem, text in run_responses(asked):
+    for problem, text in settings.run_responses():
         run.update(digest(problem.question, text).encode())
     return run.hexdigest()
 

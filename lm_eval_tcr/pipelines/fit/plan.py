@@ -72,7 +72,7 @@ class FitCosts:
     @property
     def labelling(self) -> float:
         """For one token."""
-        return 1 + costs.KNOCKOUT * self.settings.asked.heads
+        return 1 + costs.KNOCKOUT * self.settings.heads
 
     def demonstrations(self) -> float:
         return sum((1 + self.labelling) * text.shared_tokens for text in self._all)
@@ -120,7 +120,7 @@ class FitCosts:
 def make_plan(
     prompted: PromptedModel, settings: FitSettings, work: StageRunner, lora_size: float
 ) -> FitPlan:
-    trials, chosen = GoldTrials(TeacherForcing(prompted), work, settings.asked.seed), {}
+    trials, chosen = GoldTrials(TeacherForcing(prompted), work, settings.seed), {}
     with work.progress("Trying hop counts", len(settings.hops)) as bar:
         for name, given in settings.hops.items():
             family = get_family(name)

@@ -22,7 +22,7 @@ from lm_eval_tcr.storage.fits import ScalesResult, ScalesTraining
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.measures import effects_by_tau
 from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTrainer
-from lm_eval_tcr.training.trainer import CURVE_POINTS
+from lm_eval_tcr.training.trainer import CURVE_POINTS, batched
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,14 @@ class ScaleStage:
     def train(self) -> ScalesTraining:
         """Writes the scales under `name`."""
         problems = self._training_problems()
-        starts = range(0, len(problems), BATCH_PROBLEMS)
-        batches = [problems[start : start + BATCH_PROBLEMS] for start in starts]
-        trainer = ScaleTrainer(self.prompted, batches)
+        trainer = ScaleTrainer(self.prompted, list(batched(problems, BATCH_PROBLEMS)))
         trainer.run(self.work, f"{self.name}-checkpoint", "Training the scales")
         self.work.write_tensors(self.name, {SCALES: trainer.scales.detach()})
-        losses, stretch = trainer.losses, math.ceil(len(problems) / CURVE_POINTS)
+        stretches = batched(trainer.losses, math.ceil(len(problems) / CURVE_POINTS))
         return ScalesTraining(
             tasks=[f"{family}_{hops}" for family in self.hops for hops in self.hops[family]],
             problems=len(problems),
-            curve=[fmean(losses[i : i + stretch]) for i in range(0, len(losses), stretch)],
+            curve=list(map(fmean, stretches)),
         )
 
     def calibrate(self, training: ScalesTraining, labels: SelectorStages) -> ScalesResult:
@@ -64,13 +62,12 @@ class ScaleStage:
             texts = texts_of(example.trajectory for example in examples if example)
             return forcing.likeliest(texts, forcing.states(texts, [gate])[0]) if texts else []
 
-        jobs = ((f"{self.name}-votes/{unit}", partial(votes, unit)) for unit in units)
-        self.work.compute_shared("Judging the scales", jobs, len(units))
+        jobs = {f"{self.name}-votes/{unit}": partial(votes, unit) for unit in units}
+        all_votes = self.work.compute_all("Judging the scales", jobs, list[int])
 
         def examples(of_trained_families: bool) -> Iterator[Example]:
             """In each, the rescaled model stands as the only head that votes."""
-            for unit in units:
-                unit_votes = iter(self.work.read(f"{self.name}-votes/{unit}", list[int]))
+            for unit, unit_votes in zip(units, map(iter, all_votes), strict=True):
                 for example in labels.gold_examples(unit):
                     column = torch.tensor([*itertools.islice(unit_votes, len(example))])[:, None]
                     if (example.trajectory.family in self.hops) == of_trained_families:

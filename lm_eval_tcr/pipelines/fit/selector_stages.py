@@ -1,4 +1,7 @@
-"""The stages that read labels: counting them, training a selector, and calibrating `tau`."""
+"""The stages that read labels: counting them, training a selector, and calibrating `tau`.
+
+A selector's figures and its `tau` pool all families.
+"""
 
 import random
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -14,8 +17,7 @@ from lm_eval_tcr.storage.fits import Calibration, LabelCounts, SelectorTraining
 from lm_eval_tcr.storage.sites import Trajectory
 from lm_eval_tcr.training.examples import Example, examples_of
 from lm_eval_tcr.training.measures import best_tau, effects_by_tau, hit_rates
-from lm_eval_tcr.training.probe import TrainableProbe
-from lm_eval_tcr.training.selectors import SelectorTrainer, TrainableSelector
+from lm_eval_tcr.training.selectors import SelectorTrainer, TrainableProbe, TrainableSelector
 
 PARTS = ("train", "validation", "check", "held_out")
 
@@ -37,8 +39,8 @@ class SelectorStages:
         """Writes the weights under `name`. `sites` is the number of repairable training errors."""
         if isinstance(selector, TrainableProbe):
             selector.standardise(self._repairable("train"))
-        asked = self.settings.asked
-        trainer = SelectorTrainer(selector, self._repairable, sites, asked.loss, asked.seed)
+        loss, seed = self.settings.loss, self.settings.seed
+        trainer = SelectorTrainer(selector, self._repairable, sites, loss, seed)
         trainer.run(self.work, f"{name}-checkpoint", "Training")
         self.work.write_tensors(name, selector.weights())
         self._write_scores(name, selector)
@@ -111,25 +113,18 @@ class SelectorStages:
         scores = self.work.read_tensors(f"{scored_by}-scores/{unit}") if scored_by else {}
         return examples_of(trajectories, self.work.read_tensors(f"labels/{unit}") | scores)
 
-    def _examples(
-        self, part: str, rng: random.Random | None = None, scored_by: str | None = None
-    ) -> Iterator[Example]:
-        units = self.units_of(part)
-        for unit in rng.sample(units, len(units)) if rng else units:
-            for example in self._read(unit, scored_by):
-                if self._part(example) == part:
-                    yield example
-
     def _errors(
         self, part: str, rng: random.Random | None = None, scored_by: str | None = None
     ) -> Iterator[Example]:
-        for example in self._examples(part, rng, scored_by):
-            trajectory = example.trajectory
-            if self.settings.asked.preset:
-                key_types = self.key_types.get(trajectory.family, [])
-                example = example.only([site.type in key_types for site in trajectory.sites])
-            if self.settings.source != "sampled" or trajectory.source == "sampled":
-                yield example.errors()
+        """With `rng`, the units come in a random order."""
+        units = self.units_of(part)
+        for unit in rng.sample(units, len(units)) if rng else units:
+            for example in self._read(unit, scored_by):
+                trajectory = example.trajectory
+                if self._part(example) == part and self.settings.learns_from(trajectory):
+                    key_types = self.key_types.get(trajectory.family, [])
+                    wanted = [self.settings.learns(site, key_types) for site in trajectory.sites]
+                    yield example.only(wanted)
 
     def _repairable(
         self, part: str, rng: random.Random | None = None, scored_by: str | None = None

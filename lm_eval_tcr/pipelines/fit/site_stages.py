@@ -1,12 +1,10 @@
 """The stages that read the model: collecting sites, scanning heads, and labelling."""
 
-import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import torch
 
@@ -14,7 +12,7 @@ from lm_eval_tcr.analysis import collecting, scans
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.decoding.randomness import keyed_integer
-from lm_eval_tcr.pipelines.fit.settings import FitSettings, run_responses
+from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage, scan_sample
 from lm_eval_tcr.pipelines.stage_runner import StageRunner, Unit
 from lm_eval_tcr.problems import Problem, get_family
@@ -25,8 +23,7 @@ from lm_eval_tcr.storage.fits import FamilySites, FitPlan, OutOfTokens, TypeCoun
 from lm_eval_tcr.storage.measurements import HeadRoles
 from lm_eval_tcr.storage.sites import Trajectory
 from lm_eval_tcr.training.examples import label
-
-T = TypeVar("T")
+from lm_eval_tcr.training.trainer import batched
 
 
 def part_of(trajectory: Trajectory, held_out: list[str]) -> str:
@@ -49,28 +46,28 @@ class SiteStages:
 
     def collect(self) -> list[str]:
         """Returns the names of the units."""
-        forcing, plan, asked = TeacherForcing(self.prompted), self.plan, self.settings.asked
+        forcing, plan, settings = TeacherForcing(self.prompted), self.plan, self.settings
         draws = [
             (name, trial.hops, split, math.ceil(count / len(trials)))
             for name, trials in plan.trials.items()
             for trial in trials
             for split, count in (("train", plan.problems), ("validation", plan.validation))
-            if count and not (split == "train" and name in self.settings.held_out)
+            if count and not (split == "train" and name in settings.held_out)
         ]
 
         def units() -> Iterator[Unit]:
-            for index, rows in enumerate(_batched(run_responses(asked), plan.unit)):
+            for index, rows in enumerate(batched(settings.run_responses(), plan.unit)):
                 problems, texts = zip(*rows, strict=True)
                 read = partial(collecting.response_trajectories, forcing, problems, texts)
                 yield f"sites/run-{index}", read
             for name, hops, split, count in draws:
-                drawn = get_family(name).stream(hops, count, split, asked.seed)
-                for index, group in enumerate(_batched(drawn, plan.unit)):
+                drawn = get_family(name).stream(hops, count, split, settings.seed)
+                for index, group in enumerate(batched(drawn, plan.unit)):
                     unit = f"{name}_{hops}-{split}-{index}"
                     yield f"sites/{unit}", partial(self._collect_unit, forcing, group, unit)
 
         total = sum(math.ceil(count / plan.unit) for *_, count in draws)
-        names = self.work.compute_shared("Collecting", units(), None if asked.run else total)
+        names = self.work.compute_shared("Collecting", units(), None if settings.run else total)
         return [name.removeprefix("sites/") for name in names]
 
     def count(self, units: list[str]) -> dict[str, FamilySites]:
@@ -150,8 +147,7 @@ class SiteStages:
         """The training trajectories. A held-out family has none, so all that it has count."""
         for trajectory in (trajectory for unit in units for trajectory in self._trajectories(unit)):
             part = part_of(trajectory, self.settings.held_out)
-            wanted = self.settings.source != "sampled" or trajectory.source == "sampled"
-            if part in ("train", "held_out") and wanted:
+            if part in ("train", "held_out") and self.settings.learns_from(trajectory):
                 yield trajectory
 
     def _to_label(self, trajectory: Trajectory, key_types: list[int]) -> Trajectory | None:
@@ -160,9 +156,7 @@ class SiteStages:
         if trajectory.source == "gold" and part != "train":
             sites = [s for s in trajectory.sites if s.wrong or s.entropy > collecting.LOWEST_TAU]
             return trajectory.with_sites(sites)
-        sites = [site for site in trajectory.sites if site.needs_repair]
-        if self.settings.asked.preset:
-            sites = [site for site in sites if site.type in key_types]
+        sites = [site for site in trajectory.sites if self.settings.learns(site, key_types)]
         return trajectory.with_sites(sites) if sites else None
 
 
@@ -197,10 +191,3 @@ class _Tally:
         }
         sites = FamilySites(texts=self.texts, key_types=sorted(key_types or commonest), types=types)
         return sites.model_copy(update={"out_of_tokens": cut_off}) if cut_off else sites
-
-
-def _batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """`itertools.batched`, which came with Python 3.12."""
-    rest = iter(items)
-    while group := list(itertools.islice(rest, size)):
-        yield group

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from lm_eval_tcr.analysis.lens import Lens
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
@@ -26,12 +27,11 @@ class LensStage:
     def sites(self, kind: int) -> list[LensSite]:
         """A sample of the error sites and the correct sites of one type."""
         folder = "lens" if self.lens.final_norm else "lens-without-norm"
-        units = [
-            (f"{folder}/{number}", partial(self._read, trajectory))
+        units = {
+            f"{folder}/{number}": partial(self._read, trajectory)
             for number, trajectory in enumerate(self._sample(kind))
-        ]
-        names = self.work.compute_shared("Reading the lens", units, len(units))
-        return [site for name in names for site in self.work.read(name, list[LensSite])]
+        }
+        return list(chain(*self.work.compute_all("Reading the lens", units, list[LensSite])))
 
     def decode(self, writer: Head, head: Head, repaired: Trajectory) -> DecodedHead:
         """What `writer` writes at the first site of `repaired`, with `head` and without it."""

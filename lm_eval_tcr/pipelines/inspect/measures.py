@@ -17,7 +17,7 @@ from lm_eval_tcr.storage.inspections import (
     TokenStanding,
     WritingMeasures,
 )
-from lm_eval_tcr.training.measures import TAUS, Ratio
+from lm_eval_tcr.training.measures import TAUS, ratio
 
 TOP_WRITERS = 10
 
@@ -49,6 +49,7 @@ def detector(solutions: list[FreshSolution]) -> list[DetectorRow]:
 
 
 def knockout_effect(solutions: list[FreshSolution], kind: int, wrong: bool) -> KnockoutEffect:
+    """Where several tokens spell the right text, their probabilities are added."""
     by_problem = _sites(solutions, kind, wrong)
     return KnockoutEffect(
         before=[site.right_before for sites in by_problem for site in sites],
@@ -96,14 +97,9 @@ def _mean(
 
 def _ratio(by_problem: Iterable[tuple[float, int]], is_share: bool) -> Mean | None:
     """From each problem's total and count. The interval of a share is kept within 0 and 1."""
-    ratio, n = Ratio(), 0
-    for total, count in by_problem:
-        if count:
-            ratio.add(total, count)
-            n += count
-    if not n:
+    counted = [(total, count) for total, count in by_problem if count]
+    if not counted:
         return None
-    mean = Mean(**dict(ratio.result()), n=n, problems=ratio.problems)
-    if is_share and mean.ci:
-        return mean.model_copy(update={"ci": np.clip(mean.ci, 0, 1).tolist()})
-    return mean
+    mean, n = ratio(counted), sum(count for _, count in counted)
+    ci = np.clip(mean.ci, 0, 1).tolist() if is_share and mean.ci else mean.ci
+    return Mean(value=mean.value, ci=ci, n=n, problems=len(counted))

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from lm_eval_tcr.analysis import scans
@@ -16,10 +17,10 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.inspect import measures
 from lm_eval_tcr.pipelines.inspect.lens_stage import LensStage
 from lm_eval_tcr.pipelines.inspect.plan import UNIT, PlanWithSample, describe, make_plan
-from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
+from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage
 from lm_eval_tcr.pipelines.settings import PromptOptions
-from lm_eval_tcr.pipelines.stage_runner import StageRunner, Unit
+from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.reporting import inspection_view
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 from lm_eval_tcr.runtime.hooks import knocked_out
@@ -43,9 +44,9 @@ def inspect_model(
     model: Any, tokenizer: Any, task: str, out: str | os.PathLike[str], **options: Any
 ) -> dict[str, Any]:
     """Takes the options of `tcr inspect`, writes its files, and returns `inspection.json`."""
-    asked, work = InspectOptions(task=task, **options), StageRunner(out, "inspect")
+    settings, work = InspectSettings.of(options | {"task": task}), StageRunner(out, "inspect")
     work.check_out()
-    report = _Inspection(model, tokenizer, asked, work).run()
+    report = _Inspection(model, tokenizer, settings, work).run()
     if work.leads:
         work.write_results({report.NAME: report.to_bytes()})
         inspection_view.write_views(report, work.out)
@@ -54,36 +55,35 @@ def inspect_model(
 
 class _Inspection:
     def __init__(
-        self, model: Any, tokenizer: Any, asked: InspectOptions, work: StageRunner
+        self, model: Any, tokenizer: Any, settings: InspectSettings, work: StageRunner
     ) -> None:
-        self.asked, self.work, self.family = asked, work, asked.family
-        self.fit = fit = StageRunner(asked.fit, "fit") if asked.fit else None
+        self.settings, self.work, self.family = settings, work, settings.family
+        self.fit = fit = StageRunner(settings.fit, "fit") if settings.fit else None
         # A penalty would make errors of tokens that the model itself finds likeliest.
         penalty = fit.record().settings["sampling"]["repetition_penalty"] if fit else 1.0
-        self.prompted = prompted = PromptedModel(
-            model, tokenizer, asked.prompt_style(), {"repetition_penalty": penalty}, asked.seed
-        )
-        self.given_head, self.given_writer = self._head(asked.knock_out), self._head(asked.decode)
-        request = prompted.request(self.family.draw(asked.hops or 1, 0))
+        style, sampling = settings.prompt_style(), {"repetition_penalty": penalty}
+        self.prompted = prompted = PromptedModel(model, tokenizer, style, sampling, settings.seed)
+        self.given_head, self.given_writer = map(self._head, (settings.knock_out, settings.decode))
+        request = prompted.request(self.family.draw(settings.hops or 1, 0))
         with prompted.decoder.evaluating():
             # A model that the lens can't read is refused now, and not after the scans.
             opening = list(request.tokens[:8])
             residuals_at(prompted.backbone, opening, [len(opening) - 1])
-        self.identity = asked.identity() | prompted.identity()
+        self.identity = settings.identity() | prompted.identity()
         self.identity["fit"] = self._checked_digest(fit) if fit else None
         work.start_or_resume(self.identity, model)
         work.warn_of_older_errors(prompted.vocabulary)
-        planning = partial(make_plan, prompted, asked, work, fit)
+        planning = partial(make_plan, prompted, settings, work, fit)
         self.plan = work.compute_once("plan", planning, PlanWithSample)
-        work.announce(describe(self.plan, asked))
+        work.announce(describe(self.plan, settings))
 
     def run(self) -> InspectionFile:
         backbone, kind, sample = self.prompted.backbone, self.plan.type, self.plan.sample
         scan = ScanStage(self.prompted, self.work, self.family.name, sample, self.fit)
         roles = self._roles(scan, self.given_head)
         head = self.given_head or self._head(next(iter(roles.repairing), None))
-        lens = Lens(self.prompted, self.asked.final_norm)
-        lens_stage = LensStage(lens, self.work, sample, self.asked.seed)
+        lens = Lens(self.prompted, self.settings.final_norm)
+        lens_stage = LensStage(lens, self.work, sample, self.settings.seed)
         lens_sites, fresh = lens_stage.sites(kind), self._fresh_solutions(head)
         writing = {
             name: measures.answer_writing(lens_sites, wrong) for name, wrong in _SITE_KINDS.items()
@@ -104,7 +104,7 @@ class _Inspection:
             "heads": backbone.head_count,
             "family": self.family.name,
             "type_name": type_names[kind],
-            "settings": self.identity | {"final_norm": self.asked.final_norm},
+            "settings": self.identity | {"final_norm": self.settings.final_norm},
             "plan": self.plan.model_dump(exclude={"sample"}),
             "problems": {name: self._problems_with(wrong) for name, wrong in _SITE_KINDS.items()},
             "knocked_out": str(head) if head else None,
@@ -133,8 +133,8 @@ class _Inspection:
         fit.warn_of_older_errors(self.prompted.vocabulary)
         shared = {name: self.identity.get(name) for name in _SHARED_WITH_A_FIT}
         difference = fit.difference(shared, self.prompted.backbone.model)
-        settings = fit.record().settings
-        version = settings.get("task versions", {}).get(self.family.name)
+        fit_settings = fit.record().settings
+        version = fit_settings.get("task versions", {}).get(self.family.name)
         if not difference and version != self.family.version:
             difference = f"task version: {version!r}, not {self.family.version!r}"
         if difference:
@@ -143,7 +143,7 @@ class _Inspection:
                 "family and prompt, or leave --fit out."
             )
         # The plan is read as plain JSON, so that its digest is the same in every release.
-        return digest(settings, fit.read("plan"))
+        return digest(fit_settings, fit.read("plan", object))
 
     def _problems_with(self, wrong: bool) -> int:
         return sum(
@@ -153,7 +153,7 @@ class _Inspection:
 
     def _roles(self, scan: ScanStage, also: Head | None = None) -> HeadRoles:
         plan, heads = self.plan, self.prompted.heads
-        if self.asked.scan == "screened":
+        if self.settings.scan == "screened":
             gains = {kind: gain for kind, gain in scan.gains().items() if kind in (0, plan.type)}
             screened = scans.screen(gains, plan.screened_share, plan.first_layers, for_correct=1)
             heads = sorted({*screened, *scan.heads_in_fit(), *filter(None, [also])})
@@ -195,13 +195,11 @@ class _Inspection:
         """Of validation problems, which neither the scan nor the choice of the head has seen."""
         forcing = TeacherForcing(self.prompted, [head] if head else [])
         folder = f"fresh-{head.layer}-{head.head}" if head else "fresh"
-        units: list[Unit] = []
+        units = {}
         for hops, count in zip(self.plan.hops, self.plan.fresh_problems, strict=True):
-            problems = self.family.problems(hops, count, "validation", self.asked.seed)
+            problems = self.family.problems(hops, count, "validation", self.settings.seed)
             for start in range(0, len(problems), UNIT):
                 read = partial(fresh_solutions, forcing, problems[start : start + UNIT], head)
-                units.append((f"{folder}/{hops}-{start}", read))
-        names = self.work.compute_shared("Trying fresh problems", units, len(units))
-        return [
-            solution for name in names for solution in self.work.read(name, list[FreshSolution])
-        ]
+                units[f"{folder}/{hops}-{start}"] = read
+        solutions = self.work.compute_all("Trying fresh problems", units, list[FreshSolution])
+        return list(chain(*solutions))

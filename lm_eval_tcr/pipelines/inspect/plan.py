@@ -11,7 +11,7 @@ from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines import costs
 from lm_eval_tcr.pipelines.hop_search import GoldTrials
-from lm_eval_tcr.pipelines.inspect.settings import InspectOptions
+from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import (
     SITES_FROM_ONE_TRAJECTORY,
     ScanSize,
@@ -48,37 +48,37 @@ class PlanWithSample(InspectionPlan):
 
 
 def make_plan(
-    prompted: PromptedModel, asked: InspectOptions, work: StageRunner, fit: WorkFolder | None
+    prompted: PromptedModel, settings: InspectSettings, work: StageRunner, fit: WorkFolder | None
 ) -> PlanWithSample:
     """Collecting takes its share of the budget, then the scans, and fresh problems get the rest."""
-    forcing, family = TeacherForcing(prompted), asked.family
-    trials = GoldTrials(forcing, work, asked.seed)
-    from_fit = _sample_of_fit(asked, fit) if fit else []
-    longest = max((trajectory.hops for trajectory in from_fit), default=asked.hops)
+    forcing, family = TeacherForcing(prompted), settings.family
+    trials = GoldTrials(forcing, work, settings.seed)
+    from_fit = _sample_of_fit(settings, fit) if fit else []
+    longest = max((trajectory.hops for trajectory in from_fit), default=settings.hops)
     trial = trials.run(family, longest) if longest else trials.search(family)[-1]
     hops = sorted({trajectory.hops for trajectory in from_fit}) or [trial.hops]
     # A tiny hop count may have no validation problem, which must show before the scans.
-    family.problems(hops[0], 1, "validation", asked.seed)
+    family.problems(hops[0], 1, "validation", settings.seed)
 
     timing = trials.timing()
-    left = timing.affordable(asked.budget)
+    left = timing.affordable(settings.budget)
     most = max(UNIT, min(MOST_PROBLEMS, int(_SHARE_FOR_COLLECTING * left / trial.distinct_tokens)))
-    read = from_fit or _collect(forcing, asked, work, trial.hops, most)
+    read = from_fit or _collect(forcing, settings, work, trial.hops, most)
     first_errors = _first_errors_of_fit(fit, family.name) if fit else _first_errors(read)
-    kind = _error_type(asked, read, first_errors)
+    kind = _error_type(settings, read, first_errors)
     # The first process collects alone, and all share what follows.
     collecting = 0 if from_fit else len(read) * trial.distinct_tokens
     left = (left - collecting) * work.processes
 
-    for size in SCAN_SIZES[:1] if asked.scan == "exact" else SCAN_SIZES:
+    for size in SCAN_SIZES[:1] if settings.scan == "exact" else SCAN_SIZES:
         sample = from_fit or _sample(read, kind, size.sites)
-        scanning = _scan_cost(prompted, asked, size, sample, trial)
+        scanning = _scan_cost(prompted, settings, size, sample, trial)
         if scanning <= _SHARE_FOR_SCANS * left:
             break
     fresh_problem = costs.FRESH_SOLUTION * trial.distinct_tokens
     fresh = max(FEWEST_FRESH, min(MOST_PROBLEMS, int((left - scanning) / fresh_problem)))
     total = collecting + (scanning + fresh * fresh_problem) / work.processes
-    drawn = (family.problems(count, fresh // len(hops), "validation", asked.seed) for count in hops)
+    drawn = (family.problems(n, fresh // len(hops), "validation", settings.seed) for n in hops)
     return PlanWithSample(
         hops=hops,
         type=kind,
@@ -91,7 +91,7 @@ def make_plan(
     )
 
 
-def describe(plan: PlanWithSample, asked: InspectOptions) -> str:
+def describe(plan: PlanWithSample, settings: InspectSettings) -> str:
     wrong = [site.wrong for site in sites_of(plan.sample) if site.type == plan.type]
     scanned = (
         f"the best {plan.screened_share:.0%} of the heads for each, and the first "
@@ -99,26 +99,26 @@ def describe(plan: PlanWithSample, asked: InspectOptions) -> str:
     )
     hops, time = " and ".join(map(str, plan.hops)), costs.duration(60 * plan.minutes)
     lines = [
-        f"Plan: {asked.family.name} at {hops} hops, error type {plan.type}",
+        f"Plan: {settings.family.name} at {hops} hops, error type {plan.type}",
         f"  {sum(wrong)} error and {wrong.count(False)} correct sites, for a scan of "
-        + ("every head" if asked.scan == "exact" else scanned),
+        + ("every head" if settings.scan == "exact" else scanned),
         f"  {sum(plan.fresh_problems)} fresh problems; about {time} in all",
     ]
-    if costs.is_over_budget(plan.minutes, asked.budget):
+    if costs.is_over_budget(plan.minutes, settings.budget):
         lines.append("That is over the budget, yet the smallest such run. Fewer hops take less.")
     return "\n".join(lines)
 
 
 def _scan_cost(
     prompted: PromptedModel,
-    asked: InspectOptions,
+    settings: InspectSettings,
     size: ScanSize,
     sample: list[Trajectory],
     trial: Trial,
 ) -> float:
     """Of two scans. A screen picks heads for errors and for correct sites, and after the repair."""
     heads: float = 2 * len(prompted.heads)
-    if asked.scan == "screened":
+    if settings.scan == "screened":
         heads = 3 * size.screened_share * len(prompted.heads)
         heads += 2 * size.first_layers * prompted.backbone.head_count
     tokens = sum(len(trajectory.context) for trajectory in sample)
@@ -126,8 +126,8 @@ def _scan_cost(
     return heads * costs.KNOCKOUT * distinct_tokens + 2 * (costs.GRADIENTS + 1) * tokens
 
 
-def _sample_of_fit(asked: InspectOptions, fit: WorkFolder) -> list[Trajectory]:
-    name = asked.family.name
+def _sample_of_fit(settings: InspectSettings, fit: WorkFolder) -> list[Trajectory]:
+    name = settings.family.name
     if not fit.has(sample_name(name)):
         raise TcrError(
             f"{fit.out} lists no scanned sites of {name}. If it was fitted on that family, "
@@ -135,24 +135,25 @@ def _sample_of_fit(asked: InspectOptions, fit: WorkFolder) -> list[Trajectory]:
         )
     sample = fit.read(sample_name(name), list[Trajectory])
     hops = sorted({trajectory.hops for trajectory in sample})
-    if asked.hops and hops != [asked.hops]:
+    if settings.hops and hops != [settings.hops]:
         raise TcrError(f"{fit.out} scanned {name} at hops {hops}. Give --task {name}.")
     return sample
 
 
 def _collect(
-    forcing: TeacherForcing, asked: InspectOptions, work: StageRunner, hops: int, most: int
+    forcing: TeacherForcing, settings: InspectSettings, work: StageRunner, hops: int, most: int
 ) -> list[Trajectory]:
     """Training solutions, until they hold the largest sample of one type."""
-    problems, size = asked.family.problems(hops, most, "train", asked.seed), SCAN_SIZES[0].sites
+    problems = settings.family.problems(hops, most, "train", settings.seed)
+    size = SCAN_SIZES[0].sites
     read: list[Trajectory] = []
     with work.progress("Collecting", None) as bar:
         for start in range(0, len(problems), UNIT):
             unit = partial(gold_trajectories, forcing, problems[start : start + UNIT])
             read += work.compute_once(f"sites/{start}", unit, list[Trajectory])
             bar.update(len(read) - start)
-            if asked.type or _first_errors(read).total() >= size:
-                kind = asked.type or _first_errors(read).most_common(1)[0][0]
+            if settings.type or _first_errors(read).total() >= size:
+                kind = settings.type or _first_errors(read).most_common(1)[0][0]
                 wrong = [site.wrong for site in sites_of(_sample(read, kind, size))]
                 if min(sum(wrong), wrong.count(False)) >= size:
                     break
@@ -172,20 +173,20 @@ def _first_errors_of_fit(fit: WorkFolder, family: str) -> Counter[int]:
 
 
 def _error_type(
-    asked: InspectOptions, trajectories: list[Trajectory], first_errors: Counter[int]
+    settings: InspectSettings, trajectories: list[Trajectory], first_errors: Counter[int]
 ) -> int:
     """The one that was asked for, else the commonest among first errors."""
     present = sorted({site.type or 0 for site in sites_of(trajectories) if site.needs_repair})
     commonest = (kind for kind, _ in first_errors.most_common() if kind in present)
-    kind = asked.type or next(commonest, 0)
+    kind = settings.type or next(commonest, 0)
     if kind in present:
         return kind
-    if asked.fit:
-        raise TcrError(f"{asked.fit} scanned only the types {present}. Leave --fit out.")
+    if settings.fit:
+        raise TcrError(f"{settings.fit} scanned only the types {present}. Leave --fit out.")
     which = f" of type {kind}" if kind else ""
     fix = f"Give a --type from {present}" if present else "Try more hops or another task"
     raise TcrError(
-        f"In {len(trajectories)} training solutions of {asked.task} the model's likeliest token "
+        f"In {len(trajectories)} training solutions of {settings.task} the model's likeliest token "
         f"was never an error{which}. {fix}."
     )
 

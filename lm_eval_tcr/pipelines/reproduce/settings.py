@@ -10,7 +10,7 @@ from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE, MAX_PROBLEMS, read_generation
 from lm_eval_tcr.options import Whole
-from lm_eval_tcr.pipelines.fit.settings import PAPER_PRESET, FitSettings
+from lm_eval_tcr.pipelines.fit.settings import PAPER_HELD_OUT, FitSettings
 from lm_eval_tcr.pipelines.reproduce import protocols
 from lm_eval_tcr.pipelines.reproduce.protocols import PROTOCOLS, Protocol
 from lm_eval_tcr.pipelines.settings import (
@@ -166,7 +166,7 @@ class ReproduceSettings(PromptOptions):
         sampling = {name: value for name, value in self.sampling.items() if name != "do_sample"}
         options: dict[str, Any] = {"tasks": tasks, "gen_kwargs": sampling}
         if paper:
-            fitted = [name for name in paper.hops if name not in PAPER_PRESET.held_out]
+            fitted = [name for name in paper.hops if name not in PAPER_HELD_OUT]
             options |= {
                 "preset": "paper",
                 "tasks": [f"{name}_{paper.hops[name]}" for name in fitted],
