@@ -12,6 +12,11 @@ def attention_of(model, layer):
     return inner.model.layers[layer].self_attn
 
 
+def output_projection(attention):
+    """Not taken from `Layout`, so that a wrong module there can't go unnoticed."""
+    return attention.o_proj
+
+
 @contextmanager
 def columns_zeroed(model, head):
     """Removes a head by editing weights, an adapter's included, with no hook or gate."""
@@ -19,7 +24,7 @@ def columns_zeroed(model, head):
     columns = slice(head[1] * attention.head_dim, (head[1] + 1) * attention.head_dim)
     weights = [
         weight.data
-        for name, weight in attention.o_proj.named_parameters()
+        for name, weight in output_projection(attention).named_parameters()
         if "lora_B" not in name and weight.dim() == 2
     ]
     saved = [weight[:, columns].clone() for weight in weights]
@@ -41,7 +46,7 @@ def output_replaced(model, head, replace, positions=slice(None)):
         heads[0, positions, head[1]] = replace(heads[0, positions, head[1]])
         return (heads.flatten(-2),)
 
-    with attention.o_proj.register_forward_pre_hook(hook):
+    with output_projection(attention).register_forward_pre_hook(hook):
         yield
 
 
@@ -56,7 +61,7 @@ def rescaled(model, scales, prompt):
                 before, after = inputs[0].tensor_split([len(prompt) - 1], dim=1)
                 return (torch.cat([before, after * factors.repeat_interleave(width).to(after)], 1),)
 
-            stack.enter_context(attention.o_proj.register_forward_pre_hook(hook))
+            stack.enter_context(output_projection(attention).register_forward_pre_hook(hook))
         yield
 
 

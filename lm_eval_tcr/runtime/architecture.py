@@ -10,12 +10,17 @@ decoder, which `model.get_decoder()` returns, must have these parts:
                                  `AttentionInterface`, fully or in a sliding window
     layers[i].self_attn.o_proj   takes the heads' outputs, end to end
 
-The logits must be the output embedding of the final norm, with at most Gemma-2's soft cap. Only the
-logit lens needs more: the norms that `Layout.norms_after_attention` looks for.
+The logits must be the output embedding of the final norm, with at most Gemma-2's soft cap.
+verify.py compares our pass with the model's whenever a model is loaded, so one that is laid out
+like this, as Mistral is, works as it is. To add an architecture:
 
-To add an architecture, put its name in `ARCHITECTURES` in tests/tiny.py and run tests/runtime. If
-its parts have other names, look them up in `Layout`. If its attention takes further arguments,
-extend attention.py. verify.py compares our pass with the model's whenever a model is loaded.
+1. Put its `model_type` in `ARCHITECTURES` in tests/tiny.py, and run `pytest tests -k MODEL_TYPE`.
+2. If its parts have other names, look them up in `Layout.__init__`. The tests find the output
+   projection for themselves, in `output_projection` in tests/oracles.py.
+3. If its attention takes further arguments, extend attention.py.
+4. The logit lens alone needs `Layout.norms_after_attention`, and its test `attention_output` in
+   tests/analysis/test_lens.py. OLMo-2, whose norms follow attention and the MLP, needs a case in
+   both. Where attention and the MLP run side by side, as in Phi-2, the lens is refused.
 """
 
 import copy

@@ -13,10 +13,17 @@ from lm_eval_tcr.correction.lora_selector import LORA
 from lm_eval_tcr.runtime.backbone import Backbone
 
 
+def output_projection_name(backbone: Backbone) -> str:
+    """peft finds a module by its name, which is `o_proj` in most architectures."""
+    children = backbone.layers[0].self_attn.named_children()
+    return next(name for name, child in children if child is backbone.output_projections[0])
+
+
 def attention_lora(backbone: Backbone) -> peft.LoraConfig:
     """Listing 2's adapter. The names are looked up, since Phi-3 fuses three of the projections."""
     children = backbone.layers[0].self_attn.named_children()
-    names = [name for name, _ in children if name.endswith("_proj")]
+    output = output_projection_name(backbone)
+    names = [name for name, _ in children if name.endswith("_proj") or name == output]
     return peft.LoraConfig(**LORA, target_modules=names, task_type="CAUSAL_LM")
 
 

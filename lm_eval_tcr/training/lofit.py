@@ -13,7 +13,7 @@ import torch
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
 from lm_eval_tcr.runtime.hooks import hooked
-from lm_eval_tcr.training.adapters import adapted, adapter_files
+from lm_eval_tcr.training.adapters import adapted, adapter_files, output_projection_name
 
 SHARE_OF_HEADS = 0.03
 _INITIAL_SPREAD = 0.001
@@ -53,7 +53,7 @@ class HeadVectors:
             r=1,
             lora_alpha=1,
             lora_bias=True,
-            target_modules=["o_proj"],
+            target_modules=[output_projection_name(backbone)],
             layers_to_transform=sorted(biases),
             task_type="CAUSAL_LM",
         )

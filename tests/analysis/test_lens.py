@@ -26,7 +26,9 @@ def attention_output(model, layer):
     """What the layer adds to the residual stream at the last position."""
     seen, block = [], Backbone(model).layers[layer]
     normed = hasattr(block, "pre_feedforward_layernorm")
-    module = block.post_attention_layernorm if normed else block.self_attn.o_proj
+    module = (
+        block.post_attention_layernorm if normed else oracles.output_projection(block.self_attn)
+    )
     with module.register_forward_hook(lambda _, __, output: seen.append(output[0, -1])):
         oracles.next_logits(model, TOKENS)
     return seen[0]

@@ -24,7 +24,7 @@ from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.training import trainer
-from tests import tiny
+from tests import oracles, tiny
 
 SMALL = {"problems": 3, "epochs": 2, "batch_size": 2, "demonstrations": 0}
 LOFIT = SMALL | {"tasks": "llc_2", "heads": 3, "rate": 0.2}
@@ -74,7 +74,7 @@ def with_offsets_of(folder, model):
             shifted[..., head * len(offset) : (head + 1) * len(offset)] += offset
             return shifted
 
-        model.model.layers[layer].self_attn.o_proj.register_forward_pre_hook(add)
+        oracles.output_projection(oracles.attention_of(model, layer)).register_forward_pre_hook(add)
     return model
 
 
