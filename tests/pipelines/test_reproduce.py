@@ -272,13 +272,13 @@ def thin_model(architecture, layers, heads):
 def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch):
     architecture, tasks, sampling, system, papers_llc = PROTOCOLS[name]
     heads, out = load_bundle(name), tmp_path / "out"
-    usual = ReproduceSettings.of({"model": heads.model})
+    usual = ReproduceSettings.of({"model": heads.model.name})
     assert (", ".join(usual.tasks), usual.seeds, usual.departures()) == (tasks, [0, 1, 2], [])
     assert usual.fit_options([])["heads"] == len(heads.heads)
     thinking = "{% if enable_thinking is false %}<no thinking>{% endif %}"
     monkeypatch.setattr(tokenizer, "chat_template", tokenizer.chat_template + thinking)
     if name == "qwen2.5-7b":
-        model = thin_model(architecture, heads.layers, heads.heads_per_layer)
+        model = thin_model(architecture, heads.model.layers, heads.model.heads)
     else:  # The paper's heads need all of its layers, which is slow.
         model = tiny.tiny_model(architecture, 2)
         heads = load_bundle(tiny.bundle_with_scales(tmp_path, torch.ones(2, 4), 0.2, selector=None))
