@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class CorrectedModel:
         self.model, self.tokenizer = model, tokenizer
         self._earlier, given = EarlierRun.split(settings)
         if "version" in settings:  # A whole `config.tcr`, which also says how to load the model.
-            given = {name: value for name, value in given.items() if name in Settings.names()}
+            given = {name: value for name, value in given.items() if _is_meant_as_a_setting(name)}
         self._decoder = RuleDecoder(Backbone(model), tokenizer, Settings(**given))
         self._earlier.check_bundle(self.settings)
         for part in (self._decoder.detector, self._decoder.corrector):
@@ -97,3 +98,8 @@ class CorrectedModel:
         with self._decoder.evaluating():
             tokens = encode_prompt(self.tokenizer, text)
             return head_outputs(self._decoder.backbone, heads[0], tokens)
+
+
+def _is_meant_as_a_setting(name: str) -> bool:
+    """A near miss counts, so that it is refused and not dropped."""
+    return bool(get_close_matches(name, Settings.names(), cutoff=0.65))

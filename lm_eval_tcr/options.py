@@ -33,7 +33,8 @@ class Options(BaseModel):
         try:
             super().__init__(**given)
         except ValidationError as error:
-            raise TcrError(f"{first_fault(error)}.") from None
+            fault = first_fault(error)
+            raise TcrError(fault if fault.endswith("?") else f"{fault}.") from None
 
     @classmethod
     def names(cls) -> list[str]:

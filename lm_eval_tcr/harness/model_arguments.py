@@ -17,7 +17,7 @@ from lm_eval_tcr.errors import TcrError
 
 _TCR_NAMES = [*Settings.names(), "trace", "journal"]
 _HF_NAMES = list(inspect.signature(HFLM.__init__).parameters)
-_SPEED_ONLY = ("batch_size", "max_batch_size", "logits_cache")
+_SPEED_ONLY = ("batch_size", "max_batch_size", "logits_cache", "max_cpu_memory")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 

@@ -32,7 +32,7 @@ class InspectionSettings(Stored):
     model_config = ConfigDict(extra="allow")
 
     sampling: Sampling
-    final_norm: bool
+    final_norm: bool | None  # None counts as false.
 
 
 class InspectionPlan(Stored):

@@ -20,6 +20,7 @@ def damaged(problem, rng):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_piece_agrees_with_reading_the_prefix_afresh(name):
     rng = random.Random(0)

@@ -69,6 +69,7 @@ def test_gold_sites_hold_what_a_plain_pass_predicts(forcing):
             assert site.wrong != rest.startswith(prompted.vocabulary.text(site.written))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "before", "written", "right"),
     [

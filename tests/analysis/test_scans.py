@@ -22,6 +22,7 @@ def trajectory(start):
     return Trajectory("f", 1, "gold", "", prompt, list(range(start, start + 12)), [], sites)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", [None, 1])
 def test_the_scan_equals_one_pass_for_each_head_and_site(any_model, tokenizer, memory):
     trajectories = [trajectory(100), trajectory(200)]

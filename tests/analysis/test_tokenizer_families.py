@@ -137,6 +137,7 @@ def test_a_number_that_is_mended_is_closed_by_the_gap_of_its_step():
     assert set(map(prompted.vocabulary.text, trajectory.first_error.right)) == {".", ".\n\n"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", families())
 @pytest.mark.parametrize("name", ["llama3", "qwen"])
 def test_a_right_solution_has_no_error(name, family):
@@ -146,6 +147,7 @@ def test_a_right_solution_has_no_error(name, family):
     assert fired(prompted, problem, cut(prompted, problem.solution)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
 @pytest.mark.parametrize("name", ["llama3", "qwen", "phi3", "llama2"])
 def test_a_solution_is_taught_and_guided_in_the_tokens_of_a_demonstration(name, chat):

@@ -255,6 +255,7 @@ def test_it_survives_an_ascii_console_and_imports_no_model_code():
     assert not imported & {b"torch", b"lm_eval", b"transformers", b"sympy"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows reports a closed pipe as another error")
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_a_closed_pipe_ends_it_quietly(options):

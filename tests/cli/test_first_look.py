@@ -18,6 +18,7 @@ def tcr(*arguments):
     return CliRunner().invoke(build_app(("demo", "ask")), arguments, catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_demo_marks_the_first_error_and_the_interventions(saved_model):
     arguments = f"pretrained={saved_model},{HEADS},guided=true"
     output = tcr("demo", "--task", "parity_nl_3", "--model-args", arguments)
@@ -27,6 +28,7 @@ def test_demo_marks_the_first_error_and_the_interventions(saved_model):
     assert "votes: 0:1" in corrected
 
 
+@pytest.mark.slow
 def test_ask_keeps_text_as_text_and_checks_a_tasks_question(saved_model):
     short = ["--model-args", HEADS, "--gen-kwargs", "max_new_tokens=60,temperature=3,top_k=0"]
     output = tcr("ask", saved_model, "[bold]hi[/] \x1b[2J", *short)

@@ -139,6 +139,7 @@ def test_a_setting_of_the_vote_asks_for_the_vote(llama, tokenizer, tmp_path):
             rule(combine="rescale", **{name: value})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tcr", "rr"])
 def test_by_family_rescales_its_families_and_votes_elsewhere(
     llama, tokenizer, tmp_path, caplog, mode

@@ -73,6 +73,7 @@ def test_gold_is_silent_after_an_error_that_stands_and_off_the_template(llama, t
     assert corrected.generate(problem)[0].triggers == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guided", [False, True])
 @pytest.mark.parametrize("fault", ["less", "more"])
 def test_gold_fires_at_an_early_conclusion_or_extra_step(llama, tokenizer, script, guided, fault):  # noqa: F811
@@ -124,6 +125,7 @@ def test_processed_entropy_is_that_of_the_sampled_distribution(llama, tokenizer)
         assert response.triggers[0].entropy == pytest.approx(oracles.entropy(expected), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_random_selector_is_uniform_and_follows_the_seed(llama, tokenizer):
     def picks(seed):
         corrected = CorrectedModel(

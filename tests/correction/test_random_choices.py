@@ -46,6 +46,7 @@ def test_the_papers_basic_heads_are_marked_in_its_set():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings", "drawn"),
     [

@@ -101,6 +101,7 @@ def test_a_run_says_its_line_once(llama, tokenizer, caplog):
     assert caplog.text.count("Rule: majority (the paper's), because you gave `heads`") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["base", "tcr", "tcr-gold", "sham", "rr", "dola"])
 @pytest.mark.parametrize(
     "given", [{}, {"tau": 1}, {"votes": 1}, {"combine": "rescale"}, {"selector": "random"}]
@@ -135,6 +136,7 @@ class PublicStep:
         return getattr(self.step, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tcr", "tcr-gold", "sham", "rr"])
 def test_built_in_parts_use_only_what_a_users_can(llama, tokenizer, bundle, mode, monkeypatch):
     corrected = CorrectedModel(llama, tokenizer, bundle=bundle, mode=mode, tau=0, guided=True)

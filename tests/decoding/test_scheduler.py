@@ -29,6 +29,7 @@ def test_shared_text_is_read_once_by_the_model_and_by_each_branch(llama, tokeniz
     assert corrected._decoder.work.token_layers == (shared + unshared) * (4 + 4 + 2 + 1)
 
 
+@pytest.mark.slow
 def test_each_token_costs_each_head_one_partial_pass_at_most(llama, tokenizer):
     corrected = CorrectedModel(llama, tokenizer, drafts=False, **TCR | {"tau": 0})
     (response,) = corrected.generate("Go", max_new_tokens=200, eos_token_id=[])
@@ -36,6 +37,7 @@ def test_each_token_costs_each_head_one_partial_pass_at_most(llama, tokenizer):
     assert corrected._decoder.work.token_layers == read * (4 + 4 + 2 + 1)
 
 
+@pytest.mark.slow
 def test_guided_work_grows_no_faster_than_the_text(llama, tokenizer):
     def layers_per_token(count):
         corrected = CorrectedModel(llama, tokenizer, guided=True, **TCR | {"tau": 0})
@@ -61,6 +63,7 @@ def test_a_finished_row_is_replaced_at_once(llama, tokenizer):
     assert corrected._decoder.work.passes == max(ends)
 
 
+@pytest.mark.slow
 def test_branches_are_dropped_and_rebuilt_within_their_budget(llama, tokenizer):
     roomy = CorrectedModel(llama, tokenizer, **TCR)
     expected = outcome(roomy)
@@ -99,6 +102,7 @@ def test_the_batch_is_sized_from_free_memory_and_real_lengths(llama, tokenizer, 
     assert max(sizes) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gated", [False, True])
 def test_out_of_memory_halves_the_batch_and_changes_nothing(llama, tokenizer, monkeypatch, gated):
     class Counting:
@@ -120,6 +124,7 @@ def test_out_of_memory_halves_the_batch_and_changes_nothing(llama, tokenizer, mo
     assert (max(sizes), max(sizes[-40:])) == (6, 1)
 
 
+@pytest.mark.slow
 def test_out_of_memory_with_one_row_is_an_error(llama, tokenizer, monkeypatch):
     corrected = CorrectedModel(llama, tokenizer, mode="base")
     rows_in_each_pass(monkeypatch, lambda spans: True)

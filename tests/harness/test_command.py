@@ -45,6 +45,7 @@ def journalled(tmp_path):
     return sum(len(path.read_bytes().splitlines()) for path in files)
 
 
+@pytest.mark.slow
 def test_an_unset_batch_size_is_auto_and_a_given_one_holds(run, batch_sizes, tmp_path):
     (tmp_path / "run.yaml").write_text("batch_size: 1\n", encoding="utf-8")
     for arguments in ((), ("--batch_size", "auto"), ("-b", 1), ("--config", tmp_path / "run.yaml")):
@@ -76,6 +77,7 @@ def test_a_place_that_cannot_be_written_is_refused_first(
     assert batch_sizes == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["out", "out/named.json"])
 @pytest.mark.parametrize("failing", ["results", "samples"])
 def test_a_disk_that_fills_fails_the_run_and_keeps_the_journal(

@@ -259,6 +259,7 @@ def test_a_draft_in_thinking_that_the_prompt_opened_is_no_restart(reciting, kind
     assert scores(lm, apply_chat_template=True).chain_correct == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hf", "tcr-hf"])
 def test_an_end_token_that_also_opens_the_thinking(reciting, kind):
     special, _, opening, closing = FORMATS["gpt-oss"]

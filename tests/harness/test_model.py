@@ -34,6 +34,7 @@ def texts(results, task="moas_2"):
     return [sample["resps"][0] for sample in results["samples"][task]]
 
 
+@pytest.mark.slow
 def test_greedy_base_equals_hf(any_model, tokenizer):
     any_model.generation_config.update(repetition_penalty=1.2, eos_token_id=[1, 181])
     ours = TcrLM(any_model, tokenizer=tokenizer, mode="base", batch_size="auto")
@@ -66,6 +67,7 @@ def test_results_and_trace_record_settings_and_counts(saved_model, tmp_path):
     assert [settings["do_sample"] for settings in tcr["generation"]] == [False]
 
 
+@pytest.mark.slow
 def test_repeats_and_seeds_give_other_samples_and_batches_do_not(saved_model):
     sampled = {"gen_kwargs": "max_new_tokens=12,temperature=3"}
     tasks = [{"task": "moas_2", "repeats": 3}]
@@ -75,6 +77,7 @@ def test_repeats_and_seeds_give_other_samples_and_batches_do_not(saved_model):
     assert texts(run(saved_model, "tau=3", tasks, torch_random_seed=1, **sampled)) != first
 
 
+@pytest.mark.slow
 def test_a_users_parts_work_by_name_and_as_objects(saved_model):
     from examples.mean_ablation import MeanAblation
 
@@ -182,6 +185,7 @@ def test_a_prompt_that_does_not_fit_is_refused(saved_model):
         run(saved_model, "max_length=100")
 
 
+@pytest.mark.slow
 def test_an_unset_dtype_is_float32_on_a_slow_cpu(tmp_path, tokenizer, monkeypatch, caplog):
     tiny.tiny_model("llama").bfloat16().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

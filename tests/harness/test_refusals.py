@@ -21,6 +21,7 @@ def no_weights(tmp_path, tokenizer):
     return save
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "cohere", "t5"])
 def test_an_architecture_is_refused_from_its_config(no_weights, architecture):
     with pytest.raises(TcrError, match="this architecture"):

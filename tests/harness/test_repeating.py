@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from lm_eval_tcr import CorrectedModel
+from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.harness.identity import identity_of
 from lm_eval_tcr.harness.model import TcrLM
 from lm_eval_tcr.problems import get_family
@@ -60,6 +60,8 @@ def test_a_model_in_memory_takes_the_record_too(first, llama, tokenizer):
     recorded, _ = first
     corrected = CorrectedModel(llama, tokenizer, **recorded)
     assert corrected.settings.items() <= recorded.items()
+    with pytest.raises(TcrError, match="Did you mean `tau`"):
+        CorrectedModel(llama, tokenizer, **recorded, tua=1)
     problem = get_family("moas").draw(2, 0)
     (sampled,) = corrected.generate(problem, demonstrations=0, temperature=0.8, max_new_tokens=9)
     assert corrected.generate(problem, demonstrations=0)[0].tokens == sampled.tokens

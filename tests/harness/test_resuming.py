@@ -83,6 +83,7 @@ def test_a_line_cut_short_loses_only_itself_and_a_newer_format_is_refused(tmp_pa
         journal.read()
 
 
+@pytest.mark.slow
 def test_a_journal_that_the_user_named_is_kept_and_keyed_by_settings(saved_model, tmp_path, caplog):
     from tests.harness.test_model import run, texts
 

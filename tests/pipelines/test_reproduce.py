@@ -146,6 +146,7 @@ def test_each_cell_is_what_lm_eval_writes(reproduce, saved_model, bundle, tmp_pa
     assert "THE PAPER" not in (out / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_no_response_is_decoded_twice(reproduce, bundle, decoded, tmp_path, monkeypatch):
     """Not after a kill, nor for more problems, nor for more methods."""
     options, out, add = (
@@ -191,6 +192,7 @@ def test_a_folder_never_mixes_settings(reproduce, bundle, tmp_path):
     assert "Every cell is finished" in done.stdout
 
 
+@pytest.mark.slow
 def test_cells_from_before_heads_were_skipped_go_on(reproduce, decoded, tmp_path):
     """The first release wrote them as if the bundle named no basic heads."""
     bundle, out = tmp_path / "bundle", tmp_path / "out"
@@ -215,6 +217,7 @@ def test_cells_from_before_heads_were_skipped_go_on(reproduce, decoded, tmp_path
         reproduce(f"{options} --model-args skip_basic=false")
 
 
+@pytest.mark.slow
 def test_the_report_tells_of_methods_that_were_run_otherwise(reproduce, bundle, tmp_path):
     options = f"{SMALL} --bundle {bundle} --protocol qwen3-8b --seeds 0"
     reproduce(f"{options} --methods dola,tcr --model-args votes=1,dola_layers=1 --batch-size 1")
@@ -226,6 +229,7 @@ def test_the_report_tells_of_methods_that_were_run_otherwise(reproduce, bundle, 
     assert report["unlike_batches"] == ["dola", "tcr"]
 
 
+@pytest.mark.slow
 def test_a_job_array_runs_the_listed_cells(reproduce, bundle, tmp_path):
     options, out = f"{SMALL} --methods base,random --seeds 1,2 --bundle {bundle}", tmp_path / "out"
     assert "random: 6 responses in 2 cells" in reproduce(f"{options} --plan").stdout
@@ -268,6 +272,7 @@ def thin_model(architecture, layers, heads):
     return tiny.tiny_model(architecture, layers, head_dim=2, intermediate_size=4, **shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROTOCOLS)
 def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch):
     architecture, tasks, sampling, system, papers_llc = PROTOCOLS[name]
@@ -304,6 +309,7 @@ def test_the_papers_protocols(name, reproduce, tokenizer, tmp_path, monkeypatch)
     assert all(words in exported for words in ("tcr: random", "problems=1", "bundle="))
 
 
+@pytest.mark.slow
 def test_a_protocol_sends_one_user_turn_and_a_folder_keeps_its_layout(reproduce, tmp_path):
     options = "--protocol phi-3-mini --tasks moas_2 --methods base --seeds 0 --problems 1 "
     options += "--no-sweep --demonstrations 1 --gen-kwargs max_new_tokens=1 --cell 0"
@@ -346,6 +352,7 @@ def test_logs_that_were_not_saved_cost_no_response(reproduce, decoded, tmp_path,
     assert len(texts(tmp_path / "out", "base/moas_3/0")) == len(decoded) == 3
 
 
+@pytest.mark.slow
 def test_the_papers_plan_shows_the_size_of_its_fit(reproduce, tmp_path):
     options = "--protocol qwen2.5-7b --tasks llc,mdm --problems 2 --model-args max_length=9999"
     plan = reproduce(f"{options} --plan").stdout
@@ -359,6 +366,7 @@ def test_the_papers_plan_shows_the_size_of_its_fit(reproduce, tmp_path):
     assert (used["repetition_penalty"], used["temperature"]) == (1.2, 0.7)
 
 
+@pytest.mark.slow
 def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tmp_path):
     model = saved(tmp_path / "model", thin_model("qwen2", 5, 10), tokenizer)
     done = reproduce(f"--protocol r1-qwen-7b --problems 1 --seeds 0 {SHORT}", model)

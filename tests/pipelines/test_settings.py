@@ -96,3 +96,7 @@ def test_the_paper_preset_holds_out_no_task_that_is_named():
     )
     named = FitSettings.of({"preset": "paper", "tasks": ["objc_4,moas"], "budget": 5})
     assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
+
+
+def test_no_final_norm_may_be_given_as_none():
+    assert InspectSettings.of({"task": "objc_4", "final_norm": None}).final_norm is False

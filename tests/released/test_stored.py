@@ -69,12 +69,14 @@ def test_stored_files_give_what_they_gave(release, name):
         assert differences(EXPECTED[release]["readings"][name], jobs.READINGS[name]()) == []
 
 
+@pytest.mark.slow
 @cases("repeated")
 def test_finished_work_is_not_done_again(release, name):
     with working_directory(release):
         assert_work_is_reused(release, EXPECTED[release]["repeated"][name])
 
 
+@pytest.mark.slow
 @cases("resumed")
 def test_unfinished_work_resumes_and_ends_as_if_it_had_never_stopped(release, name):
     with working_directory(release, name):

@@ -12,6 +12,7 @@ def current():
     return surface.describe()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_what_was_public_is_kept(release, current):
     released = json.loads((release / "surface.json").read_bytes())

@@ -36,6 +36,7 @@ def test_common_length(shared, first, second):
     assert common_length(first, second) == [*pairs, False].index(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 @torch.no_grad()
 def test_logits_after_small_passes_and_a_roll_back_past_the_window(any_model, padded):

@@ -57,6 +57,7 @@ def trained(work, loss="softmax"):
     return selector_trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_probe_learns_what_can_be_learnt(loss):
     score = trained(Checkpoints(), loss).selector.site_scores

@@ -13,6 +13,7 @@ PROBLEMS = [
 ]
 
 
+@pytest.mark.slow
 def test_losses_and_gradients_equal_one_plain_pass_for_each_problem(any_model, tokenizer):
     prompted = PromptedModel(any_model, tokenizer, PromptStyle(demonstrations=1))
     trainer = ScaleTrainer(prompted, [])

@@ -1,6 +1,8 @@
 """What a user asks of `tcr inspect`, checked before any model is loaded."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.settings import (
@@ -29,7 +31,7 @@ class InspectSettings(PromptOptions):
     # Results are stored under the names of these three, so one folder's scans serve every choice.
     knock_out: Any = None
     decode: Any = None
-    final_norm: bool = True
+    final_norm: Annotated[bool, BeforeValidator(lambda given: given or False)] = True
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "InspectSettings":
