@@ -191,8 +191,8 @@ def family_tokenizer(family):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    shown = [own.demonstrations(2) for own in families().values()]
-    texts = [plain_prompt(own, "") for own in shown] + [own[0].solution for own in shown]
+    shown = [family.demonstrations(2) for family in families().values()]
+    texts = [plain_prompt(demos, "") for demos in shown] + [demos[0].solution for demos in shown]
     numbers = [f"{n:03}\n{n % 100:02}" for n in range(1000)]
     tokenizer.train_from_iterator(texts + numbers, trainer)
     return transformers.PreTrainedTokenizerFast(
