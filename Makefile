@@ -5,17 +5,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+DEMO := $(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --log_samples
 
 .PHONY: demo test test-fast lint setup try-wheel
 
 demo: $(READY)
-	for mode in base tcr; do \
-		$(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --batch_size 8 --log_samples \
-			--model_args mode=$$mode,trace=$(DEMO_RUN)/$$mode/trace.jsonl \
-			--output_path $(DEMO_RUN)/$$mode || exit; \
-	done
-	$(BIN)/tcr align $(DEMO_RUN)/tcr
-	$(BIN)/tcr report $(DEMO_RUN)/base $(DEMO_RUN)/tcr --out $(DEMO_RUN)/report.html
+	$(DEMO) --output_path $(DEMO_RUN)/plain --model_args mode=base
+	$(DEMO) --output_path $(DEMO_RUN)/corrected --model_args trace=$(DEMO_RUN)/corrected/trace.jsonl
+	$(BIN)/tcr align $(DEMO_RUN)/corrected
+	$(BIN)/tcr report $(DEMO_RUN)/plain $(DEMO_RUN)/corrected --out $(DEMO_RUN)/report.html
 
 # Without cached bytecode, each process that a test starts would compile torch again.
 test: $(READY)

@@ -82,10 +82,10 @@ def test_each_step_writes_what_the_page_says(run, caplog):
     caplog.clear()
     run(corrected)
     assert re.search(r"Rule: .*(the paper's|ours)", caplog.text)
-    (results,) = Path("runs/tcr").rglob("results_*.json")
+    (results,) = Path("runs/corrected").rglob("results_*.json")
     record = json.loads(read(results))["config"]["tcr"]
     assert record["heads"] == json.loads(read("runs/bundle/bundle.json"))["heads"]
-    trace = [json.loads(line) for line in read("runs/tcr/trace.jsonl").splitlines()]
+    trace = [json.loads(line) for line in read("runs/corrected/trace.jsonl").splitlines()]
     assert len(trace) == 2
     assert sum(len(response["triggers"]) for response in trace) == record["triggers"] > 0
 

@@ -11,6 +11,7 @@ from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.correction.plugins import check_parts
 from lm_eval_tcr.correction.record import EarlierRun, generation_record
 from lm_eval_tcr.correction.settings import Settings
+from lm_eval_tcr.decoding.randomness import LM_EVAL_SEED, default_seed
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import model_arguments
 from lm_eval_tcr.harness.evaluation import WEIGHTS
@@ -85,6 +86,11 @@ class TcrLM(CheckedHFLM):
         run = run_hash(self._identify())
         if self.earlier.differs(run, {job.generation for job in distinct}):
             logger.warning("This is not the recorded run again: the model or a setting differs.")
+        if default_seed() not in (LM_EVAL_SEED, self.decoder.seed):
+            logger.warning(
+                "The model argument seed=%d overrides --seed. Change it to draw other samples.",
+                self.decoder.seed,
+            )
         self._journal = Journal(self._journal_root, run) if self._journal_root else None
         responses = self._respond(distinct, disable_tqdm or self.rank != 0)
         self._unrecorded += [(job, job.trace_line(run, responses[job.key])) for job in distinct]

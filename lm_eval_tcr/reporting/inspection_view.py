@@ -146,7 +146,7 @@ def _head_sets(inspection: InspectionFile) -> dict[str, list[str]]:
 def _roles(inspection: InspectionFile) -> Table:
     sets = _head_sets(inspection)
     rows: Rows = [[role, " ".join(heads)] for role, heads in sets.items()]
-    caption = "Heads as layer:head; but for the basic ones, strongest first."
+    caption = "Heads as layer:head. Every list but the basic one has its strongest head first."
     return Table("heads", caption, ["role", "heads"], rows)
 
 

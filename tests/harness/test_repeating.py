@@ -39,6 +39,9 @@ def test_from_python(first, caplog):
     assert recorded["triggers"]
     assert run(recorded) == first
     assert "not the recorded run" not in caplog.text
+    assert "overrides --seed" not in caplog.text
+    assert run(recorded, torch_random_seed=8) == first
+    assert "seed=7 overrides --seed" in caplog.text
     run(recorded | {"seed": 8})
     assert "not the recorded run" in caplog.text
 

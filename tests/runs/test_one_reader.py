@@ -304,6 +304,21 @@ def test_a_log_that_counts_tokens_was_marked_as_it_ran(run):
     assert_all_count(run, 20, 3)
 
 
+def test_a_log_that_an_older_cache_filled_is_warned_of(run):
+    think(run, metric=True)
+    configure(run, use_cache="old")
+    assert "may come from a cache" not in notices(run)
+    edit_rows(run, lambda row: row.update(out_of_tokens=float("nan")))
+    assert f"20 responses of {TASK} may come from a cache" in notices(run)
+
+
+def test_only_its_own_seed_makes_a_run_of_tcr_hf_another_draw(run, written):
+    configure(run, tcr=TCR, torch_seed=1)
+    add_later(run, written / "full", tcr=TCR, torch_seed=2)
+    assert "run again with the same seeds" in notices(run)
+    assert_all_count(run, 20, 6)
+
+
 def test_a_guided_response_has_no_thinking_to_close(run):
     think(run)
     edit_rows(run, remove_thinking)

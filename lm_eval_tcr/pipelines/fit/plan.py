@@ -178,7 +178,8 @@ def describe(plan: FitPlan, settings: FitSettings) -> str:
             f"{t.hops} hops ({t.right} of {t.problems} chains right)" for t in trials
         )
         lines.append(f"  {name}: {results}" + "; held out" * (name in settings.held_out))
-    scanned = f"{plan.screened_share:.0%} of the heads and the first {plan.first_layers} layers"
+    scanned = f"{plan.screened_share:.0%} of the heads"
+    scanned += f" and the first {plan.first_layers} layers" * bool(plan.first_layers)
     lines += [
         f"  {plan.problems} training and {plan.validation} validation problems a family",
         f"  {plan.scan_sites} error sites a key type, for a scan of "
@@ -189,5 +190,5 @@ def describe(plan: FitPlan, settings: FitSettings) -> str:
     if scale_problems(plan, settings) != plan.scales:
         lines.append(f"That estimate is the first run's, with --scales {plan.scales}.")
     if costs.is_over_budget(plan.minutes, settings.budget):
-        lines.append("That is over the budget, yet the smallest fit. Fewer --tasks take less.")
+        lines.append("That is over the budget. Fewer hops, fewer --tasks or --scales 0 take less.")
     return "\n".join(lines)

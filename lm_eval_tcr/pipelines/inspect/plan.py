@@ -93,10 +93,8 @@ def make_plan(
 
 def describe(plan: PlanWithSample, settings: InspectSettings) -> str:
     wrong = [site.wrong for site in sites_of(plan.sample) if site.type == plan.type]
-    scanned = (
-        f"the best {plan.screened_share:.0%} of the heads for each, and the first "
-        f"{plan.first_layers} layers"
-    )
+    scanned = f"the best {plan.screened_share:.0%} of the heads for each"
+    scanned += f", and the first {plan.first_layers} layers" * bool(plan.first_layers)
     hops, time = " and ".join(map(str, plan.hops)), costs.duration(60 * plan.minutes)
     lines = [
         f"Plan: {settings.family.name} at {hops} hops, error type {plan.type}",

@@ -43,6 +43,8 @@ def scored_samples(
     # A log that counts this had its thinking marked as the run went.
     if not any(OUT_OF_TOKENS in line.extra_fields for _, line in lines):
         _mark_cut_off_thinking(log, samples, notify)
+    elif log.evaluation.config.use_cache:
+        _warn_of_an_older_cache(log, lines, samples, notify)
     parser, line_at = RowParser(), dict(lines)
     for sample in samples:
         _judge(sample, line_at[sample.place], parser)
@@ -128,6 +130,21 @@ def _mark_cut_off_thinking(log: SampleLog, samples: list[Sample], notify: Notify
         notify(
             f"warning: no response of {log.task} closes the thinking that its prompt opened, so "
             "none has an answer. If the back end removed the closing marker, repeat the run."
+        )
+
+
+def _warn_of_an_older_cache(
+    log: SampleLog, lines: Lines, samples: list[Sample], notify: Notify
+) -> None:
+    """Such a cache holds bare text, and so leaves `out_of_tokens` without a value."""
+    thinks = "think_end_token" in log.evaluation.config.model_args
+    thinks = thinks or any(left_open(sample.prompt) for sample in samples)
+    unknown = sum(line.extra_fields.get(OUT_OF_TOKENS) not in (0, 1) for _, line in lines)
+    if thinks and unknown:
+        notify(
+            f"warning: {unknown} responses of {log.task} may come from a cache that doesn't record "
+            "whether their thinking ended, so cut-off thinking may count as an answer. Repeat the "
+            "run with a new --use_cache."
         )
 
 

@@ -79,7 +79,9 @@ def uses_scales(settings: Mapping[str, Any], family: str | None) -> bool:
 def seeds_of(evaluation: Evaluation, task: str) -> str:
     config, task_config = evaluation.config, evaluation.results.task_config(task)
     seeds = [config.random_seed, config.numpy_seed, config.torch_seed, config.fewshot_seed]
-    seeds += [config.tcr.get("seed"), config.model_args.get("seed")]
+    seeds += [config.model_args.get("seed")]
+    if "seed" in config.tcr and "data_seed" in task_config.metadata:
+        seeds = [config.tcr["seed"]]  # No other bears on `tcr-hf` in one of our tasks.
     seeds += [task_config.generation_kwargs.get("seed"), task_config.metadata.get("data_seed")]
     return repr(seeds)
 
