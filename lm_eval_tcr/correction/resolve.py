@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_eval_tcr.correction.bundles import Bundle
 from lm_eval_tcr.correction.plugins import BUILT_IN_DETECTORS, load_part
-from lm_eval_tcr.correction.rule import PAPERS_RULE, Rule
+from lm_eval_tcr.correction.rule import CORRECTING_MODES, PAPERS_RULE, Rule
 from lm_eval_tcr.correction.rules import rules
 from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.decoding.dola import candidate_layers
@@ -23,7 +23,7 @@ def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Ru
     kind = rules()[combine]
     offered = kind.defaults_from(bundle, given) if bundle else {}
     may_skip = settings.skip_basic and settings.heads is None
-    if bundle and may_skip and settings.mode in ("tcr", "tcr-gold"):
+    if bundle and may_skip and settings.mode in CORRECTING_MODES:
         offered["skipped_heads"] = bundle.basic
     values: dict[str, Any] = {name: value for name, value in offered.items() if value is not None}
     values |= given | {"combine": combine, "reason": reason, "bundle": bundle}

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.correction.bundles import Bundle
 
 PAPERS_RULE, DEFAULT_TAU, DEFAULT_VOTES = "majority", 0.3, 3
+CORRECTING_MODES = ("tcr", "tcr-gold")
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,4 +102,4 @@ class Rule:
     @property
     def corrects(self) -> bool:
         """Whether the rule chooses the token, and not a control or a user's corrector."""
-        return self.mode in ("tcr", "tcr-gold") and self.corrector is None
+        return self.mode in CORRECTING_MODES and self.corrector is None

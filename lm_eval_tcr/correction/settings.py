@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ByteSize, Field, PlainValidator, field_validator, model_validator
 
+from lm_eval_tcr.correction.rule import CORRECTING_MODES
 from lm_eval_tcr.correction.rules import rules
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.options import Options, Whole
@@ -82,7 +83,7 @@ class Settings(Options):
 
     @property
     def needs_heads(self) -> bool:
-        return self.mode in ("tcr", "tcr-gold") and self.corrector is None
+        return self.mode in CORRECTING_MODES and self.corrector is None
 
     @property
     def needs_scales(self) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from lm_eval_tcr.problems.discovery import family_name
+
 
 # Its repr is part of a journal's keys, so the names and the order of its fields must stay.
 @dataclass(frozen=True)
@@ -22,4 +24,4 @@ class Request:
 
     @property
     def family(self) -> str | None:
-        return self.task and self.task.rpartition("_")[0]
+        return self.task and family_name(self.task)

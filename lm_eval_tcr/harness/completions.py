@@ -5,8 +5,7 @@ from typing import Any
 
 from lm_eval.models.utils import postprocess_generated_text
 
-from lm_eval_tcr.alignment import thinking
-from lm_eval_tcr.alignment.thinking import ends_in_thinking
+from lm_eval_tcr.alignment.thinking import ends_in_thinking, is_marker, with_opening
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 
 # A chat template that switches thinking off closes an empty block within this many characters.
@@ -66,10 +65,10 @@ def with_unfinished_thinking_marked(prompt: Any, response: str, think_end: str |
         return response
     # A chat API applies its template out of sight.
     seen = prompt if isinstance(prompt, str) else ""
-    marked = thinking.with_opening(seen, response)
+    marked = with_opening(seen, response)
     if think_end and getattr(response, "reached_limit", False):
-        told_by_markers = seen and thinking.is_marker(think_end)
+        told_by_markers = seen and is_marker(think_end)
         switched_off = think_end in seen[-_PROMPT_END:]
         if not (told_by_markers or switched_off or ends_in_thinking(marked)):
-            marked = thinking.with_opening("<think>", marked)
+            marked = with_opening("<think>", marked)
     return Completion.of(marked, response)

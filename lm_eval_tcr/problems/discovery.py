@@ -135,6 +135,11 @@ def parse_task(name: str) -> tuple[Family, int]:
     return family, int(match[2])
 
 
+def family_name(task: str) -> str:
+    """What stands before a task's hop count. Unlike `parse_task`, it loads and checks nothing."""
+    return task.rpartition("_")[0]
+
+
 def paper_tasks() -> list[str]:
     """The paper's Table 2 column, which no pack of the user's can add to."""
     built_in = [_current(built_in_pack(), name) for name in _names_in(built_in_pack())]

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.storage.reproductions import CELL_FILE, CellRecord
 
 # In the order of the tables' rows.
@@ -22,7 +23,7 @@ class Cell(NamedTuple):
 
     @property
     def family(self) -> str:
-        return self.task.rpartition("_")[0]
+        return family_name(self.task)
 
     def folder(self, out: Path) -> Path:
         return out / "runs" / str(self)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runs.judging import COLUMNS, Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
@@ -33,7 +34,7 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
         scaled = [
             task
             for task, task_run in run.tasks.items()
-            if uses_scales(task_run.settings, family=task.rpartition("_")[0])
+            if uses_scales(task_run.settings, family=family_name(task))
         ]
         if scaled:
             run.notify(f"{', '.join(scaled)} had learned scales, which is not the paper's rule.")

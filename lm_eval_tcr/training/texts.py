@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span, common_length
 from lm_eval_tcr.training import losses
@@ -129,7 +130,7 @@ def _by_shared_prefix(batch: Sequence[TrainingText]) -> Iterator[tuple[int, list
     """For each family: the length of the prefix that its texts share, and those texts."""
     families = defaultdict(list)
     for text in batch:
-        families[text.task.rpartition("_")[0]].append(text)
+        families[family_name(text.task)].append(text)
     for texts in families.values():
         first, *others = (text.prefix for text in texts)
         yield min((common_length(first, other) for other in others), default=0), texts

@@ -18,6 +18,7 @@ from lm_eval_tcr.pipelines.settings import (
     Seed,
     family_and_hops,
 )
+from lm_eval_tcr.problems.discovery import family_name
 
 KINDS = ("lofit", "exp1", "exp3")
 ONE_ADAPTER = (
@@ -105,7 +106,7 @@ class BaselineSettings(PromptOptions):
         family, hops = family_and_hops(name)
         name = f"{family.name}_{hops}" if hops else family.name
         known = self.fitted.tasks if self.fitted else []
-        if matching := [task for task in known if name in (task, task.rpartition("_")[0])]:
+        if matching := [task for task in known if name in (task, family_name(task))]:
             return matching
         if kind != "lofit":
             raise TcrError(f"The fit has no training errors of {name}. It has: {', '.join(known)}.")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
+from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runs.logs.finding import Evaluation
 
 WEIGHT_HASHES = ("weights_sha256", "model_sha", "peft_sha", "delta_sha")
@@ -53,7 +54,7 @@ def settings_of(evaluation: Evaluation, task: str) -> dict[str, Any]:
         "task version": results.versions.get(task),
         # What skip_basic did to this task counts, and not whether it was given.
         "skip_basic": None,
-        "skipped_heads": (config.tcr.get("skipped_heads") or {}).get(task.rpartition("_")[0]),
+        "skipped_heads": (config.tcr.get("skipped_heads") or {}).get(family_name(task)),
     }
     is_plain = settings.get("mode") in ("base", "dola")
     hidden = _INCIDENTAL.union(_CORRECTION_SETTINGS if is_plain else ())
