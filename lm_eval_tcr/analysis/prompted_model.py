@@ -1,5 +1,6 @@
 """The model under study, with the prompt style and the sampling that it is studied under."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -46,6 +47,11 @@ class PromptedModel:
         layers, heads = range(self.backbone.layer_count), range(self.backbone.head_count)
         return [Head(layer, head) for layer in layers for head in heads]
 
+    def in_style(self, style: PromptStyle) -> "PromptedModel":
+        restyled = copy.copy(self)
+        restyled.style = style
+        return restyled
+
     def identity(self) -> dict[str, Any]:
         """What stored work depends on, besides its settings."""
         tokenizer = self.vocabulary.tokenizer
@@ -75,6 +81,16 @@ class PromptedModel:
         length, start = len(self.vocabulary.response_text(tokens)), common_length(tokens, shown)
         cuts = (shown[:count] for count in range(start, len(shown) + 1))
         return next(cut for cut in cuts if len(self.vocabulary.response_text(cut)) >= length)
+
+    def ending_tokens(self, request: Request, problem: Problem) -> list[int]:
+        """The token after a solution: a chat turn's end, or a line break unless it has one."""
+        if self.style.chat:
+            end = self.vocabulary.tokenizer.eos_token_id
+            return [] if end is None else [end]
+        tokens = self.solution_tokens(request, problem)
+        if self.vocabulary.text(tokens[-1]).endswith("\n"):
+            return []
+        return self.tokens_after(request, f"{problem.solution}\n{STOP[0]}")[len(tokens) :][:1]
 
     def tokens_that_begin(self, text: str, shortest: int = 1) -> list[int]:
         """All tokens that `text` starts with, but for those that cut a number or a gap short."""

@@ -8,6 +8,7 @@ import torch
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.scores import Scores, TokenChoice
 from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.focus import Focus
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.runtime.runner import Query, Runner
 from lm_eval_tcr.storage.sites import Trajectory
@@ -21,7 +22,10 @@ class ForcedText(NamedTuple):
 
     tokens: list[int]
     positions: list[int]
-    prompt_length: int = 1  # Only a gate with `scope="response"` needs it.
+    prompt_length: int = 1  # Only focus and a gate with `scope="response"` need it.
+    # With these, the text is read under focus.
+    focus: Focus | None = None
+    labels: Sequence[int] = ()
 
     @classmethod
     def predicting(cls, prompt: Sequence[int], response: Sequence[int]) -> "ForcedText":
@@ -102,6 +106,8 @@ class TeacherForcing:
         self._contexts = [
             self._runner.open(text.tokens, len(text.tokens), text.prompt_length) for text in texts
         ]
+        for context, text in zip(self._contexts, texts, strict=True):
+            context.focus, context.labels = text.focus, list(text.labels)
         self._intact = self._read(None)
 
     def _read(self, gate: Gate | None) -> torch.Tensor:

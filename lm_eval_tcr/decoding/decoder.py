@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -73,12 +73,16 @@ class Decoder:
             fast_linear=self._resources.fast_linear and not torch.is_autocast_enabled("cpu"),
         )
         guide = self._token_guide if policy.guided else None
-        eos = policy.sampling.eos_token_ids
+        new_row = partial(
+            Row,
+            vocabulary=self.vocabulary,
+            eos_token_ids=policy.sampling.eos_token_ids,
+            token_guide=guide,
+            labelled=policy.focus is not None,
+        )
         scheduler = Scheduler(self.backbone, self.vocabulary, policy, resources, self.work)
         with self.evaluating():
-            yield from scheduler.run(
-                requests, lambda request: Row(request, self.vocabulary, eos, guide), on_progress
-            )
+            yield from scheduler.run(requests, new_row, on_progress)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

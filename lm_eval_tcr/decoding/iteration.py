@@ -72,6 +72,8 @@ class Iteration:
         for running in rows:
             tokens = running.row.all_tokens
             running.context.rewrite(tokens + running.draft)
+            if running.context.focus:
+                running.context.labels = running.row.labels_with(running.draft)
             positions = list(range(len(tokens) - 1, len(running.context.tokens)))
             queries.append(Query(running.context, None, positions))
             choices += [self._choice_at(running, position) for position in positions]

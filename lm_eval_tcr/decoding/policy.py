@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.decoding.step import Corrector, Detector, StepSource
+from lm_eval_tcr.runtime.focus import Focus
 from lm_eval_tcr.runtime.gates import Head
 
 
@@ -22,6 +23,7 @@ class Policy:
     processed_entropy: bool = False
     guided: bool = False
     dola_layers: tuple[int, ...] = ()
+    focus: Focus | None = None
 
     @property
     def is_stateless(self) -> bool:

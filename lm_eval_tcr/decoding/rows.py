@@ -8,10 +8,11 @@ from typing import Any
 from lm_eval_tcr.alignment.restarts import LABEL, LINES_TO_TELL, LONGEST_LABEL, restart
 from lm_eval_tcr.alignment.thinking import left_open
 from lm_eval_tcr.decoding.guided import Place, TokenGuide
+from lm_eval_tcr.decoding.labels import ResponseLabeller, label_prompt
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import LONGEST_CHARACTER, Vocabulary
 from lm_eval_tcr.problems import parse_task
-from lm_eval_tcr.storage.traces import Response, Trigger
+from lm_eval_tcr.storage.traces import FocusUse, Response, Trigger
 
 
 @dataclass
@@ -28,6 +29,7 @@ class RowState:
     # After a label such as `Solution:`, how many more line breaks may show a restart.
     lines_to_watch: int = 0
     place: Place | None = None
+    labeller: ResponseLabeller | None = None
     stop_reason: str | None = None
     # What readers and selectors have worked out up to here, by their own keys.
     memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -40,6 +42,7 @@ class Row:
         vocabulary: Vocabulary,
         eos_token_ids: tuple[int, ...],
         token_guide: TokenGuide | None = None,
+        labelled: bool = False,
     ) -> None:
         self.request = request
         self.vocabulary = vocabulary
@@ -50,6 +53,10 @@ class Row:
         self.part_state: dict[Any, Any] = {}
         place = token_guide.start(request) if token_guide else None
         self.states = [RowState(thinking=request.think_end is not None, place=place)]
+        # Under focus, one for each of `all_tokens`.
+        self._labels: list[int] = []
+        if labelled:
+            self._labels, self.states[0].labeller = label_prompt(request, vocabulary)
         self._tail_length = max(LONGEST_LABEL, *map(len, (*request.stop, request.think_end or "")))
         self._write_fixed_text()
 
@@ -61,6 +68,20 @@ class Row:
     def all_tokens(self) -> list[int]:
         return [*self.request.tokens, *self.tokens]
 
+    @property
+    def is_focused(self) -> bool:
+        """Whether focus acts from the start. It may stand aside later."""
+        return (labeller := self.states[0].labeller) is not None and labeller.aside is None
+
+    def labels_with(self, draft: list[int]) -> list[int]:
+        """One for each of `all_tokens` and of the draft."""
+        labels, state = list(self._labels), self.states[-1]
+        for token in draft:
+            state = self._next_state(state, token)
+            assert state.labeller is not None
+            labels.append(state.labeller.label)
+        return labels
+
     def push(self, token: int) -> None:
         """Adds a token that was chosen, and then whatever the template writes after it."""
         self._append(token)
@@ -68,6 +89,7 @@ class Row:
 
     def rewind(self, position: int) -> None:
         del self.tokens[position:], self.states[position + 1 :]
+        del self._labels[len(self.request.tokens) + position :]
         while self.triggers and self.triggers[-1].position >= position:
             self.triggers.pop()
 
@@ -95,12 +117,22 @@ class Row:
 
     def response(self) -> Response:
         text = self.vocabulary.response_text(self.tokens)
-        return Response(text, self.tokens, self.states[-1].stop_reason or "", self.triggers)
+        stop_reason = self.states[-1].stop_reason or ""
+        return Response(text, self.tokens, stop_reason, self.triggers, self._focus_use())
+
+    def _focus_use(self) -> FocusUse | None:
+        labellers = [state.labeller for state in self.states if state.labeller]
+        if not labellers:
+            return None
+        focused = sum(labeller.progress is not None for labeller in labellers[:-1])
+        return FocusUse(focused, labellers[-1].aside)
 
     def _append(self, token: int) -> None:
         state = self._next_state(self.states[-1], token)
         self.tokens.append(token)
         self.states.append(state)
+        if state.labeller:
+            self._labels.append(state.labeller.label)
         if state.stop_reason is None and self._has_restarted():
             state.stop_reason = "stop"
         if state.stop_reason is None and len(self.tokens) >= self.request.max_new_tokens:
@@ -144,6 +176,7 @@ class Row:
             # Offsets must hold in the final text, from which a first space may be dropped.
             piece = self.vocabulary.response_text([*last.unfinished, token])
         state = RowState(piece, last.length + len(piece), tokens, thinking=last.thinking)
+        state.labeller = last.labeller and last.labeller.feed(piece)
         recent = last.tail + raw
         if state.thinking and self.request.think_end and self.request.think_end in recent:
             state.thinking, recent = False, recent.split(self.request.think_end)[-1]

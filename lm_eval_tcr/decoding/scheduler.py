@@ -64,6 +64,7 @@ class Scheduler:
         self._runner = Runner(backbone, layers, kernels=kernels, work=work)
         self._branch_bytes = resources.branch_bytes
         self._iteration = Iteration(self._runner, policy)
+        self._focus = policy.focus and policy.focus.to(backbone.device)
         self._batch_size = resources.batch_size
         costs = CPU_COSTS if backbone.device.type == "cpu" else GPU_COSTS
         self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
@@ -102,6 +103,7 @@ class Scheduler:
                 waiting = new_row(waiting)
                 on_progress(index, waiting, 0)
             context = self._runner.open(waiting.all_tokens, capacity, len(request.tokens))
+            context.focus = self._focus if waiting.is_focused else None
             running = RunningRow(waiting, context, [])
             self._running[running] = index, self._lookup(waiting)
 

@@ -1,8 +1,11 @@
 """A tokenizer, seen one token at a time."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from lm_eval_tcr.alignment.thinking import is_marker
+from lm_eval_tcr.errors import TcrError
 
 # A character is at most four bytes, and so at most four tokens.
 LONGEST_CHARACTER = 4
@@ -31,6 +34,17 @@ class Vocabulary:
         if tokens not in self._texts:
             self._texts[tokens] = self._decode([*self._anchor, *tokens])[self._anchor_length :]
         return self._texts[tokens]
+
+    def token_ends(self, text: str, tokens: Sequence[int]) -> list[int]:
+        """Where each of `text`'s tokens ends in it. A BOS token that was added ends at 0."""
+        for special in (False, True):
+            cut = self.tokenizer(text, add_special_tokens=special, return_offsets_mapping=True)
+            if cut["input_ids"] == list(tokens) and "offset_mapping" in cut:
+                return list(accumulate((end for _, end in cut["offset_mapping"]), max))
+        raise TcrError(
+            "This tokenizer can't say where a prompt's tokens lie, which combine=focus needs. "
+            "Use its fast version, or another rule."
+        )
 
     def response_text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self.special])

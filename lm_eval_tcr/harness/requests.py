@@ -57,7 +57,7 @@ class Job:
             id=str(doc["id"]) if isinstance(doc, dict) and "id" in doc else None,
             repeat=self.repeat,
             key=self.key,
-            **vars(response),
+            **{name: value for name, value in vars(response).items() if value is not None},
         )
 
 

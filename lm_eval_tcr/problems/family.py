@@ -188,6 +188,13 @@ class Family:
             return None
         return problem if 1 <= problem.hops <= self.max_hops else None
 
+    def facts_of(self, question: str) -> Facts | None:
+        """What a question in the template's words states, without solving it."""
+        try:
+            return self._question_reader.read(question)
+        except PackError:
+            return None
+
     def token_budget(self, hops: int) -> int:
         """Room for a right response under any common tokeniser, with a margin."""
         if hops not in self._budgets:

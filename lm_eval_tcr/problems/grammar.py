@@ -60,6 +60,12 @@ class Grammar:
         return self.stages[0].forms[0].name == OPENING
 
     @property
+    def loop(self) -> int:
+        """The first stage that repeats and holds hops, or else the first that repeats."""
+        repeating = [index for index, stage in enumerate(self.stages) if stage.repeats]
+        return next((index for index in repeating if self.stages[index].is_hop), repeating[0])
+
+    @property
     def forms(self) -> dict[str, Form]:
         return {form.name: form for stage in self.stages for form in stage.forms}
 

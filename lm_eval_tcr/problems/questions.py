@@ -60,6 +60,13 @@ class _MarkedInteger(int):
         return self.mark
 
 
+def marked(value: int | str, mark: str) -> int | str:
+    """Acts as `value` in a template, but prints as `mark`."""
+    stand_in = _MarkedText(value) if isinstance(value, str) else _MarkedInteger(value)
+    stand_in.mark = mark
+    return stand_in
+
+
 def _plain(text: str) -> str:
     return " ".join(_LABELS.sub("", text).translate(_PLAIN).replace("\\times", "*").split())
 
@@ -116,9 +123,7 @@ class QuestionReader:
                 "facts are integers, texts, lists of those, or lists of dicts of those"
             )
         slots.check_value(field or fact, self._kind(field or fact), value)
-        marked = _MarkedText(value) if isinstance(value, str) else _MarkedInteger(value)
-        marked.mark = f"\ue000aZ{fact}:{index}:{field}\ue001"
-        return marked
+        return marked(value, f"\ue000aZ{fact}:{index}:{field}\ue001")
 
     def _learn(self, facts: Facts) -> None:
         written = self._write({name: self._marked(value, name) for name, value in facts.items()})

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 from lm_eval_tcr.runtime.caches import Span
+from lm_eval_tcr.runtime.focus import Part, is_focused, label, relations
 from lm_eval_tcr.runtime.shared_attention import attend_siblings, find_siblings
 
 IMPLEMENTATION = "tcr_packed"
@@ -30,6 +31,7 @@ class _Padding(NamedTuple):
     results: torch.Tensor  # for each token of the pass, its place among spans times steps
     fillers: list[torch.Tensor]  # what brings each history to one length
     mask: torch.Tensor
+    relations: torch.Tensor | None  # [spans, 1, steps, 1, keys], under focus
 
 
 class Packing:
@@ -44,6 +46,8 @@ class Packing:
         # No gradient passes through the sums by which the siblings' softmaxes are merged.
         self.siblings = [] if padded or torch.is_grad_enabled() else find_siblings(spans)
         self._plans: dict[tuple[Any, ...], Any] = {}
+        # The texts of one pass have one focus, or none.
+        self.focus = next((span.context.focus for span in spans if span.context.focus), None)
 
     def attend(
         self,
@@ -55,6 +59,26 @@ class Packing:
         softcap: float | None,
     ) -> torch.Tensor:
         """`query` is [kv heads, tokens, group, dim]; `fresh` is [tokens, 2, kv heads, dim]."""
+        if self.focus is None:
+            return self._attend(layer, query, fresh, window, scale, softcap)
+        by_head = len(query), 1, query.shape[2], -1
+        self._table = self.focus.table(layer).to(query).view(by_head)
+        if (key := ("focused", query.device)) not in self._plans:
+            labels = [_labels(span)[span.start : span.stop] for span in self.spans]
+            self._plans[key] = is_focused(torch.cat(labels)).to(query.device)[:, None, None]
+        scales = self.focus.scales[layer].to(query.device).view(by_head)
+        output = self._attend(layer, query, fresh, window, scale, softcap)
+        return (output * torch.where(self._plans[key], scales, 1)).to(output.dtype)
+
+    def _attend(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        fresh: torch.Tensor,
+        window: int | None,
+        scale: float,
+        softcap: float | None,
+    ) -> torch.Tensor:
         lengths = [len(span) for span in self.spans]
         pieces = fresh.split(lengths)
         if self.padded:
@@ -76,6 +100,7 @@ class Packing:
                 [queries[i] for i in members],
                 [_by_head(histories[i]) for i in members],
                 [self._span_mask(i, length, None, query) for i in members],
+                self.focus and torch.cat([self._bias(i, 0, length) for i in members], dim=2),
                 length,
                 scale,
             )
@@ -103,13 +128,27 @@ class Packing:
         self, i: int, first: int, window: int | None, query: torch.Tensor
     ) -> torch.Tensor | None:
         span = self.spans[i]
+        is_biased = span.context.focus is not None and span.stop > span.context.response_from
+        bias = self._bias(i, first, span.stop) if is_biased else None
         if len(span) == 1:
-            return None
+            return bias
         key = (i, first, window, query.device)
         if key not in self._plans:
             positions = torch.arange(first, span.stop, device=query.device)
             self._plans[key] = _mask(positions[-len(span) :], positions, window, query)
-        return self._plans[key]
+        return self._plans[key] if bias is None else bias.add_(self._plans[key])
+
+    def _bias(self, i: int, first: int, stop: int) -> torch.Tensor:
+        """[1, kv heads, queries, keys]. It is looked up once for all the queries of one step."""
+        span, table = self.spans[i], self._table
+        if (key := ("relations", i, table.device)) not in self._plans:
+            labels = _labels(span).to(table.device)
+            steps, step_of = labels[span.start :].unique_consecutive(return_inverse=True)
+            self._plans[key] = relations(steps[:, None, None], labels), step_of
+        places, step_of = self._plans[key]
+        shape = len(table), len(places), table.shape[2], -1
+        by_step = table.expand(shape).gather(3, places[..., first:stop].expand(shape))
+        return by_step.index_select(1, step_of).flatten(1, 2)[None]
 
     def _attend_padded(
         self,
@@ -143,7 +182,12 @@ class Packing:
         history = torch.cat(parts).unflatten(0, (len(self.padded), -1))
         keys, values = history.permute(2, 0, 3, 1, 4).unbind()
         queries = query[:, padding.queries].transpose(0, 1).flatten(2, 3)
-        output = _attention(queries, keys, values, padding.mask, scale, softcap)
+        mask = padding.mask
+        if padding.relations is not None:
+            shape = len(keys), len(query), padding.queries.shape[1], query.shape[2], -1
+            bias = self._table.expand(shape).gather(4, padding.relations.expand(shape))
+            mask = mask + bias.flatten(2, 3)
+        output = _attention(queries, keys, values, mask, scale, softcap)
         by_token = output.unflatten(2, (-1, query.shape[2])).transpose(0, 1).flatten(1, 2)
         return by_token[:, padding.results]
 
@@ -162,12 +206,25 @@ class Packing:
         steps = torch.arange(longest, device=query.device).minimum(stops - starts - 1)
         # Not the caches' unwritten ends: a masked NaN would still spread.
         zeros = fresh.new_zeros((width - min(span.stop for span in spans), *fresh.shape[1:]))
+        places = None
+        if self.focus:
+            labels = torch.stack([F.pad(_labels(s), (0, width - s.stop)) for s in spans])
+            labels = labels.to(query.device)
+            asking = labels.gather(1, starts + steps)
+            places = relations(asking[:, None, :, None, None], labels[:, None, None, None])
         return _Padding(
             begins + steps,
             torch.tensor(results, device=query.device),
             [zeros[: width - span.stop] for span in spans],
             _mask(starts + steps, torch.arange(width, device=query.device), window, query)[:, None],
+            places,
         )
+
+
+def _labels(span: Span) -> torch.Tensor:
+    if span.context.focus is None:
+        return torch.full((span.stop,), label(Part.NONE))
+    return torch.tensor(span.context.labels[: span.stop])
 
 
 def _history(span: Span, layer: int, fresh: torch.Tensor) -> torch.Tensor:
@@ -204,6 +261,9 @@ def _attention(
     scale: float,
     softcap: float | None,
 ) -> torch.Tensor:
+    if softcap is None and mask is not None and mask.requires_grad:
+        # The fused kernels give a mask no gradient, and torch's fallback is several times slower.
+        return ((queries * scale) @ keys.mT + mask).softmax(-1) @ values
     if softcap is None:
         return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
     scores = torch.tanh(queries @ keys.transpose(-1, -2) * (scale / softcap)) * softcap

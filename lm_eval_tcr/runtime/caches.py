@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from lm_eval_tcr.runtime.focus import Focus
 from lm_eval_tcr.runtime.gates import Gate
 
 
@@ -56,6 +57,9 @@ class KVCache:
 class Context:
     """A text and its KV caches. The trunk is the intact model's. Each gate that was asked has a
     branch, which lags behind until it is asked again.
+
+    With a `focus`, the trunk itself is biased from `response_from` on, by the tokens' `labels`.
+    A label follows from the tokens up to its own, so it stays valid for as long as they do.
     """
 
     def __init__(self, tokens: list[int], capacity: int, prompt_length: int = 1) -> None:
@@ -64,6 +68,13 @@ class Context:
         self.response_from = prompt_length - 1
         self.trunk = KVCache(capacity)
         self.branches: dict[Gate, KVCache] = {}
+        self.focus: Focus | None = None
+        self.labels: list[int] = []
+
+    @property
+    def shareable(self) -> int:
+        """How many of the trunk's first positions depend on their tokens alone."""
+        return self.response_from if self.focus else len(self.tokens)
 
     def cache_of(self, gate: Gate | None) -> KVCache | None:
         return self.trunk if gate is None else self.branches.get(gate)

@@ -150,16 +150,17 @@ class Runner:
             if (branch := context.cache_of(gate)) is not None:
                 branch.branch_from(context.trunk, context.response_from)
             return branch
-        tokens = context.tokens[: query.positions[0]]
+        tokens = context.tokens[: min(query.positions[0], context.shareable)]
         shared, donor = 0, None
         for other in self._contexts:
             candidate = other.cache_of(gate)
             if candidate is not None and candidate.length > shared:
-                length = min(candidate.length, common_length(tokens, other.tokens))
+                length = min(candidate.length, other.shareable, common_length(tokens, other.tokens))
                 if length > shared:
                     shared, donor = length, candidate
         if any(
-            min(span.stop, common_length(tokens, span.context.tokens)) >= shared + WORTH_SHARING
+            min(span.stop, span.context.shareable, common_length(tokens, span.context.tokens))
+            >= shared + WORTH_SHARING
             for span in wave
             if span.gate == gate
         ):

@@ -43,20 +43,23 @@ def find_siblings(spans: list[Span]) -> list[Siblings]:
 def _shareable(span: Span) -> int:
     """Under a gate on the response, the same tokens have other keys after another prompt."""
     on_response = span.gate is not None and span.gate.scope == "response"
-    return min(span.start, span.context.response_from) if on_response else span.start
+    return min(span.start, span.context.response_from if on_response else span.context.shareable)
 
 
 def attend_siblings(
     queries: list[torch.Tensor],
     histories: list[torch.Tensor],
     masks: list[torch.Tensor | None],
+    shared_bias: torch.Tensor | None,
     length: int,
     scale: float,
 ) -> tuple[torch.Tensor, ...]:
     """Histories are [2, 1, kv heads, positions, dim]; masks cover the positions from `length`."""
     assert _flash is not None
     keys, values = histories[0][:, :, :, :length].unbind()
-    shared, shared_sums = _flash(torch.cat(queries, dim=2), keys, values, scale=scale)
+    shared, shared_sums = _flash(
+        torch.cat(queries, dim=2), keys, values, attn_mask=shared_bias, scale=scale
+    )
     unshared = [
         _flash(query, *history[:, :, :, length:].unbind(), attn_mask=mask, scale=scale)
         for query, history, mask in zip(queries, histories, masks, strict=True)

@@ -32,6 +32,16 @@ class Trigger:
 
 
 @dataclass(frozen=True)
+class FocusUse:
+    """Focus acted on the first `tokens` of a response. It ends with the solution, unless it
+    `stood_aside` before that, for the reason given.
+    """
+
+    tokens: int
+    stood_aside: str | None
+
+
+@dataclass(frozen=True)
 class Response:
     """`text` is all that was written, thinking and stop string included.
 
@@ -42,9 +52,10 @@ class Response:
     tokens: list[int]
     stop_reason: str
     triggers: list[Trigger] = field(default_factory=list)
+    focus: FocusUse | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Response":
@@ -65,6 +76,7 @@ class TraceLine(Versioned):
     tokens: list[int]
     stop_reason: str
     triggers: list[Trigger]
+    focus: FocusUse | None = None
 
 
 class JournalLine(Versioned):

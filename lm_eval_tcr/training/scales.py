@@ -10,6 +10,7 @@ import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.runtime.caches import Context
 from lm_eval_tcr.runtime.hooks import scaled
 from lm_eval_tcr.training.solutions import SolutionTrainer
 from lm_eval_tcr.training.trainer import ParameterGroup
@@ -29,7 +30,7 @@ class ScaleTrainer(SolutionTrainer):
         self.scales = torch.ones(backbone.layer_count, backbone.head_count, requires_grad=True)
         super().__init__(prompted, [ParameterGroup([self.scales], RATE)], batches)
 
-    def intervention(self) -> AbstractContextManager[None]:
+    def intervention(self, contexts: Sequence[Context]) -> AbstractContextManager[None]:
         return scaled(self.backbone, self.scales)
 
     @torch.no_grad()

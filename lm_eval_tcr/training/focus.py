@@ -1,0 +1,92 @@
+"""Learns the attention biases and the heads' scales of `combine=focus`.
+
+The table of biases has far more cells than a few hundred solutions could fill. So each head learns
+one number for each of `relations`, and a cell is the sum of those that it belongs to.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from lm_eval_tcr.analysis.prompted_model import PromptedModel
+from lm_eval_tcr.decoding.labels import label_text
+from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.request import Request
+from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.runtime.caches import Context
+from lm_eval_tcr.runtime.focus import OFFSETS, QUERY_PARTS, Focus, Part
+from lm_eval_tcr.training.solutions import SolutionTrainer
+from lm_eval_tcr.training.trainer import ParameterGroup
+
+BIAS_RATE, SCALE_RATE = 0.25, 0.02
+
+
+def relations() -> dict[str, torch.Tensor]:
+    """For each, its weight in every cell of a head's table."""
+    query, key, offset = torch.meshgrid(
+        torch.tensor(QUERY_PARTS), torch.arange(Part.NONE), torch.tensor(OFFSETS), indexing="ij"
+    )
+    item, tail = key == Part.ITEM, key == Part.TAIL
+    response = key >= Part.OPENING
+    opening, closing = query == Part.OPENING, query == Part.CLOSING
+    named = {
+        "the demonstrations": key == Part.CONTEXT,
+        "the question's start": key == Part.QUESTION,
+        "the question's tail": tail,
+        "the other items": item & ((offset < 0) | (offset > 1)),
+        "the item before": item & (offset == -1),
+        "this item": item & (offset == 0),
+        "the next item": item & (offset == 1),
+        "the tail, at the last item": tail & (offset == 1),
+        "older steps": response & (offset < -1),
+        "the previous step": response & (offset == -1),
+        "this step": response & (offset == 0),
+        "the demonstrations, in the opening": opening & (key == Part.CONTEXT),
+        "the question's start, in the opening": opening & (key == Part.QUESTION),
+        "the demonstrations, in the closing": closing & (key == Part.CONTEXT),
+        "the tail, in the closing": closing & tail,
+        "the items, in the closing": closing & item,
+        "older steps, in the closing": closing & response & (offset < -1),
+        # A conclusion may cite the latest step of some kind, so heads need a sense of recency.
+        "an item's age, in the closing": (closing & item) * (-1 - offset).clamp(min=0) / 3,
+        "a step's age, in the closing": (closing & response) * (-1 - offset).clamp(min=0) / 3,
+    }
+    return {name: cells.float() for name, cells in named.items()}
+
+
+class FocusTrainer(SolutionTrainer):
+    remedy = "--focus 0"
+    if_out_of_memory = "Training focus needs more memory. Use fewer hops, or --focus 0."
+    learns_to_stop = True
+
+    def __init__(
+        self,
+        prompted: PromptedModel,
+        batches: Sequence[Sequence[Problem]],
+        styles: Sequence[PromptStyle] = (),
+    ) -> None:
+        backbone = prompted.backbone
+        shape = backbone.layer_count, backbone.head_count
+        self._cells = torch.stack(list(relations().values()))
+        self.biases = torch.zeros(*shape, len(self._cells), requires_grad=True)
+        self.scales = torch.ones(shape, requires_grad=True)
+        groups = ParameterGroup([self.biases], BIAS_RATE), ParameterGroup([self.scales], SCALE_RATE)
+        super().__init__(prompted, groups, batches, styles)
+
+    def focus(self) -> Focus:
+        return Focus(torch.tensordot(self.biases, self._cells, 1), self.scales)
+
+    def intervention(self, contexts: Sequence[Context]) -> AbstractContextManager[None]:
+        focus = self.focus()
+        for context in contexts:
+            context.focus = focus
+        return nullcontext()
+
+    def prepare(self, context: Context, request: Request) -> None:
+        response = context.tokens[len(request.tokens) :]
+        context.labels = label_text(request, self.prompted.vocabulary, response)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        self.scales.clamp_(min=0)
