@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -63,6 +64,49 @@ def rescaled(model, scales, prompt):
 
             stack.enter_context(output_projection(attention).register_forward_pre_hook(hook))
         yield
+
+
+@contextmanager
+def focused(model, focus, labels):
+    """The model's own attention, with each query's biases added to its mask."""
+    steps, parts = torch.tensor(labels) // 8, torch.tensor(labels) % 8
+    count, acting = len(labels), [n for n, part in enumerate(parts) if part in (4, 5, 6)]
+    related = (parts != 7).nonzero()[:, 0]
+
+    def bias(layer, _, arguments, keywords):
+        seen = keywords.get("attention_mask")
+        seen = torch.ones(count, count, dtype=torch.bool).tril() if seen is None else seen[0, 0]
+        seen = seen.cpu() if seen.dtype == torch.bool else seen.cpu() == 0
+        mask = torch.zeros(len(focus.scales[0]), count, count).masked_fill(~seen, -torch.inf)
+        for query in acting:
+            offsets = (steps[related] - steps[query]).clamp(-7, 2) + 7
+            table = focus.biases[layer, :, parts[query] - 4]
+            mask[:, query, related] += table[:, parts[related], offsets]
+        return arguments, keywords | {"attention_mask": mask[None].to(model.device, model.dtype)}
+
+    def scale(layer, _, inputs):
+        factors = torch.ones(count, len(focus.scales[0]))
+        factors[acting] = focus.scales[layer]
+        heads = inputs[0].unflatten(-1, (factors.shape[1], -1))
+        return ((heads * factors[..., None].to(heads)).flatten(-2),)
+
+    with ExitStack() as stack:
+        for layer in range(len(focus.scales)):
+            attention = attention_of(model, layer)
+            hook = attention.register_forward_pre_hook(partial(bias, layer), with_kwargs=True)
+            stack.enter_context(hook)
+            projection = output_projection(attention)
+            stack.enter_context(projection.register_forward_pre_hook(partial(scale, layer)))
+        yield
+
+
+def focus(model, prompt, weights, labels_of, count, eos):
+    """`labels_of` takes the response's tokens so far."""
+    response = []
+    while len(response) < count and response[-1:] != [eos]:
+        with focused(model, weights, labels_of(response)):
+            response.append(int(next_logits(model, [*prompt, *response]).argmax()))
+    return response
 
 
 @torch.no_grad()

@@ -202,3 +202,28 @@ def family_tokenizer(family):
         pad_token="</s>",
         chat_template=_CHAT_TEMPLATES.get(family, _CHAT_TEMPLATES["other"]),
     )
+
+
+def random_focus(layers=4, heads=4):
+    from lm_eval_tcr.runtime.focus import TABLE_SHAPE, Focus
+
+    generator = torch.Generator().manual_seed(0)
+    biases = 2 * torch.randn(layers, heads, *TABLE_SHAPE, generator=generator)
+    return Focus(biases, 0.7 + 0.6 * torch.rand(layers, heads, generator=generator))
+
+
+def bundle_with_focus(folder, focus, /, **changes):
+    data = safetensors.torch.save({"biases": focus.biases, "scales": focus.scales})
+    (folder / "focus.safetensors").write_bytes(data)
+    layers, heads = focus.scales.shape
+    bundle = {
+        "format": 1,
+        "model": {"name": "tiny", "layers": layers, "heads": heads},
+        "heads": "1:2+0:3",
+        "selector": "ranked",
+        "combine": "focus",
+        "focus": {"families": ["objc"]},
+        "sha256": {"focus": hashlib.sha256(data).hexdigest()},
+    }
+    (folder / "bundle.json").write_text(json.dumps(bundle | changes), encoding="utf-8")
+    return folder

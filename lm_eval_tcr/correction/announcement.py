@@ -12,7 +12,9 @@ def announcement(rule: Rule) -> str:
     if rule.mode in _PLAIN:
         return f"Rule: {_PLAIN[rule.mode]}, because the mode is {rule.mode}.{guided}"
     choice = f"{rule.combine} ({_author(rule)}), because {rule.reason}"
-    if rule.corrects:
+    if not rule.triggers:
+        line = f"{choice}. It has no trigger: {rule.summary()}"
+    elif rule.corrects:
         line = f"{choice}. It triggers {_trigger(rule)}. At a trigger, {rule.summary()}"
     else:
         if rule.corrector is not None:

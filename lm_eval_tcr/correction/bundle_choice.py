@@ -31,10 +31,10 @@ def possible_bundles(
     if settings.mode in PLAIN_MODES:
         return []
     if settings.heads is not None:
-        if settings.needs_scales:
+        if settings.needed_weights:
             raise TcrError(
                 f"Giving `heads` sets the shipped bundle aside, and combine={settings.combine} "
-                "needs its scales. Add bundle=NAME, or use combine=majority."
+                f"needs its {settings.needed_weights}. Add bundle=NAME, or use combine=majority."
             )
         return []
     alike = [bundle for bundle in shipped_bundles() if bundle.shape == shape]

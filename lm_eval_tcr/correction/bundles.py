@@ -12,8 +12,9 @@ from pydantic import Field, PlainValidator, ValidationError, model_validator
 from lm_eval_tcr.correction.settings import ParsedHeads, Settings
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError, first_fault
+from lm_eval_tcr.runtime.focus import TABLE_SHAPE, Focus
 from lm_eval_tcr.runtime.gates import check_heads
-from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, TRAINED_SELECTORS, BundleFile
+from lm_eval_tcr.storage.bundles import FINGERPRINT, FOCUS, SCALES, TRAINED_SELECTORS, BundleFile
 
 SHIPPED = Path(__file__).parent / "shipped"
 
@@ -37,9 +38,11 @@ class Bundle(BundleFile):
     @model_validator(mode="after")
     def _is_complete(self) -> "Bundle":
         check_heads(self.heads, *self.shape)
-        needs_scales = Settings(combine=self.combine).needs_scales or self.scales
-        if needs_scales and not (self.scales and SCALES in self.sha256):
-            raise ValueError("its scales are incomplete")
+        preferred = self.combine, self.focus and self.focus.otherwise
+        needed = {Settings(combine=combine).needed_weights for combine in preferred}
+        for stem, fault in ((SCALES, "its scales are"), (FOCUS, "its focus is")):
+            if (stem in needed or self.has(stem)) and not (self.has(stem) and stem in self.sha256):
+                raise ValueError(f"{fault} incomplete")
         for kind, selector in self.trained.items():
             if kind not in self.sha256 or (kind == "lora" and not selector.backbone):
                 raise ValueError(f"its selector {kind} is incomplete")
@@ -54,6 +57,21 @@ class Bundle(BundleFile):
     @property
     def scales_tau(self) -> float | None:
         return self.scales.tau if self.scales else None
+
+    def has(self, weights: str) -> bool:
+        return getattr(self, weights) is not None
+
+    def focus_tensors(self) -> Focus:
+        tensors = self.tensors(FOCUS)
+        shapes = {"biases": (*self.shape, *TABLE_SHAPE), "scales": self.shape}
+        if {name: tensor.shape for name, tensor in tensors.items()} != shapes or not all(
+            tensor.isfinite().all() for tensor in tensors.values()
+        ):
+            raise TcrError(
+                f"The focus of the bundle {self.name} is not a table of biases and a scale for "
+                "each head."
+            )
+        return Focus(tensors["biases"].float(), tensors["scales"].float())
 
     def scale_tensor(self) -> torch.Tensor:
         scales = self.tensors(SCALES).get(SCALES)
@@ -111,7 +129,7 @@ def load_bundle(name: str | Path) -> Bundle:
 def _fetch(repository: str) -> Path | None:
     import huggingface_hub
 
-    stems = (FINGERPRINT, SCALES, *TRAINED_SELECTORS)
+    stems = (FINGERPRINT, SCALES, FOCUS, *TRAINED_SELECTORS)
     files = ["bundle.json", *(f"{stem}.safetensors" for stem in stems)]
     try:
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))

@@ -14,8 +14,8 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import heads_text
 
 # These come from the bundle, so passing them back can only check that it is still the same.
-_BUNDLE_WEIGHTS = ("selector_weights", "scales", "scaled_families")
-_COUNTS = ("responses", "tokens", "triggers", "changed")
+_BUNDLE_WEIGHTS = ("selector_weights", "scales", "scaled_families", "focus")
+_COUNTS = ("responses", "tokens", "triggers", "changed", "stood_aside")
 
 
 def record_of(rule: Rule, seed: int) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def record_of(rule: Rule, seed: int) -> dict[str, Any]:
         "selector": rule.selector,
         "selector_weights": bundle.sha256[trained] if bundle and trained else None,
         "transfer": rule.transfer,
-        "tau": rule.tau,
+        "tau": rule.tau if rule.triggers else None,
         "entropy": rule.entropy,
         "votes": rule.votes,
         "combine": rule.combine,

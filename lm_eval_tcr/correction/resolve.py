@@ -31,14 +31,17 @@ def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Ru
     if settings.mode in PLAIN_MODES:
         values["detector"] = None
         return Rule(**values)
-    if kind.needs_scales and (bundle is None or bundle.scales is None):
+    if kind.weights and not (bundle and bundle.has(kind.weights)):
         raise TcrError(
-            f"combine={combine} needs a bundle with scales, and this model has none. "
-            "Train them with `tcr fit MODEL --out DIR --scales 100`, or use combine=majority."
+            f"combine={combine} needs a bundle with {kind.weights}, and this model has none. "
+            f"Train one with `tcr fit MODEL --out DIR --{kind.weights} 100`, or use "
+            "combine=majority."
         )
     if settings.scales_tau is not None and "scales_tau" not in offered:
         raise TcrError(f"combine={combine} takes no `scales_tau`. Its threshold is `tau`.")
-    return kind(**values | dict(kind.fixed) | _parts(settings))
+    return kind(
+        **values | dict(kind.fixed) | (_parts(settings) if kind.triggers else {"detector": None})
+    )
 
 
 def _choose_rule(settings: Settings, bundle: Bundle | None) -> tuple[str, str]:
@@ -55,6 +58,12 @@ def _choose_rule(settings: Settings, bundle: Bundle | None) -> tuple[str, str]:
     if asking:
         return PAPERS_RULE, (
             f"you gave `{asking[0]}`, which changed the rule: without it, the bundle "
+            f"{bundle.name} would use {preferred}"
+        )
+    if not rules()[preferred].triggers and settings.trigger_setting:
+        otherwise = bundle.focus and bundle.focus.otherwise
+        return otherwise or PAPERS_RULE, (
+            f"you gave {settings.trigger_setting}, which needs a trigger: without it, the bundle "
             f"{bundle.name} would use {preferred}"
         )
     return preferred, f"the bundle {bundle.name} prefers it (combine=majority is the paper's)"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lm_eval_tcr.decoding.step import DecodingStep, Vote
+from lm_eval_tcr.runtime.focus import Focus
 from lm_eval_tcr.runtime.gates import Gate, Head, heads_text
 from lm_eval_tcr.storage.bundles import SelectorName
 
@@ -24,7 +25,10 @@ class Rule:
     `Settings`, to the fields here, and to its `recorded`.
     """
 
-    needs_scales: ClassVar[bool] = False
+    # The bundle's file of learned numbers that the rule needs, if any.
+    weights: ClassVar[str | None] = None
+    # If false, it acts through `focus` at every token, and has no detector.
+    triggers: ClassVar[bool] = True
     # Settings that the rule has no use for, with the values that describe what it does.
     fixed: ClassVar[Mapping[str, Any]] = {}
     stateless: ClassVar[bool] = True
@@ -49,6 +53,10 @@ class Rule:
     guided: bool = False
     dola_layers: tuple[int, ...] = ()
     seed: int | None = None
+
+    @property
+    def focus(self) -> Focus | None:
+        return None
 
     def fires(self, step: DecodingStep) -> bool:
         return step.entropy > self.tau

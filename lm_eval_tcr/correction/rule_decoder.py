@@ -88,6 +88,7 @@ class RuleDecoder(Decoder):
             rule.entropy == "processed",
             rule.guided,
             layers,
+            rule.focus,
         )
 
     def check(self, requests: Sequence[Request], context_length: int | None = None) -> None:
@@ -107,7 +108,11 @@ class RuleDecoder(Decoder):
             logger.warning("%s", caution)
         style, tokenizer = rule.bundle and rule.bundle.prompt, self.vocabulary.tokenizer
         samples = {request.task: request for request in requests if request.task}.values()
-        if style and not all(style.wrote(tokenizer, request) for request in samples):
+        if (
+            style
+            and rule.focus is None
+            and not all(style.wrote(tokenizer, request) for request in samples)
+        ):
             logger.warning(
                 "The bundle was fitted on another prompt format (%s). What it learned may "
                 "not carry over to this one.",

@@ -13,6 +13,7 @@ from lm_eval_tcr.runtime.gates import Head, parse_heads
 from lm_eval_tcr.storage.bundles import SelectorName, Tau
 
 PLAIN_MODES = ("base", "dola")
+_TRIGGER_SETTINGS = ("tau", "scales_tau", "entropy", "detector")
 ParsedHeads = Annotated[tuple[Head, ...], PlainValidator(parse_heads)]
 
 
@@ -69,9 +70,14 @@ class Settings(Options):
                 raise TcrError(f"mode={self.mode} has no detector or corrector. Use mode=tcr.")
         elif self.combine is not None:
             rule = rules()[self.combine]
-            if rule.needs_scales and self.corrector is not None:
+            if rule.weights and self.corrector is not None:
                 raise TcrError(
                     f"combine={self.combine} and `corrector` both choose the token. Keep one."
+                )
+            if not rule.triggers and self.trigger_setting:
+                raise TcrError(
+                    f"combine={self.combine} has no trigger, so it doesn't go with "
+                    f"{self.trigger_setting}. Leave one of them out."
                 )
             for name, value in rule.fixed.items():
                 if getattr(self, name) not in (None, value):
@@ -86,5 +92,13 @@ class Settings(Options):
         return self.mode in CORRECTING_MODES and self.corrector is None
 
     @property
-    def needs_scales(self) -> bool:
-        return self.combine is not None and rules()[self.combine].needs_scales
+    def needed_weights(self) -> str | None:
+        return None if self.combine is None else rules()[self.combine].weights
+
+    @property
+    def trigger_setting(self) -> str | None:
+        """The first setting that only a rule with a trigger has a use for."""
+        if self.mode not in ("tcr", *PLAIN_MODES):
+            return f"mode={self.mode}"
+        given = [name for name in _TRIGGER_SETTINGS if getattr(self, name) not in (None, "raw")]
+        return f"`{given[0]}`" if given else None

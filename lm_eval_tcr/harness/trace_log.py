@@ -49,12 +49,15 @@ class TraceLog:
     def counts(self) -> dict[str, int]:
         lines = self._lines[self._counted_from :]
         triggers = [trigger for line in lines for trigger in line.triggers]
-        return {
+        counts = {
             "responses": len(lines),
             "tokens": sum(len(line.tokens) for line in lines),
             "triggers": len(triggers),
             "changed": sum(trigger.changed for trigger in triggers),
         }
+        if uses := [line.focus for line in lines if line.focus]:
+            counts["stood_aside"] = sum(use.stood_aside is not None for use in uses)
+        return counts
 
 
 def _writable(trace: Any) -> Path:

@@ -8,7 +8,8 @@ from lm_eval_tcr.storage.formats import Stored, Versioned
 
 # The stems of a bundle's safetensors files. A trained selector's file has the selector's name.
 # `scales.safetensors` holds one tensor, `scales`, of layers by heads.
-FINGERPRINT, SCALES = "fingerprint", "scales"
+# `focus.safetensors` holds `biases` and `scales`, as runtime/focus.py lays them out.
+FINGERPRINT, SCALES, FOCUS = "fingerprint", "scales", "focus"
 TRAINED_SELECTORS = ("probe", "lora")
 
 SelectorName = Literal["ranked", "random", "probe", "lora"]
@@ -28,6 +29,13 @@ class Scales(Stored):
     families: list[str] = Field(default_factory=list)
 
 
+class TrainedFocus(Stored):
+    """`otherwise` is the rule for a run that asks for a trigger, which focus doesn't have."""
+
+    families: list[str] = Field(default_factory=list)
+    otherwise: str | None = None
+
+
 class TrainedSelector(Stored):
     tau: Tau | None
     backbone: str | None = None
@@ -44,6 +52,7 @@ class BundleFile(Versioned):
     tau: Tau | None = None
     combine: str | None = None
     scales: Scales | None = None
+    focus: TrainedFocus | None = None
     # By family, those of `heads` without which the model can't do that task at all.
     basic: dict[str, Any] = Field(default_factory=dict)
     source: Any = ""

@@ -13,6 +13,7 @@ from lm_eval_tcr.decoding.step import DecodingStep, Vote
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families
 from lm_eval_tcr.runtime.gates import Gate, Head
+from lm_eval_tcr.storage.bundles import SCALES
 
 if TYPE_CHECKING:
     from lm_eval_tcr.correction.bundles import Bundle
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class ByFamily(Rule):
-    needs_scales = True
+    weights = SCALES
 
     def fires(self, step: DecodingStep) -> bool:
         return self._rule_for(step.family).fires(step)

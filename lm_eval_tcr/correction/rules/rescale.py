@@ -11,13 +11,14 @@ from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.step import DecodingStep, Vote
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.gates import Gate, Head, rescaling
+from lm_eval_tcr.storage.bundles import SCALES
 
 if TYPE_CHECKING:
     from lm_eval_tcr.correction.bundles import Bundle
 
 
 class Rescale(Rule):
-    needs_scales = True
+    weights = SCALES
     fixed: ClassVar = {"heads": (), "selector": None, "votes": 1, "scope": "response"}
 
     def fires(self, step: DecodingStep) -> bool:
