@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from lm_eval_tcr.alignment import lexicon
-from lm_eval_tcr.alignment.answers import read_answer
 from lm_eval_tcr.alignment.answers_text import revision
-from lm_eval_tcr.alignment.conclusions import normalised, template_answers
+from lm_eval_tcr.alignment.conclusions import normalised, stated_answer, template_answers
 from lm_eval_tcr.alignment.reader import Reader
 from lm_eval_tcr.alignment.restarts import restart
 from lm_eval_tcr.alignment.verdict import FirstError, Status
@@ -60,7 +59,6 @@ def _shows_reasoning(question: str, response: str) -> bool:
 def _final_answer(
     problem: Problem, response: str, start: int | None, end: int | None = None
 ) -> str | None:
-    family = problem.family
     concluded: list[str] = []
     if start is not None:
         text = response[:end].translate(lexicon.PLAIN)
@@ -69,9 +67,7 @@ def _final_answer(
             concluded += islice(template_answers(problem, text, start), 1)
     if concluded:
         return concluded[0]
-    return read_answer(
-        response, family.answer_kind, family.answer_choices, question=problem.question
-    )
+    return stated_answer(problem, response)
 
 
 def align(problem: Problem, response: str) -> Alignment:
@@ -105,6 +101,8 @@ def align(problem: Problem, response: str) -> Alignment:
         answer = _final_answer(problem, rest + later, 0, len(rest)) or (
             None if retracts else answer
         )
+    if problem.yes_means:  # the reply may follow the template's conclusion, and contradict it
+        answer = stated_answer(problem, response) or answer
     has_steps = (
         answer is None or visible.reading.begun or _shows_reasoning(problem.question, response)
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
+from lm_eval_tcr.alignment.answers_yes_no import with_choices
 from lm_eval_tcr.alignment.matching import Filled, State, match_step, read_lead
 from lm_eval_tcr.alignment.patterns import patterns_of
 from lm_eval_tcr.problems import Problem
@@ -52,13 +53,14 @@ def is_work(text: str) -> bool:
 
 @lru_cache(maxsize=256)
 def stated_answer(problem: Problem, text: str) -> str | None:
-    family = problem.family
+    family, text = problem.family, with_choices(problem, text)
     return read_answer(text, family.answer_kind, family.answer_choices, question=problem.question)
 
 
 def normalised(problem: Problem, text: str) -> str | None:
     if problem.family.answer_kind == "letters":
         text = f'"{text}"'  # it is known to be one value, however its letters are grouped
+    text = with_choices(problem, text)
     return normalise_answer(text, problem.family.answer_kind, problem.family.answer_choices)
 
 
@@ -75,7 +77,8 @@ def _locate(
     if kind in ("choice", "text"):
         stem = answer.removesuffix("s") if kind == "choice" else answer
         words = "[- ]?".join(map(re.escape, lexicon.split_words(stem)))
-        pattern = re.compile(rf"(?<![^\W_]){words}s?(?![^\W_])", re.IGNORECASE)
+        replies = "|yes|no" if problem.yes_means else ""
+        pattern = re.compile(rf"(?<![^\W_])(?:{words}s?{replies})(?![^\W_])", re.IGNORECASE)
     else:
         pattern = _NUMBERS if kind == "integer" else _LETTERS
     found = reversed(list(pattern.finditer(text, start, end)))

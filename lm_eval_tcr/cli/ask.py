@@ -26,7 +26,8 @@ def command(
 
     if not prompt.strip():
         raise TcrError("The prompt is empty. Give the text to answer, in quotes.")
-    problem = next(filter(None, (family.read(prompt) for family in families().values())), None)
+    readings = (family.read(prompt, exact=True) for family in families().values())
+    problem = next(filter(None, readings), None)
 
     from lm_eval_tcr.cli.first_look import load_and_show
 

@@ -6,7 +6,7 @@ import itertools
 import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from lm_eval_tcr.problems import budget
 from lm_eval_tcr.problems.faults import PackError, blame
 from lm_eval_tcr.problems.grammar import ANSWER, Grammar
 from lm_eval_tcr.problems.questions import Facts, QuestionReader
+from lm_eval_tcr.problems.rewordings import RewordingReader, Rewordings
 from lm_eval_tcr.problems.slots import INTEGER, Kind
 from lm_eval_tcr.problems.taxonomy import ErrorType, Taxonomy
 from lm_eval_tcr.problems.trace import Step, TracedStep, build_trace
@@ -68,6 +69,8 @@ class Problem:
     answer: str
     trace: tuple[TracedStep, ...] = field(repr=False, compare=False)
     facts: Facts = field(repr=False, compare=False)
+    # Of a yes-or-no question: the `answer` at which the reply is yes. `answer` stays the solver's.
+    yes_means: str | None = field(default=None, repr=False)
 
     @property
     def task(self) -> str:
@@ -95,6 +98,7 @@ class Family:
     solver: Callable[..., Iterable[Step]]
     oracle: Callable[..., object] | None
     question_macro: Callable[..., str]
+    question_rewordings: Rewordings | None = None
 
     def __repr__(self) -> str:
         return f"<Family {self.name} {self.version}>"
@@ -173,25 +177,29 @@ class Family:
             shown |= _features(best)
         return chosen
 
-    def read(self, question: str) -> Problem | None:
+    def read(self, question: str, *, exact: bool = False) -> Problem | None:
         """The problem that a question states, or None if it isn't one of this family's.
 
         Any names, words and whole numbers may stand in it. Letter case, spacing, quote and dash
-        style, `$` signs and the prompt's labels are passed over, but no other change of wording.
+        style, `$` signs and the prompt's labels are passed over. Unless `exact`, it may also have
+        a plain instruction around it, or be in one of the family's other wordings.
         """
-        reader = self._question_reader
-        try:
-            if (facts := reader.read(question)) is None:
+        facts, yes_means = self.facts_of(question), None
+        if facts is None:
+            if exact or not (reworded := self._rewording_reader.read(question)):
                 return None
+            facts, yes_means = reworded
+        try:
             problem = self._solve(facts, question, f"{self.name}/read/{_hash(question):016x}")
         except PackError:  # the solver may refuse facts that the sampler would never draw
             return None
-        return problem if 1 <= problem.hops <= self.max_hops else None
+        return replace(problem, yes_means=yes_means) if 1 <= problem.hops <= self.max_hops else None
 
     def facts_of(self, question: str) -> Facts | None:
         """What a question in the template's words states, without solving it."""
+        reader = self._question_reader  # a fault in building it is the pack's, and must show
         try:
-            return self._question_reader.read(question)
+            return reader.read(question)
         except PackError:
             return None
 
@@ -208,10 +216,17 @@ class Family:
 
     @cached_property
     def _question_reader(self) -> QuestionReader:
-        sizes = [hops for hops in (1, 2, 3, 5, 12) if hops <= self.max_hops]
-        examples = (self._sample(hops, "any", seed) for hops in sizes for seed in range(24))
         with blame(self.files.code):
-            return QuestionReader(self._write, self.kinds, examples)
+            return QuestionReader(self._write, self.kinds, self._examples())
+
+    @cached_property
+    def _rewording_reader(self) -> RewordingReader:
+        rewordings = self.question_rewordings or Rewordings(self.files.template, {})
+        return RewordingReader(self._question_reader, rewordings, self.kinds, self._examples())
+
+    def _examples(self) -> list[Facts]:
+        sizes = [hops for hops in (1, 2, 3, 5, 12) if hops <= self.max_hops]
+        return [self._sample(hops, "any", seed) for hops in sizes for seed in range(24)]
 
     def _distinct(self, hops: int, split: str, seed: int) -> Iterator[Problem]:
         seen: set[int] = set()

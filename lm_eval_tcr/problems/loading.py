@@ -10,11 +10,14 @@ from typing import Any
 
 import jinja2
 import yaml
+from jinja2.runtime import Macro
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.family import ANSWER_KINDS, Family, Files
 from lm_eval_tcr.problems.faults import blame
 from lm_eval_tcr.problems.grammar import ANSWER, STEP_NUMBER, read_grammar
+from lm_eval_tcr.problems.questions import either
+from lm_eval_tcr.problems.rewordings import Rewordings
 from lm_eval_tcr.problems.slots import INTEGER, Kind
 from lm_eval_tcr.problems.taxonomy import read_taxonomy
 
@@ -108,10 +111,23 @@ def _settings(code: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _template(path: Path, source: str) -> Any:
+def _module(path: Path, source: str, **names: Any) -> Any:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined)
     code = environment.compile(source, filename=str(path))
-    module = jinja2.Template.from_code(environment, code, environment.globals).module
+    return jinja2.Template.from_code(environment, code, {**environment.globals, **names}).module
+
+
+def _rewordings(template: Path) -> Rewordings | None:
+    path = template.with_suffix(".questions.jinja")
+    if not path.exists():
+        return None
+    with blame(path):
+        exported = vars(_module(path, _read(path), either=either))
+    return Rewordings(path, {k: v for k, v in exported.items() if isinstance(v, Macro)})
+
+
+def _template(path: Path, source: str) -> Any:
+    module = _module(path, source)
     if not callable(getattr(module, "question", None)):
         raise TcrError("it must define a macro question(), which takes the facts from sample()")
     return module
@@ -137,6 +153,7 @@ def load_family(pack: Path, name: str) -> Family:
         grammar=grammar,
         taxonomy=error_types,
         question_macro=module.question,
+        question_rewordings=_rewordings(files.template),
         **settings,
     )
     family.draw(family.demo_hops[0], 0)  # most faults show on any problem: report them now

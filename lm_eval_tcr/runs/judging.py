@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_eval_tcr.alignment import Alignment, FirstError, align
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
+from lm_eval_tcr.alignment.answers_yes_no import as_asked, with_choices
 from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
@@ -146,10 +147,11 @@ def _answer_kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
 def _judge_steps(response: Response, problem: Problem) -> Verdict:
     kind = _answer_kind(problem.family)
     target = normalise_answer(problem.answer, *kind) or problem.answer
-    if response.target is not None and normalise_answer(response.target, *kind) != target:
+    given = response.target
+    if given is not None and normalise_answer(with_choices(problem, given), *kind) != target:
         logger.warning(
             "%s: the target is %.40r, but the question's answer is %.40r, which is used",
-            *(response.place, response.target, target),
+            *(response.place, given, as_asked(problem, target)),
         )
     task = response.task.name if response.task.hops is None else problem.task
     if task != response.task.name:
@@ -162,8 +164,8 @@ def _judge_steps(response: Response, problem: Problem) -> Verdict:
         response,
         task,
         alignment.status,
-        alignment.answer,
-        target,
+        as_asked(problem, alignment.answer),
+        as_asked(problem, target) or target,
         alignment.answer_correct,
         problem,
         alignment,

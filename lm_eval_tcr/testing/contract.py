@@ -43,7 +43,7 @@ def solver_agrees_with_oracle(problem: Problem) -> None:
 
 
 def question_reads_back(problem: Problem) -> None:
-    again = problem.family.read(problem.question)
+    again = problem.family.read(problem.question, exact=True)
     _require(
         again is not None and again.solution == problem.solution,
         "the question doesn't read back as the same problem; it must print each fact that "

@@ -125,7 +125,8 @@ class FitSettings(PromptOptions):
             if isinstance(row, BadRow):
                 raise TcrError(f"{row}. Correct that row, or remove it.")
             family = row.task.family
-            problem = family.read(row.question) if family else None
+            # A test problem in other words could pass for one of the training split.
+            problem = family.read(row.question, exact=True) if family else None
             if problem is None or split_of(problem.question) not in ("train", "validation"):
                 continue
             hops = named.get(problem.family.name, None if named else [])

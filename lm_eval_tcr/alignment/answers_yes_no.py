@@ -1,0 +1,35 @@
+"""Replies to a yes-or-no question, which may say "no" or name the state that makes it so."""
+
+import re
+
+from lm_eval_tcr.problems import Problem
+
+# Not the "no" of "no change" or "no longer", nor a choice that is offered, nor "No, wait".
+_REPLY = re.compile(
+    r"(?<![^\W_])(?<!yes or )(?<!yes/)(?:(?P<yes>yes)|no)(?![^\W_])"
+    r"(?!-\w|/|\W{1,3}(?:or|wait|actually)\b| (?!(?:the|it|because|since|as)\b)\w)",
+    re.IGNORECASE,
+)
+# "No, the coin is tails up" declares an answer, but "No, she doesn't" is about a step.
+_OPENING_REPLY = re.compile(
+    r"(?:^|(?<=</think>)|\b(?:so|therefore|thus|hence),?)[ *]{0,4}(yes|no)[*]{0,2} ?[-,.!:;\u2014]"
+    r"(?=[ *]{0,4}(?:the|it|after)\b|[ *]{0,4}$)"
+    r"|(?:\A|(?<=</think>))[\s*]{0,8}(yes|no)[*]{0,2}(?:[.!]|$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def with_choices(problem: Problem, text: str) -> str:
+    """The text, with each "yes" or "no" put as the family's answer that it means."""
+    if (yes := problem.yes_means) is None:
+        return text
+    (no,) = set(problem.family.answer_choices) - {yes}
+    text = _OPENING_REPLY.sub(r" The answer is \1\2.", text)
+    return _REPLY.sub(lambda reply: yes if reply["yes"] else no, text)
+
+
+def as_asked(problem: Problem, answer: str | None) -> str | None:
+    """One of the family's answers, as the reply to this problem's question."""
+    if problem.yes_means is None or answer is None:
+        return answer
+    return "yes" if answer == problem.yes_means else "no"
