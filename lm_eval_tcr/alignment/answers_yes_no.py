@@ -2,6 +2,7 @@
 
 import re
 
+from lm_eval_tcr.alignment.answers import read_answer
 from lm_eval_tcr.problems import Problem
 
 # Not the "no" of "no change" or "no longer", nor a choice that is offered, nor "No, wait".
@@ -17,6 +18,19 @@ _OPENING_REPLY = re.compile(
     r"|(?:\A|(?<=</think>))[\s*]{0,8}(yes|no)[*]{0,2}(?:[.!]|$)",
     re.IGNORECASE | re.MULTILINE,
 )
+_ASKS = re.compile(
+    r"(?:^|[.,:]\s{1,4})(?:is|are|was|does|did|will|has)(?:n't)? [^.?]{1,200}\?", re.I | re.M
+)
+
+
+def asks_yes_or_no(question: str) -> bool:
+    return _ASKS.search(question) is not None
+
+
+def read_yes_or_no(response: str) -> str | None:
+    """The reply alone, for a question that can't be read. Other words keep "no change" apart."""
+    stated = read_answer(_with_replies_as(response, "yea", "nay"), "choice", ("yea", "nay"))
+    return stated and ("yes" if stated == "yea" else "no")
 
 
 def with_choices(problem: Problem, text: str) -> str:
@@ -24,6 +38,10 @@ def with_choices(problem: Problem, text: str) -> str:
     if (yes := problem.yes_means) is None:
         return text
     (no,) = set(problem.family.answer_choices) - {yes}
+    return _with_replies_as(text, yes, no)
+
+
+def _with_replies_as(text: str, yes: str, no: str) -> str:
     text = _OPENING_REPLY.sub(r" The answer is \1\2.", text)
     return _REPLY.sub(lambda reply: yes if reply["yes"] else no, text)
 

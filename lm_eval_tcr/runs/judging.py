@@ -9,7 +9,12 @@ from typing import Any
 
 from lm_eval_tcr.alignment import Alignment, FirstError, align
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
-from lm_eval_tcr.alignment.answers_yes_no import as_asked, with_choices
+from lm_eval_tcr.alignment.answers_yes_no import (
+    as_asked,
+    asks_yes_or_no,
+    read_yes_or_no,
+    with_choices,
+)
 from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
@@ -45,6 +50,7 @@ class Response:
     target: str | None
     id: str | None
     repeat: int = 0
+    cut_off: bool | None = None  # at the token limit; None where the file doesn't tell
 
 
 def find_task(name: str) -> Task:
@@ -130,14 +136,31 @@ class Verdict:
             "task": self.task,
             "id": self.response.id,
             "repeat": self.response.repeat,
-            "line": self.response.place.line,
+            "line": self.response.place.line or None,
         }
 
 
 def judge(response: Response) -> Verdict | BadRow:
     family = response.task.family
     problem = read_question(family, response.question) if family else None
-    return _judge_answer(response) if problem is None else _judge_steps(response, problem)
+    if problem is None or _may_be_misread(response, problem):
+        return _judge_answer(response)
+    return _judge_steps(response, problem)
+
+
+def _may_be_misread(response: Response, problem: Problem) -> bool:
+    """In another wording than the family's own, a target that disagrees outranks our reading."""
+    family, kind = problem.family, _answer_kind(problem.family)
+    given = normalise_answer(with_choices(problem, response.target or ""), *kind)
+    if given in (None, normalise_answer(problem.answer, *kind)) or family.facts_of(
+        problem.question
+    ):
+        return False
+    logger.warning(
+        "%s: the target is %.40r, but the question seems to ask for %.40r; the target is used",
+        *(response.place, response.target, as_asked(problem, problem.answer)),
+    )
+    return True
 
 
 def _answer_kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
@@ -179,6 +202,14 @@ def _judge_answer(response: Response) -> Verdict | BadRow:
         return BadRow(response.place, f"{name} {cause}; add a target to score the answer alone")
     kind, choices = _answer_kind(response.task.family)
     target = normalise_answer(written, kind, choices)
+    if (
+        choices
+        and not target
+        and asks_yes_or_no(response.question)
+        and (reply := read_yes_or_no(written))
+    ):
+        answer = read_yes_or_no(response.text)
+        return Verdict(response, name, "off_template", answer, reply, answer == reply)
     if kind == "integer" and (target is None or _AMBIGUOUS_NUMBER.fullmatch(written)):
         return BadRow(
             response.place,

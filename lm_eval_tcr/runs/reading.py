@@ -3,19 +3,24 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_tcr.alignment.thinking import ends_in_thinking
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.discovery import family_name
-from lm_eval_tcr.runs.judging import COLUMNS, Response, RowParser, Verdict, judge
+from lm_eval_tcr.runs.columns import Columns, RowCompleter
+from lm_eval_tcr.runs.judging import Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
 from lm_eval_tcr.runs.logs.settings import uses_scales
 from lm_eval_tcr.runs.run import Notify, Run
+from lm_eval_tcr.storage import inspect_logs
+from lm_eval_tcr.storage.chat import Generation
 from lm_eval_tcr.storage.lm_eval_logs import is_results
-from lm_eval_tcr.storage.records import BadRow, Record, split_records
-from lm_eval_tcr.storage.text_files import read_text
+from lm_eval_tcr.storage.openai_batches import is_batch_line, read_batch, read_requests
+from lm_eval_tcr.storage.records import BadRow, ColumnError, Record, split_records
+from lm_eval_tcr.storage.text_files import decoded, read_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +49,20 @@ def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run
     return runs
 
 
-def read_verdicts(path: Path, notify: Notify = logger.warning) -> Iterator[Verdict | BadRow]:
-    """The path is a run, or a user's file with a response in each row."""
-    for row in _read(path, notify):
-        yield judge(row) if isinstance(row, Response) else row
+def read_verdicts(
+    path: Path,
+    notify: Notify = logger.warning,
+    *,
+    columns: Columns | None = None,
+    requests: Path | None = None,
+) -> Iterator[Verdict | BadRow]:
+    """The path is a run, a log of Inspect's, a batch's output or a user's file of rows."""
+    for row in _read(path, notify, columns or Columns(), requests):
+        yield _with_out_of_tokens(judge(row)) if isinstance(row, Response) else row
 
 
 def read_responses(path: Path, notify: Notify = logger.warning) -> Iterator[Response | BadRow]:
-    for row in _read(path, notify):
+    for row in _read(path, notify, Columns()):
         yield row.response if isinstance(row, Verdict) else row
 
 
@@ -68,31 +79,82 @@ def _run_names(paths: Sequence[Path]) -> list[str]:
     ]
 
 
-def _read(path: Path, notify: Notify) -> Iterator[Response | Verdict | BadRow]:
+def _read(
+    path: Path, notify: Notify, columns: Columns, requests: Path | None = None
+) -> Iterator[Response | Verdict | BadRow]:
     """A run comes judged, so that every command sees the same responses in it."""
     path = path.expanduser()
-    if path.is_dir() or is_named_by_lm_eval(path):
-        return _run_verdicts(path, None, notify)
-    text = read_text(path)  # Once only, since it may come from a pipe.
-    records, preview = itertools.tee(split_records(path, text, COLUMNS))
-    first = next((record.fields for record in preview if isinstance(record, Record)), {})
-    if is_results(first) or (isinstance(first.get("doc"), dict) and "resps" in first):
-        return _run_verdicts(path, text, notify)
-    return _row_responses(path, records, notify)
+    if path.is_dir() and any(path.glob("*.eval")) and not any(path.rglob("samples_*.jsonl")):
+        raise TcrError(f"{path} is a folder of Inspect's logs; name one of them")
+    text, records = None, None
+    if not (path.is_dir() or is_named_by_lm_eval(path)):
+        text, records = _records(path, notify, columns, requests)
+    if records is not None:
+        return _row_responses(path, records, columns, notify)
+    if columns != Columns() or requests:
+        raise TcrError(
+            f"{path} is read as a run of lm-eval, which names its own tasks and fields; leave out "
+            "--task, --field and --requests"
+        )
+    return _run_verdicts(path, text, notify)
+
+
+def _records(
+    path: Path, notify: Notify, columns: Columns, requests: Path | None
+) -> tuple[str | None, Iterator[Record | BadRow] | None]:
+    """The file's text, and its records unless it is lm-eval's. Its content tells its format."""
+    data = read_bytes(path)  # Once only, since it may come from a pipe.
+    text = None if inspect_logs.is_archive(path, data) else decoded(path, data)
+    records: Iterator[Record | BadRow]
+    if text is None:
+        records = inspect_logs.read_archive(path, data, notify)
+    elif inspect_logs.starts_as_json_log(text):
+        records = inspect_logs.read_json_log(path, text, notify)
+    else:
+        try:
+            records, preview = itertools.tee(
+                split_records(path, text, [*columns.required.values()])
+            )
+        except ColumnError as error:
+            raise TcrError(f"{error}. For other columns, give --task or --field.") from None
+        first = next((record.fields for record in preview if isinstance(record, Record)), {})
+        if is_results(first) or (isinstance(first.get("doc"), dict) and "resps" in first):
+            return text, None
+        if is_batch_line(first):
+            asked = read_requests(requests.expanduser()) if requests else []
+            return text, read_batch(itertools.chain(asked, records), notify)
+        if inspect_logs.is_json_log(first):
+            records = inspect_logs.read_json_log(path, text, notify)
+    if requests:
+        raise TcrError(f"--requests goes with a batch's output, and {path} is not one")
+    return text, records
 
 
 def _row_responses(
-    path: Path, records: Iterable[Record | BadRow], notify: Notify
+    path: Path, records: Iterable[Record | BadRow], columns: Columns, notify: Notify
 ) -> Iterator[Response | BadRow]:
-    thinking = 0
-    for row in map(RowParser().parse, records):
-        thinking += isinstance(row, Response) and ends_in_thinking(row.text)
+    completer, parser, thinking = RowCompleter(columns), RowParser(), 0
+    for record in map(completer.complete, columns.checked(records)):
+        row = parser.parse(record)
+        if isinstance(row, Response) and isinstance(record, Generation):
+            row = replace(row, repeat=record.repeat, cut_off=record.cut_off)
+        if isinstance(row, Response) and not row.cut_off:
+            thinking += ends_in_thinking(row.text)
         yield row
     if thinking:
         notify(
             f"warning: {thinking} responses in {path} end inside their thinking, most likely at "
             "the token limit. If you removed their thinking, leave out the prompt field too."
         )
+
+
+def _with_out_of_tokens(verdict: Verdict | BadRow) -> Verdict | BadRow:
+    """To run on after the answer loses nothing."""
+    if isinstance(verdict, BadRow) or verdict.response.cut_off is None:
+        return verdict
+    stated = verdict.answer is not None and verdict.status != "incomplete"
+    answered = stated or verdict.answer_correct
+    return replace(verdict, out_of_tokens=verdict.response.cut_off and not answered)
 
 
 def _run_verdicts(path: Path, text: str | None, notify: Notify) -> Iterator[Verdict | BadRow]:

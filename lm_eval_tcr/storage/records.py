@@ -26,12 +26,19 @@ _REST_OF_LINE = re.compile(r"[^\r\n]*")
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 
 
+class ColumnError(TcrError):
+    """A table lacks a column, or has no header that shows it to be a table."""
+
+
 class Place(NamedTuple):
     path: Path
     line: int  # where the record starts
     item: int = 1  # among the records on that line
+    name: str = ""  # in place of both, where a file has no lines to speak of; `line` is then 0
 
     def __str__(self) -> str:
+        if self.name:
+            return f"{self.path}, {self.name}"
         return f"{self.path}, line {self.line}" + (f", item {self.item}" if self.item > 1 else "")
 
 
@@ -87,7 +94,7 @@ def split_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Rec
                 _check_header(Place(path, index + 1), names, columns)
                 lines = _LINE.findall(text)
                 return _table_records(path, lines, index + 1, names, columns, delimiter)
-    raise TcrError(
+    raise ColumnError(
         f"{path} is not JSONL, a JSON array, or CSV whose header names {', '.join(columns)}"
     )
 
@@ -195,7 +202,7 @@ def _cells(lines: Iterable[str], delimiter: str, *, spaced: bool, strict: bool =
 
 def _check_header(place: Place, names: list[str], columns: Sequence[str]) -> None:
     if missing := [column for column in columns if column not in names]:
-        raise TcrError(f"{place}: the header has no column {missing[0]}; add or rename one")
+        raise ColumnError(f"{place}: the header has no column {missing[0]}; add or rename one")
     if name := _repeated(names):
         raise TcrError(f"{place}: the header has the column {name!r:.60} twice; keep one")
 

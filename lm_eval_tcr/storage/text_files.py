@@ -26,7 +26,10 @@ _NOT_TEXT = {
 
 
 def read_text(path: Path) -> str:
-    data = _read_bytes(path)
+    return decoded(path, read_bytes(path))
+
+
+def decoded(path: Path, data: bytes) -> str:
     for magic, advice in _NOT_TEXT.items():
         if data.startswith(magic):
             raise TcrError(f"{path} is {advice}")
@@ -63,7 +66,7 @@ def write_whole(path: Path, data: bytes) -> None:
         raise TcrError(f"{path} can't be written: {error.strerror}.") from None
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     too_large = TcrError(f"{path} is over the limit of {MAX_FILE_BYTES // 10**6} MB; split it")
     try:
         if path == STANDARD_INPUT:

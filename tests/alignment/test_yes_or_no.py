@@ -54,7 +54,18 @@ def test_the_reply_concludes_a_chain():
     assert verdict(STEPS + "So the answer is yes.").error.found == "yes"
 
 
-@pytest.mark.parametrize(("target", "warns"), [("No", False), ("tails", False), ("yes", True)])
-def test_a_target_may_be_a_reply_or_a_side(caplog, target, warns):
-    assert verdict("No", target).answer_correct
-    assert ("the question's answer is 'no'" in caplog.text) == warns
+@pytest.mark.parametrize("target", ["No", "tails"])
+def test_a_target_may_be_a_reply_or_a_side(caplog, target):
+    found = verdict("No", target)
+    assert (found.answer_correct, found.answer_only, caplog.text) == (True, False, "")
+
+
+def test_a_target_outranks_the_reading_of_a_reworded_question(caplog):
+    found = verdict("No", "yes")
+    assert (found.target, found.answer_correct, found.answer_only) == ("yes", False, True)
+    assert "seems to ask for 'no'" in caplog.text
+
+
+def test_a_negated_question_is_scored_on_its_target_alone():
+    found = verdict("Yes, it shows no head.", "Yes", QUESTION.replace("still", "no longer"))
+    assert (found.answer, found.answer_correct, found.answer_only) == ("yes", True, True)
