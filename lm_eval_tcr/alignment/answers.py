@@ -16,6 +16,7 @@ Numbers are exact at any length, and may have thousands separators or be words u
 Fractions and powers of ten are not read. Where there are two choices, "not tails" reads as heads.
 """
 
+import unicodedata
 from collections.abc import Sequence
 
 from lm_eval_tcr.alignment.answers_search import Search
@@ -48,7 +49,9 @@ def read_answer(
             return None
         start = max(response.rfind("<answer>"), 0)
     question = plain_characters(question)
-    for part in candidate_parts(plain_characters(response[start:]), question):
+    # An accent may be stored apart from its letter.
+    visible = unicodedata.normalize("NFC", response[start:])
+    for part in candidate_parts(plain_characters(visible), question):
         if any(opener.startswith(part.strip()) for opener in _OPENERS):
             continue
         if (answer := Search(part.lower(), values, question).answer()) is not None:

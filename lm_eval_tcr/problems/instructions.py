@@ -28,9 +28,11 @@ please|can you|could you|let's|lets|let us|now|carefully|remember to|make sure|b
 """
 _LONGEST_FIRST = sorted((p.strip() for p in _PHRASES.split("|")), key=len, reverse=True)
 # A point before a digit is a decimal one, and an exclamation mark after one a factorial.
-_PUNCTUATION = r"[:;?='()`]|[.,](?!\d)|(?<=[a-z])!"
+_PUNCTUATION = r"[:;?=()]|[.,](?!\d)|(?<=[a-z])!"
+_QUOTE = r"(?<=[\w}>:])'|(?<=: )'|'(?=[\w\\<#])"  # around words, but not around a separator
 _PIECE = re.compile(
-    rf" ?(?!(?<=\w)\w)(?:{'|'.join(map(re.escape, _LONGEST_FIRST))}|{_PUNCTUATION})(?!(?<=\w)\w)",
+    rf" ?(?!(?<=\w)\w)(?:{'|'.join(map(re.escape, _LONGEST_FIRST))}|{_PUNCTUATION}|{_QUOTE})"
+    r"(?!(?<=\w)[-\w])",  # a dash that touches a word is no minus sign
     re.IGNORECASE,
 )
 

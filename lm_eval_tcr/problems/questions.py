@@ -33,8 +33,8 @@ _SYMBOLS = re.compile(slots.SYMBOLS_PATTERN)
 _OPEN, _OR, _CLOSE = "\ue002\ue003\ue004"  # what `either` prints around and between its options
 _GROUPING = {_OPEN: "(?:", _OR: "|", _CLOSE: ")"}
 _NO_NAME = re.compile(
-    r"(?:no|not|never|none|neither|nor|nobody|no-?one|every\w*|any(?:one|body)|each|all|both"
-    r"|if|unless|whether|when|maybe|perhaps|who|and|or|then)(?: |$)",
+    r"(?:no|not|never|none|nothing|neither|nor|nobody|no-?one|every\w*|any(?:one|body)|each|all|both"
+    r"|if|unless|whether|when|maybe|perhaps|who|and|or|then|twice|thrice)(?: |$)",
     re.IGNORECASE,
 )
 

@@ -456,3 +456,7 @@ def calls_to_read(response, kind):
 def test_work_grows_linearly_on_loops(unit, kind):
     calls_to_read(unit, kind)  # compiles the patterns
     assert calls_to_read(unit * 400, kind) < 4.5 * calls_to_read(unit * 100, kind)
+
+
+def test_an_accent_that_is_stored_apart_stays_on_its_letter():
+    assert read_answer("The answer is 'e\u0308v'.", "letters") == "\u00ebv"
