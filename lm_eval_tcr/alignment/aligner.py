@@ -1,15 +1,17 @@
 """A whole response's first error and final answer."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from lm_eval_tcr.alignment import lexicon
 from lm_eval_tcr.alignment.answers_text import revision
+from lm_eval_tcr.alignment.claims.reader import Reading, read_claims
 from lm_eval_tcr.alignment.conclusions import normalised, stated_answer, template_answers
 from lm_eval_tcr.alignment.reader import Reader
 from lm_eval_tcr.alignment.restarts import restart
-from lm_eval_tcr.alignment.verdict import FirstError, Status
+from lm_eval_tcr.alignment.thinking import visible_start
+from lm_eval_tcr.alignment.verdict import FirstError, Status, checked_reader
 from lm_eval_tcr.problems import Problem
 
 _LIST_ITEM = re.compile(r"^[ #*]{0,8}(?:step \d{1,5}|\d{1,5}[.)] |[-*\u2022] )", re.I | re.M)
@@ -30,7 +32,10 @@ class Alignment:
     answer: str | None
     answer_correct: bool
     has_steps: bool  # False only for an answer that is given with no reasoning at all
-    hops_right: int = field(default=0, compare=False)  # written whole, before anything went wrong
+    hops_right: int = field(default=0, compare=False)  # by the template, before it was left
+    # Which one gave the status: "template", "claims", or None if neither could.
+    reader: str | None = field(default=None, compare=False)
+    retracted: FirstError | None = field(default=None, compare=False)  # the first one taken back
 
 
 def _shows_reasoning(question: str, response: str) -> bool:
@@ -70,7 +75,45 @@ def _final_answer(
     return stated_answer(problem, response)
 
 
-def align(problem: Problem, response: str) -> Alignment:
+def align(problem: Problem, response: str, reader: str = "any") -> Alignment:
+    """The first error of a response, by the template's reader and then by its claims.
+
+    With `reader="template"`, a response in other words is `off_template`.
+    """
+    response = response[: restart(problem.family.grammar, response)]
+    strict = _by_template(problem, response)
+    has_thinking = visible_start(response) != 0
+    if checked_reader(reader) == "template" or (strict.status == "correct" and not has_thinking):
+        return strict
+    target = normalised(problem, problem.answer) or problem.answer
+    reading = read_claims(
+        problem.family, problem.question, problem.facts, target, response, strict.answer
+    )
+    if strict.status == "correct":  # A right solution takes back any slip in the thinking.
+        slips = [e for e in (reading.retracted, reading.error) if e and _is_thought(e, response)]
+        return replace(strict, retracted=min(slips, key=lambda e: e.start, default=None))
+    if not _overrules(reading, strict, response):
+        return replace(strict, retracted=reading.retracted)
+    status, error, retracted, *_ = reading
+    return replace(strict, status=status, error=error, reader="claims", retracted=retracted)
+
+
+def _is_thought(error: FirstError, response: str) -> bool:
+    start = visible_start(response)
+    return start is None or error.end <= start
+
+
+def _overrules(reading: Reading, strict: Alignment, response: str) -> bool:
+    if reading.error and _is_thought(reading.error, response):
+        return True
+    if strict.error:
+        return reading.excuses(strict.error)
+    if strict.status == "incomplete" and (strict.hops_right or reading.status == "incomplete"):
+        return False  # It keeps to the template as far as it goes.
+    return reading.status != "off_template"
+
+
+def _by_template(problem: Problem, response: str) -> Alignment:
     """Read a response against the solver's trace.
 
     Besides markup and the way a number or a list is written, these are not errors:
@@ -85,7 +128,6 @@ def align(problem: Problem, response: str) -> Alignment:
     step put another way, such as "65 + (-25)", is `off_template`. So is a response with no step,
     unless it is empty, begins the template or announces steps: then it is `incomplete`.
     """
-    response = response[: restart(problem.family.grammar, response)]
     reader = Reader(problem).feed(response)
     visible = reader._visible
     verdict = visible.reading.verdict
@@ -108,4 +150,5 @@ def align(problem: Problem, response: str) -> Alignment:
     )
     correct = answer is not None and answer == target
     hops_right = problem.trace[verdict.steps - 1].hop if verdict.steps else 0
-    return Alignment(reader.status, reader.error, answer, correct, has_steps, hops_right)
+    spoke = None if reader.status == "off_template" else "template"
+    return Alignment(reader.status, reader.error, answer, correct, has_steps, hops_right, spoke)

@@ -3,6 +3,7 @@
 import math
 
 from lm_eval_tcr.alignment.aligner import Alignment
+from lm_eval_tcr.alignment.claims.families import REVISION, checks_of
 from lm_eval_tcr.problems import Family
 
 STATUS_METRICS = {
@@ -10,6 +11,19 @@ STATUS_METRICS = {
     "off_template": "off_template",
     "incomplete": "incomplete",
 }
+
+
+def task_version(version: str | int, family: Family | None, reader: str) -> str | int:
+    """The version of a task's problems, and after a plus sign that of its claims' checks."""
+    if reader == "template":
+        return version
+    return f"{version}+claims{REVISION}" + (f".{checks_of(family).digest}" if family else "")
+
+
+def split_version(version: object) -> tuple[str, str]:
+    """The version of the problems, and the reader that scored them."""
+    problems, plus, _ = str(version).partition("+")
+    return problems, "any" if plus else "template"
 
 
 def scores_of(family: Family, alignment: Alignment) -> dict[str, float]:

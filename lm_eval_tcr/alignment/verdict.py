@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from lm_eval_tcr.errors import TcrError
+
 Status = Literal["correct", "error", "off_template", "incomplete"]
+READERS = ("any", "template")  # what a user may ask for
+
+
+def checked_reader(reader: object) -> str:
+    if reader not in READERS:
+        raise TcrError(f"reader is {reader!r:.40}; it must be {' or '.join(READERS)}.")
+    return str(reader)
 
 
 @dataclass(frozen=True)
@@ -13,12 +22,13 @@ class FirstError:
     The span counts code points. `hop` is 0 before the first hop, and the last hop for a value in
     the conclusion or in MDM's additions. An early conclusion has the first hop that it leaves out,
     and an extra step the last hop plus 1; their span is that conclusion or step. The span of a
-    step's wrong variant starts where the variants part.
+    step's wrong variant starts where the variants part. `hop` is None on a route that lacks the
+    solver's hops, and `type` in a task that has no family. `expected` is empty if nothing is due.
     """
 
-    type: int
+    type: int | None
     name: str
-    hop: int
+    hop: int | None
     start: int
     end: int
     expected: str

@@ -76,7 +76,7 @@ def sample_responses(
 def _ran_out(problem: Problem, request: Request, response: Response) -> bool:
     if response.stop_reason != "length":
         return False
-    result = align(problem, with_opening(request.prompt, response.text))
+    result = align(problem, with_opening(request.prompt, response.text), "template")
     return result.error is None and (result.answer is None or result.status == "incomplete")
 
 
@@ -87,7 +87,7 @@ def response_trajectories(
     prompted, texts = forcing.prompted, []
     for problem, response in zip(problems, responses, strict=True):
         text = _written(prompted, problem, response)
-        result = align(problem, "".join(text.pieces).split(STOP[0])[0])
+        result = align(problem, "".join(text.pieces).split(STOP[0])[0], "template")
         if result.error:
             text.error = result.error
             index, text.endings = _first_wrong_token(text, result.error)

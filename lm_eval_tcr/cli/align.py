@@ -16,6 +16,7 @@ _PATH_HELP = (
 )
 _TASK = typer.Option(metavar="NAME", help="The family or task of every row.")
 _FIELD = typer.Option(metavar="OURS=THEIRS", help="Another name for a field. It may be repeated.")
+_READER = typer.Option(metavar="any|template", help="With template, other wordings are not read.")
 _REQUESTS = typer.Option(metavar="FILE", help="The input file of an OpenAI batch.", readable=False)
 
 
@@ -26,6 +27,7 @@ def command(
     task: Annotated[str | None, _TASK] = None,
     field: Annotated[list[str] | None, _FIELD] = None,
     requests: Annotated[Path | None, _REQUESTS] = None,
+    reader: Annotated[str, _READER] = "any",
 ) -> None:
     """Find the first error in each response, and count the errors by type."""
     from lm_eval_tcr.reporting.error_view import marked_error, task_summary, type_table
@@ -42,7 +44,10 @@ def command(
     tallies: dict[str, Tally] = {}
     bad_rows = 0
     notices: list[str] = []
-    for verdict in read_verdicts(path, notices.append, columns=columns, requests=requests):
+    verdicts = read_verdicts(
+        path, notices.append, columns=columns, requests=requests, reader=reader
+    )
+    for verdict in verdicts:
         if isinstance(verdict, BadRow):
             bad_rows += 1
             print(printable(str(verdict)), file=sys.stderr)

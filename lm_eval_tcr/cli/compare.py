@@ -13,6 +13,9 @@ Filter = Annotated[
 AnyPrompt = Annotated[
     bool, typer.Option("--any-prompt", help="Pair problems even where their prompts differ.")
 ]
+Reader = Annotated[
+    str | None, typer.Option(metavar="any|template", help="To score by; each run's own by default.")
+]
 _RUN = "An --output_path written with --log_samples, or one results file."
 _METRIC = (
     "Any that lm-eval averages over problems, such as chain_correct, but not perplexity or BLEU. "
@@ -27,6 +30,7 @@ def command(
     filter_name: Filter = None,
     any_prompt: AnyPrompt = False,
     as_json: Annotated[bool, typer.Option("--json", help="An object by task name.")] = False,
+    reader: Reader = None,
 ) -> None:
     """Say whether two runs differ: the change, its interval, and problems fixed and broken."""
     from lm_eval_tcr.reporting.comparison_view import comparison_section
@@ -35,7 +39,7 @@ def command(
     from lm_eval_tcr.runs.comparison import compare
     from lm_eval_tcr.runs.reading import read_runs
 
-    first, second = read_runs([run_a, run_b], filter_name)
+    first, second = read_runs([run_a, run_b], filter_name, reader)
     result = compare(first, second, metric, any_prompt)
     for notice in (*first.notices, *second.notices, *(result.notices if as_json else ())):
         print(printable(notice), file=sys.stderr)

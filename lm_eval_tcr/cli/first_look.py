@@ -12,7 +12,7 @@ from lm_eval_tcr.corrected_model import CorrectedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
-from lm_eval_tcr.reporting.error_view import error_in_context
+from lm_eval_tcr.reporting.error_view import error_in_context, error_title
 from lm_eval_tcr.reporting.terminal import console, printable
 from lm_eval_tcr.runs.logs.settings import uses_scales
 from lm_eval_tcr.storage.traces import Response, Trigger
@@ -99,6 +99,7 @@ def _verdict(problem: Problem, response: str, width: int) -> Text:
     answer = printable(result.answer) if result.answer is not None else "none"
     text = Text(f"Chain: {result.status}. Answer: {answer} (the right one is {problem.answer}).")
     if error := result.error:
-        text.append(f"\nFirst error at hop {error.hop}: type {error.type}, {error.name}\n", "bold")
+        hop = "" if error.hop is None else f" at hop {error.hop}"
+        text.append(f"\nFirst error{hop}: {error_title(error, result.reader)}\n", "bold")
         text.append(error_in_context(response, error, width))
     return text

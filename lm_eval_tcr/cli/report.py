@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lm_eval_tcr.cli.compare import AnyPrompt, Filter
+from lm_eval_tcr.cli.compare import AnyPrompt, Filter, Reader
 from lm_eval_tcr.errors import TcrError
 
 _RUNS = (
@@ -26,6 +26,7 @@ def command(
     ] = None,
     filter_name: Filter = None,
     any_prompt: AnyPrompt = False,
+    reader: Reader = None,
 ) -> None:
     """Write one page with accuracy, error types, comparisons, head maps and every transcript."""
     from lm_eval_tcr.reporting import exports
@@ -44,7 +45,7 @@ def command(
     check_writable(out, "--out", folder=False)
     if export := export and export.expanduser():
         check_writable(export, "--export", folder=True)
-    loaded, head_maps = read_runs_and_head_maps(runs, filter_name)
+    loaded, head_maps = read_runs_and_head_maps(runs, filter_name, reader)
     sections = run_sections(loaded, metric, any_prompt) if loaded else []
     sections += map(head_section, head_maps)
     for block in (block for section in sections for block in section.blocks):

@@ -73,8 +73,9 @@ def wrong_gap(problem: Problem, written: str) -> WrongGap | None:
     concludes = gap == end.gap != last.gap and not earlier.endswith(gap)
     if not (goes_on or concludes):
         return None
-    hops = align(problem, written).hops_right
-    if not hops or (hops == last.hop) != goes_on or align(problem, earlier).hops_right == hops:
+    hops = align(problem, written, "template").hops_right
+    is_new = hops and align(problem, earlier, "template").hops_right != hops
+    if not is_new or (hops == last.hop) != goes_on:
         return None
     due = trace[places[hops] + 1]
     announced = replace(last, number=last.number + 1) if goes_on else end

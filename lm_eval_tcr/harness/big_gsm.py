@@ -1,4 +1,7 @@
-"""Big-GSM (the paper's G.8): word problems with no template, scored on the final answer."""
+"""Big-GSM (the paper's G.8): word problems with no template, scored on the final answer.
+
+The share of responses with a false equation is ours, and `reader=template` leaves it out.
+"""
 
 import hashlib
 import json
@@ -10,10 +13,12 @@ from typing import Any
 import datasets
 
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
+from lm_eval_tcr.alignment.claims.reader import FALSE_EQUATION, read_claims
+from lm_eval_tcr.alignment.scores import task_version
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
-from lm_eval_tcr.harness.metrics import EXACT_MATCH, out_of_tokens
-from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE
+from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, out_of_tokens
+from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE, reader_of
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.storage.records import BadRow, read_records
@@ -36,12 +41,16 @@ class BigGsmTask(ReasoningTask):
     def __init__(self, name: str, options: dict[str, Any], metadata: dict[str, Any]) -> None:
         rows = load_rows(metadata)
         content = json.dumps([[row["question"], row["answer"]] for row in rows])
+        reader = reader_of(metadata)
+        self._checks_equations = reader == "any"
+        version = task_version(VERSION, None, reader)
+        faults = [Metric(FALSE_EQUATION, higher_is_better=False)] if self._checks_equations else []
         super().__init__(
             name,
             options,
-            metadata | {"version": VERSION, "data_sha256": _digest(content)},
+            metadata | {"version": version, "data_sha256": _digest(content)},
             rows=rows,
-            metrics=[EXACT_MATCH],
+            metrics=[EXACT_MATCH, *faults],
             token_budget=TOKEN_BUDGET,
             num_fewshot=None,  # lm-eval would ignore --num_fewshot after an explicit 0
         )
@@ -55,8 +64,11 @@ class BigGsmTask(ReasoningTask):
 
     def score(self, doc: Doc, response: str) -> dict[str, float]:
         answer = read_answer(response, "integer", question=doc["question"])
-        right = {EXACT_MATCH.name: float(answer == doc["answer"])}
-        return right | out_of_tokens(response, answered=answer is not None)
+        scores = {EXACT_MATCH.name: float(answer == doc["answer"])}
+        if self._checks_equations:
+            reading = read_claims(None, doc["question"], {}, doc["answer"], response, answer)
+            scores[FALSE_EQUATION] = float(reading.error is not None)
+        return scores | out_of_tokens(response, answered=answer is not None)
 
 
 def refuse_demonstrations(count: int) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from lm_eval_tcr.alignment import align
 from lm_eval_tcr.alignment.restarts import restart
-from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of
+from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of, task_version
 from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.completions import Completion
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, nanmean, out_of_tokens
-from lm_eval_tcr.harness.task_settings import DataSettings
+from lm_eval_tcr.harness.task_settings import DataSettings, reader_of
 from lm_eval_tcr.problems import Problem, parse_task
 
 DEFAULT_DEMONSTRATIONS = 2
@@ -21,6 +21,8 @@ class HopTask(ReasoningTask):
     def __init__(self, name: str, options: dict[str, Any], metadata: dict[str, Any]) -> None:
         self.family, hops = parse_task(name)
         data = DataSettings.from_metadata(metadata)
+        self._reader = reader_of(metadata)
+        version = task_version(self.family.version, self.family, self._reader)
         problems = self.family.problems(hops, data.num_problems, data.split, data.data_seed)
         self._problems = {problem.id: problem for problem in problems}
         shares = [*STATUS_METRICS.values(), *(kind.metric for kind in self.family.error_types)]
@@ -28,7 +30,7 @@ class HopTask(ReasoningTask):
         super().__init__(
             name,
             options,
-            metadata | asdict(data) | {"version": self.family.version},
+            metadata | asdict(data) | {"version": version},
             rows=[problem.row() for problem in problems],
             metrics=[EXACT_MATCH, _EXACT_MATCH_VALID, *metrics],
             token_budget=self.family.token_budget(hops),
@@ -39,7 +41,7 @@ class HopTask(ReasoningTask):
         return self.family.demonstrations(count)
 
     def score(self, doc: Doc, response: str) -> dict[str, float]:
-        alignment = align(self._problems[doc["id"]], response)
+        alignment = align(self._problems[doc["id"]], response, self._reader)
         answered = alignment.answer is not None and alignment.status != "incomplete"
         return scores_of(self.family, alignment) | out_of_tokens(response, answered)
 

@@ -12,6 +12,7 @@ from lm_eval_tcr.harness.task_settings import (
     SETTING_NAMES,
     DataSettings,
     read_generation,
+    reader_of,
     warn_of_unread_settings,
     whole_number,
 )
@@ -92,6 +93,7 @@ def _check_uses(run: RunArguments, uses: list[_Use]) -> None:
                     "task_manager.\nPass the metadata to TaskManager instead."
                 )
     DataSettings.from_metadata(metadata)
+    reader_of(metadata)
     shots = None if run.num_fewshot is None else whole_number("num_fewshot", run.num_fewshot, 0)
     for name in sorted({use.name for use in uses}):
         if name == BIG_GSM:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from lm_eval_tcr.alignment.verdict import checked_reader
 from lm_eval_tcr.decoding.generation import BUDGET_NAMES, NUMBERS, checked_number, refuse_misspelt
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import SPLITS
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_PROBLEMS = 100_000
 BIG_GSM_FILE = "big_gsm_file"
-SETTING_NAMES = ("data_seed", "num_problems", "split", BIG_GSM_FILE)
+SETTING_NAMES = ("data_seed", "num_problems", "split", "reader", BIG_GSM_FILE)
 
 # Other tasks and models may read these, so they can't be refused.
 _LOOKALIKES = {"seed": "data_seed"} | dict.fromkeys(
@@ -36,8 +37,8 @@ def whole_number(name: str, value: Any, lowest: int, highest: int | None = None)
 
 def refuse_misspelt_settings(metadata: dict[str, Any]) -> None:
     """Metadata also holds the model's arguments, so only a near miss can be called a mistake."""
-    # "split" is too short to tell a slip from another word.
-    long_names = [name for name in SETTING_NAMES if name != "split"]
+    # The others are too short to tell a slip from another word.
+    long_names = [name for name in SETTING_NAMES if "_" in name]
     for key in metadata.keys() - set(SETTING_NAMES):
         if meant := difflib.get_close_matches(str(key).lower(), long_names, n=1, cutoff=0.85):
             raise TcrError(f"The metadata has {key!r}, which no task reads. Write {meant[0]}.")
@@ -47,6 +48,10 @@ def warn_of_unread_settings(metadata: dict[str, Any], model_arguments: Container
     for key, meant in _LOOKALIKES.items():
         if key in metadata and key not in model_arguments and meant not in metadata:
             logger.warning("The metadata's %s does not change the problems; %s does.", key, meant)
+
+
+def reader_of(metadata: dict[str, Any]) -> str:
+    return checked_reader(metadata.get("reader", "any"))
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def files_of(pack: Path, name: str) -> Files:
     )
 
 
-def _read(path: Path) -> str:
+def read_source(path: Path) -> str:
     with blame(path):
         if not path.is_file():
             raise TcrError("this file is missing; a family needs all three of its files")
@@ -62,8 +62,8 @@ def _read(path: Path) -> str:
         return re.sub(r"\r\n?", "\n", text).rstrip("\n") + "\n"
 
 
-def _run(path: Path, source: str) -> dict[str, Any]:
-    module = types.ModuleType(f"_tcr_pack_{path.stem}")
+def run_source(path: Path, source: str) -> dict[str, Any]:
+    module = types.ModuleType(f"_tcr_{path.parent.name}_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up there
     exec(compile(source, str(path), "exec"), module.__dict__)
@@ -122,7 +122,7 @@ def _rewordings(template: Path) -> Rewordings | None:
     if not path.exists():
         return None
     with blame(path):
-        exported = vars(_module(path, _read(path), either=either))
+        exported = vars(_module(path, read_source(path), either=either))
     return Rewordings(path, {k: v for k, v in exported.items() if isinstance(v, Macro)})
 
 
@@ -137,9 +137,9 @@ def load_family(pack: Path, name: str) -> Family:
     files = files_of(pack, name)
     with blame(files.code):
         check_name(name)
-    code, template, taxonomy = sources = [_read(path) for path in files]
+    code, template, taxonomy = sources = [read_source(path) for path in files]
     with blame(files.code):
-        settings = _settings(_run(files.code, code))
+        settings = _settings(run_source(files.code, code))
     with blame(files.template):
         module = _template(files.template, template)
         grammar = read_grammar(module, settings["kinds"])

@@ -27,11 +27,17 @@ def _end_of(text: str, width: int) -> str:
     return text if len(text) <= width else "..." + text[3 - width :]
 
 
+def error_title(error: FirstError, reader: str | None) -> str:
+    kind = error.name if error.type is None else f"type {error.type}, {error.name}"
+    return f"{kind} (by its claims)" if reader == "claims" else kind
+
+
 def marked_error(verdict: Verdict, error: FirstError, width: int) -> Text:
     response = verdict.response
     repeat = f", repeat {response.repeat}" if response.repeat else ""
     text = Text().append(f"{_one_line(str(response.place))}{repeat}\n", "dim")
-    text.append(f"{verdict.task}, hop {error.hop}: type {error.type}, {error.name}\n", "bold")
+    hop = "" if error.hop is None else f", hop {error.hop}"
+    text.append(f"{verdict.task}{hop}: {error_title(error, verdict.reader)}\n", "bold")
     return text.append(error_in_context(response.text, error, width))
 
 
@@ -50,7 +56,7 @@ def error_in_context(response: str, error: FirstError, width: int) -> Text:
         text.append(f"{_INDENT}{_start_of(above, room)}\n", "dim")
     text.append(_INDENT + before).append(wrong, "bold red").append(f"{after}\n")
     text.append(_INDENT + " " * cell_len(before)).append("^" * (cell_len(wrong) or 1), "red")
-    expected, found = _differing_parts(error.expected, error.found)
+    expected, found = _differing_parts(error.expected or "nothing", error.found)
     text.append(f"\n{_INDENT}expected ").append(expected, "bold green")
     return text.append(", found ").append(found, "bold red").append("\n")
 
@@ -74,6 +80,11 @@ def task_summary(task: str, tally: Tally) -> Text:
     text.append(f": {right} of {total} answers right ({_share(right, total)})")
     if tally.statuses:
         text.append("\nchains: " + ", ".join(f"{tally.statuses[s]} {s}" for s in _STATUSES))
+    if tally.readers["claims"]:
+        template, claims = tally.readers["template"], tally.readers["claims"]
+        text.append(f"\nread by the template: {template}; by their claims: {claims}")
+    if tally.retractions:
+        text.append(f"\nwith an error that was taken back: {tally.retractions}")
     if tally.out_of_tokens:
         text.append(f"\nout of tokens before an answer: {tally.out_of_tokens}")
     if tally.answer_only:

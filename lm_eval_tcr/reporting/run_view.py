@@ -75,7 +75,17 @@ def _overview(runs: list[Run]) -> Section:
     shown = [name for name in _MAIN_SETTINGS if any(setting(run, name) for run in runs)]
     rows: Rows = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
     table = Table("runs", "The main settings.", ["run", *shown], rows)
-    return Section("Runs", [table, *(Notice(text) for run in runs for text in run.notices)])
+    notices = [text for run in runs for text in (*run.notices, *_readers(run))]
+    return Section("Runs", [table, *map(Notice, notices)])
+
+
+def _readers(run: Run) -> Iterator[str]:
+    readers = [sample.reader for task_run in run.tasks.values() for sample in task_run.samples]
+    if claims := readers.count("claims"):
+        yield (
+            f"{run.name}: {readers.count('template')} responses were read by the template and "
+            f"{claims} by their claims. The error rate by hop counts only the template's steps."
+        )
 
 
 def _comparison(first: Run, second: Run, metric: str | None, any_prompt: bool) -> Section:

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from lm_eval_tcr.alignment import FirstError
 from lm_eval_tcr.reporting.sections import type_title
 from lm_eval_tcr.reporting.terminal import printable
 from lm_eval_tcr.runs.run import CHAIN, Run, Sample, tasks_of
@@ -53,6 +54,8 @@ class _Response(BaseModel):
     answer: Printable | None
     score: Printable | None
     error: dict[str, Printable]
+    reader: str | None
+    retracted: dict[str, Printable]
     stop: Printable | None
     triggers: list[_Trigger]
 
@@ -110,10 +113,17 @@ def _response(sample: Sample, metric: str) -> _Response:
         pieces=None if sample.text is None else _pieces(text, span, marks),
         answer=sample.answer and sample.answer[:200],
         score=None if score is None else f"{metric}: {score:.4g}",
-        error={name: str(value) for name, value in asdict(error).items()} if error else {},
+        error=_fields(error),
+        reader=sample.reader,
+        retracted=_fields(sample.retracted),
         stop=trace.stop_reason if trace else None,
         triggers=list(map(_Trigger.model_validate, triggers)),
     )
+
+
+def _fields(error: FirstError | None) -> dict[str, str]:
+    fields = asdict(error) if error else {}
+    return {name: str(value) for name, value in fields.items() if value is not None}
 
 
 def _pieces(text: str, span: Span | None, marks: list[Span]) -> list[Piece]:

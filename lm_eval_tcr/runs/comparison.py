@@ -11,6 +11,7 @@ from statistics import fmean
 from pydantic import BaseModel, Field
 
 from lm_eval_tcr import stats
+from lm_eval_tcr.alignment.scores import split_version
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.estimates import Measure, is_share, mean_of, score
 from lm_eval_tcr.runs.logs.settings import differences, unrecorded
@@ -173,8 +174,12 @@ def _compare_task(
 def _pairs(first: TaskRun, second: TaskRun, any_prompt: bool) -> tuple[list[Pair], list[str]]:
     """The problems that can be compared, and notices about those that can't."""
     versions = [task_run.settings.get("task version") for task_run in (first, second)]
+    if first.reader and second.reader:  # Both were judged again, so only their problems matter.
+        versions = [version and split_version(version)[0] for version in versions]
     if None not in versions and versions[0] != versions[1]:
         raise TcrError(f"its versions differ ({versions[0]} and {versions[1]}). Repeat one run.")
+    if first.reader and second.reader and first.reader != second.reader:
+        raise TcrError("the runs were scored by different readers. Add --reader any.")
     if first.filter != second.filter:
         raise TcrError(f"its filters differ ({first.filter} and {second.filter}). Give --filter.")
     in_first, in_second, notices = first.by_problem(), second.by_problem(), []

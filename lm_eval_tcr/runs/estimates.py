@@ -72,7 +72,8 @@ def error_rates(task_run: TaskRun) -> dict[int, tuple[Estimate, int]]:
         for samples in groups:
             arrivals = [s for s in samples if s.last_hop is not None and s.last_hop >= hop]
             reached += len(arrivals) / len(samples)
-            failed += sum(s.last_hop == hop and bool(s.error) for s in arrivals) / len(samples)
+            slips = [s for s in arrivals if s.last_hop == hop and s.error and s.reader != "claims"]
+            failed += len(slips) / len(samples)
             problems += bool(arrivals)
         share = failed / reached
         rates[hop] = Estimate(share, stats.wilson(share, problems)), problems

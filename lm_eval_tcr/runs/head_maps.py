@@ -27,13 +27,13 @@ HeadMaps = InspectionFile | FitScans
 
 
 def read_runs_and_head_maps(
-    paths: Sequence[Path], filter_name: str | None = None
+    paths: Sequence[Path], filter_name: str | None = None, reader: str | None = None
 ) -> tuple[list[Run], list[HeadMaps]]:
     """Besides the folders named, inspections inside a run and the fits of its bundles count."""
     paths = [path.expanduser() for path in paths]
     folders = [path for path in paths if _is_inspection(path) or _is_fit(path)]
     run_paths = [p for p in paths if p not in folders or files_under(p, "samples_*.jsonl")]
-    runs = read_runs(run_paths, filter_name)
+    runs = read_runs(run_paths, filter_name, reader)
     folders += [file.parent for p in run_paths for file in files_under(p, InspectionFile.NAME)]
     folders += [folder for run in runs for folder in _fits_behind(run)]
     distinct = {folder.resolve(): folder for folder in folders}

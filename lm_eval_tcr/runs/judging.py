@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from lm_eval_tcr.alignment.answers_yes_no import (
     read_yes_or_no,
     with_choices,
 )
+from lm_eval_tcr.alignment.claims.reader import read_claims
 from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
@@ -119,18 +120,27 @@ class Verdict:
         return self.alignment.error if self.alignment else None
 
     @property
+    def reader(self) -> str | None:
+        return self.alignment.reader if self.alignment else None
+
+    @property
     def answer_only(self) -> bool:
-        """Whether there was no problem to hold the steps against."""
-        return self.problem is None
+        """Whether there was no problem to hold the steps against, and no claim told anything."""
+        return self.problem is None and self.reader is None
 
     def to_json(self) -> dict[str, Any]:
-        error = self.error and {name: getattr(self.error, name) for name in _ERROR_FIELDS}
+        error, retracted = (
+            found and {name: getattr(found, name) for name in _ERROR_FIELDS}
+            for found in (self.error, self.alignment and self.alignment.retracted)
+        )
         return {
             "status": self.status,
             "answer": self.answer,
             "target": self.target,
             "answer_correct": self.answer_correct,
             "error": error,
+            "reader": self.reader,
+            "retracted": retracted,
             "answer_only": self.answer_only,
             "out_of_tokens": self.out_of_tokens,
             "task": self.task,
@@ -140,12 +150,15 @@ class Verdict:
         }
 
 
-def judge(response: Response) -> Verdict | BadRow:
+def judge(response: Response, reader: str = "any") -> Verdict | BadRow:
     family = response.task.family
     problem = read_question(family, response.question) if family else None
     if problem is None or _may_be_misread(response, problem):
-        return _judge_answer(response)
-    return _judge_steps(response, problem)
+        verdict = _judge_answer(response)
+        if isinstance(verdict, BadRow) or reader == "template":
+            return verdict
+        return _with_claims(verdict)
+    return _judge_steps(response, problem, reader)
 
 
 def _may_be_misread(response: Response, problem: Problem) -> bool:
@@ -167,7 +180,7 @@ def _answer_kind(family: Family | None) -> tuple[str, tuple[str, ...]]:
     return (family.answer_kind, family.answer_choices) if family else ("integer", ())
 
 
-def _judge_steps(response: Response, problem: Problem) -> Verdict:
+def _judge_steps(response: Response, problem: Problem, reader: str) -> Verdict:
     kind = _answer_kind(problem.family)
     target = normalise_answer(problem.answer, *kind) or problem.answer
     given = response.target
@@ -182,7 +195,7 @@ def _judge_steps(response: Response, problem: Problem) -> Verdict:
             "%s: the question has %d hops, so it counts under %s, not %s",
             *(response.place, problem.hops, task, response.task.name),
         )
-    alignment = align(problem, response.text)
+    alignment = align(problem, response.text, reader)
     return Verdict(
         response,
         task,
@@ -222,6 +235,17 @@ def _judge_answer(response: Response) -> Verdict | BadRow:
     return Verdict(response, name, "off_template", answer, target, answer == target)
 
 
+def _with_claims(verdict: Verdict) -> Verdict:
+    """An equation can be checked without the problem, and so can what a family reads by itself."""
+    response, answer = verdict.response, verdict.answer
+    status, error, retracted, *_ = read_claims(
+        response.task.family, response.question, {}, verdict.target, response.text, answer
+    )
+    reader = None if status == "off_template" else "claims"
+    alignment = Alignment(status, error, answer, verdict.answer_correct, True, 0, reader, retracted)
+    return replace(verdict, status=status, alignment=alignment)
+
+
 @dataclass
 class Tally:
     """One task's counts. `statuses` leaves out the responses scored on their answer alone."""
@@ -233,6 +257,8 @@ class Tally:
     out_of_tokens: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
     error_types: Counter[int] = field(default_factory=Counter)
+    readers: Counter[str | None] = field(default_factory=Counter)
+    retractions: int = 0
 
     def add(self, verdict: Verdict) -> None:
         self.responses += 1
@@ -242,7 +268,9 @@ class Tally:
             self.answer_only += 1
         else:
             self.statuses[verdict.status] += 1
-        if verdict.error is not None:
+        self.readers[verdict.reader] += 1
+        self.retractions += bool(verdict.alignment and verdict.alignment.retracted)
+        if verdict.error is not None and verdict.error.type is not None:
             self.error_types[verdict.error.type] += 1
 
     def is_key(self, error_type: int) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_tcr.alignment.thinking import ends_in_thinking
+from lm_eval_tcr.alignment.verdict import checked_reader
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runs.columns import Columns, RowCompleter
@@ -25,10 +26,13 @@ from lm_eval_tcr.storage.text_files import decoded, read_bytes
 logger = logging.getLogger(__name__)
 
 
-def read_runs(paths: Sequence[Path], filter_name: str | None = None) -> list[Run]:
+def read_runs(
+    paths: Sequence[Path], filter_name: str | None = None, reader: str | None = None
+) -> list[Run]:
     """Each path is an --output_path of lm-eval, a results file or a sample log."""
+    reader = None if reader is None else checked_reader(reader)
     runs = [
-        pool_run(path.expanduser(), name, filter_name)
+        pool_run(path.expanduser(), name, filter_name, reader=reader)
         for path, name in zip(paths, _run_names(paths), strict=True)
     ]
     filters = dict.fromkeys(name for run in runs for t in run.tasks.values() for name in t.filters)
@@ -55,14 +59,15 @@ def read_verdicts(
     *,
     columns: Columns | None = None,
     requests: Path | None = None,
+    reader: str = "any",
 ) -> Iterator[Verdict | BadRow]:
     """The path is a run, a log of Inspect's, a batch's output or a user's file of rows."""
-    for row in _read(path, notify, columns or Columns(), requests):
-        yield _with_out_of_tokens(judge(row)) if isinstance(row, Response) else row
+    for row in _read(path, notify, columns or Columns(), checked_reader(reader), requests):
+        yield _with_out_of_tokens(judge(row, reader)) if isinstance(row, Response) else row
 
 
 def read_responses(path: Path, notify: Notify = logger.warning) -> Iterator[Response | BadRow]:
-    for row in _read(path, notify, Columns()):
+    for row in _read(path, notify, Columns(), "template"):
         yield row.response if isinstance(row, Verdict) else row
 
 
@@ -80,7 +85,7 @@ def _run_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _read(
-    path: Path, notify: Notify, columns: Columns, requests: Path | None = None
+    path: Path, notify: Notify, columns: Columns, reader: str, requests: Path | None = None
 ) -> Iterator[Response | Verdict | BadRow]:
     """A run comes judged, so that every command sees the same responses in it."""
     path = path.expanduser()
@@ -96,7 +101,7 @@ def _read(
             f"{path} is read as a run of lm-eval, which names its own tasks and fields; leave out "
             "--task, --field and --requests"
         )
-    return _run_verdicts(path, text, notify)
+    return _run_verdicts(path, text, notify, reader)
 
 
 def _records(
@@ -157,9 +162,11 @@ def _with_out_of_tokens(verdict: Verdict | BadRow) -> Verdict | BadRow:
     return replace(verdict, out_of_tokens=verdict.response.cut_off and not answered)
 
 
-def _run_verdicts(path: Path, text: str | None, notify: Notify) -> Iterator[Verdict | BadRow]:
+def _run_verdicts(
+    path: Path, text: str | None, notify: Notify, reader: str
+) -> Iterator[Verdict | BadRow]:
     (name,) = _run_names([path])
-    run = pool_run(path, name, judge_all=True, text=text)
+    run = pool_run(path, name, judge_all=True, text=text, reader=reader)
     if not run.tasks:
         raise TcrError(run.skipped[0])
     tell_of_doubtful_scores(run)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_eval_tcr.alignment import FirstError
+from lm_eval_tcr.alignment.claims.reader import FALSE_EQUATION
 from lm_eval_tcr.alignment.scores import STATUS_METRICS
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, parse_task
@@ -20,6 +21,7 @@ from lm_eval_tcr.storage.traces import TraceLine
 ANSWER, CHAIN, OUT_OF_TOKENS = "exact_match", "chain_correct", "out_of_tokens"
 UNJUDGED = ("off_template", "incomplete")
 ERROR_PREFIX = "err_"
+_FAULTS = (*UNJUDGED, OUT_OF_TOKENS, FALSE_EQUATION)
 _NO_MATCH = "[invalid]"  # what lm-eval's regex filters give
 Notify = Callable[[str], None]
 
@@ -41,6 +43,7 @@ class Sample:
     answer: str | None
     scores: dict[str, float]
     error: FirstError | None = None
+    retracted: FirstError | None = None
     # The last hop at which it was seen to be right or wrong. The conclusion is one past the last.
     last_hop: int | None = None
     trace: TraceLine | None = field(default=None, repr=False)
@@ -51,6 +54,11 @@ class Sample:
         if not set(STATUS_METRICS.values()) <= self.scores.keys():
             return None
         return next((s for s, name in STATUS_METRICS.items() if self.scores[name] >= 0.5), "error")
+
+    @property
+    def reader(self) -> str | None:
+        """Which one gave its status, if it was judged again."""
+        return self.verdict.reader if isinstance(self.verdict, Verdict) else None
 
     @property
     def error_metric(self) -> str | None:
@@ -78,6 +86,7 @@ class TaskRun:
     higher_is_better: dict[str, Any]
     samples: list[Sample] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)  # whose samples count, newest first
+    reader: str | None = None  # that was asked to judge them again; None for scores as logged
 
     @property
     def metrics(self) -> list[str]:
@@ -95,7 +104,7 @@ class TaskRun:
 
     def sign(self, metric: str) -> int:
         """1 if more is better, or else -1. Without a results file, only our metrics are known."""
-        is_fault = metric in (*UNJUDGED, OUT_OF_TOKENS) or metric.startswith(ERROR_PREFIX)
+        is_fault = metric in _FAULTS or metric.startswith(ERROR_PREFIX)
         return -1 if self.higher_is_better.get(metric, not is_fault) is False else 1
 
     def by_problem(self) -> dict[str, list[Sample]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lm_eval_tcr.alignment import Guide, Reader, align
+from lm_eval_tcr.alignment.claims.reader import read_claims
 from lm_eval_tcr.alignment.conclusions import normalised, template_answers
 from lm_eval_tcr.alignment.lexicon import PLAIN
 from lm_eval_tcr.errors import TcrError
@@ -128,11 +129,25 @@ def pieces_read_as_the_whole(problem: Problem) -> None:
         while at < len(response):
             size = rng.choice((1, 3, 10, 40, 400))
             reader, at = reader.feed(response[at : at + size]), at + size
-        whole = align(problem, response)
+        whole = align(problem, response, "template")
         _require(
             (reader.status, reader.error) == (whole.status, whole.error),
             f"read in pieces it gives {reader.error or reader.status}, "
             f"but whole {whole.error or whole.status}",
+        )
+
+
+def claims_agree_with_the_template(problem: Problem) -> None:
+    facts, target = problem.facts, normalised(problem, problem.answer) or problem.answer
+    reading = read_claims(problem.family, problem.question, facts, target, problem.solution, target)
+    if error := reading.error:
+        raise AssertionError(
+            f"the gold solution has a false claim in {_line(problem.solution, error.start)}"
+        )
+    for case in _some_corruptions(problem):
+        _require(
+            align(problem, case.response).error == align(problem, case.response, "template").error,
+            f"follow() excuses the wrong {case.slot} in {_line(case.response, case.start)}",
         )
 
 
@@ -145,6 +160,7 @@ PROPERTIES: tuple[Callable[[Problem], None], ...] = (
     corruptions_are_found,
     doom_starts_at_the_fault,
     pieces_read_as_the_whole,
+    claims_agree_with_the_template,
 )
 
 

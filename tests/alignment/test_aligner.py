@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.alignment import Reader
 from lm_eval_tcr.testing import corruptions
+from tests.alignment.by_template import align
 from tests.alignment.styles import STYLES
 from tests.problems.figures import BUILT_IN, figure
 

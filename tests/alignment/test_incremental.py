@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from lm_eval_tcr.alignment import Follower, Guide, Reader, align
+from lm_eval_tcr.alignment import Follower, Guide, Reader
 from lm_eval_tcr.problems import get_family
+from tests.alignment.by_template import align
 from tests.alignment.styles import STYLES
 from tests.problems.figures import BUILT_IN, figure
 

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.alignment import Reader
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.testing import corruptions
+from tests.alignment.by_template import align
 from tests.alignment.styles import STYLES
 from tests.alignment.test_aligner import edited
 from tests.problems.figures import BUILT_IN, figure

@@ -2,10 +2,11 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.alignment import Reader
 from lm_eval_tcr.alignment.answers import read_answer
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.testing import PROPERTIES
+from tests.alignment.by_template import align
 
 FILES = {
     "tasks/compass.py": """

@@ -2,9 +2,10 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Follower, Reader, align
+from lm_eval_tcr.alignment import Follower, Reader
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.testing import PROPERTIES
+from tests.alignment.by_template import align
 
 TAXONOMY = """
 types:

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import pytest
 
-from lm_eval_tcr.alignment import align
 from lm_eval_tcr.problems import get_family
+from tests.alignment.by_template import align
 
 LINES = Path(__file__).with_name("real_responses.jsonl").read_text(encoding="utf-8").splitlines()
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Reader, align
+from lm_eval_tcr.alignment import Reader
 from lm_eval_tcr.problems import get_family
+from tests.alignment.by_template import align
 from tests.problems.figures import figure
 
 QUESTIONS = {

@@ -2,10 +2,11 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Follower, Reader, align
+from lm_eval_tcr.alignment import Follower, Reader
 from lm_eval_tcr.alignment.answers import read_answer
 from lm_eval_tcr.alignment.thinking import ends_in_thinking, is_marker, left_open, with_opening
 from lm_eval_tcr.problems import get_family
+from tests.alignment.by_template import align
 
 PROBLEM = get_family("moas").read("20 + 7 - 5 = ? Please think step-by-step.")
 DRAFT = PROBLEM.solution.replace("22", "23") + "\nHmm, let me"

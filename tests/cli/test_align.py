@@ -265,3 +265,17 @@ def test_a_closed_pipe_ends_it_quietly(options):
         process.stdin.write(json.dumps(row(WRONG_SUM)).encode())
         process.stdin.close()
         assert process.stderr.read() == b""
+
+
+def test_the_second_reader_is_named_and_can_be_turned_off(align):
+    slip = row("17 + 48 = 66, and 66 - 25 = 41. The answer is 41.")
+    mended = row("17 + 48 = 66. Wait, 17 + 48 = 65, and 65 - 25 = 40. The answer is 40.")
+    product = row("2 * 3 = 7, 7 * 4 = 28", task="mdm", question="2 * 3 * 4 = ?", target="24")
+    rows = [row(), slip, mended, product, row("40")]
+    _, lines, _ = align(rows, "--json")
+    assert [line["reader"] for line in lines] == ["template", "claims", "claims", "claims", None]
+    assert [line["error"] and line["error"]["found"] for line in lines[1:4]] == ["66", None, "7"]
+    assert (lines[2]["retracted"]["found"], lines[3]["error"]["hop"]) == ("66", None)
+    _, lines, _ = align(rows, "--json", "--reader", "template")
+    assert [line["status"] for line in lines[1:]] == ["off_template"] * 4
+    assert "mdm: type 4, local_calculation (by its claims)" in align(rows)[1]

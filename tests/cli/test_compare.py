@@ -269,3 +269,22 @@ def test_multiturn_is_a_difference_only_under_a_chat_template(copy, template, mu
     other = shutil.copytree(copy, copy.with_name("other"))
     edit_results(other, lambda results: results.update(fewshot_as_multiturn=multiturn))
     assert figures(copy, other)["settings"] == ["fewshot_as_multiturn: None and True"] * listed
+
+
+def test_a_run_keeps_its_reader_unless_another_is_asked_for(tmp_path):
+    def answer(doc):
+        counts = [word for word in doc["question"].split() if word.isdigit()]
+        return f"{' + '.join(counts)} = {doc['answer']}. The answer is {doc['answer']}."
+
+    new = write_run(tmp_path / "new", answer, count=4)
+    old = write_run(tmp_path / "old", answer, count=4, metadata={"reader": "template"})
+    with pytest.raises(TcrError, match="different readers"):
+        run(old, new)
+    for runs, options, share in (
+        ((old, old), (), 0),
+        ((new, new), (), 1),
+        ((old, new), ("--reader", "any"), 1),
+        ((old, new), ("--reader", "template"), 0),
+    ):
+        row = figures(*runs, "--metric", "chain_correct", *options)
+        assert (row["a"], row["b"]) == (share, share)

@@ -41,7 +41,15 @@ def test_the_prompt_and_targets(path):
         'Problem:\nHow many grains?\nReason step by step, and end with "The answer is N."'
         "\n\nAnswer:\n"
     )
-    assert (results["versions"]["big_gsm"], results["n-shot"]["big_gsm"]) == (1, 0)
+    assert (results["versions"]["big_gsm"], results["n-shot"]["big_gsm"]) == ("1+claims1", 0)
+
+
+def test_false_equations_are_counted_unless_the_reader_is_the_template(path):
+    model = Scripted(lambda doc: f"3 + 4 = {7 + (doc['index'] == '5')}. The answer is 7.")
+    assert column(run(path, model), "false_equation") == [0, 1, 0]
+    released = evaluate(model, ["big_gsm"], {"big_gsm_file": str(path), "reader": "template"})
+    assert released["versions"]["big_gsm"] == 1
+    assert "false_equation" not in released["samples"]["big_gsm"][0]
 
 
 @pytest.mark.parametrize(

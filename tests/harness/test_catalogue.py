@@ -109,7 +109,7 @@ def test_a_users_family_runs_at_any_hop_count_and_stays_out_of_tcr_paper(pack):
     results = evaluate(Scripted(), ["logs_7", "logs", "tcr_paper"], FEW)
     assert set(results["results"]) == TABLE_2 | {"logs_7", "logs_10", "logs_20", "logs_30"}
     assert results["results"]["logs_7"]["chain_correct,none"] == 1
-    assert results["versions"]["logs_7"] == get_family("logs").version
+    assert results["versions"]["logs_7"].startswith(get_family("logs").version)
 
 
 @pytest.mark.parametrize("name", ["broken", "broken_5"])

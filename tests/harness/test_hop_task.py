@@ -60,7 +60,7 @@ def test_data_settings_choose_the_problems_and_are_recorded():
         p.row() for p in family.problems(5, 4, "validation", 7)
     ]
     assert settings.items() <= results["configs"]["moas_5"]["metadata"].items()
-    assert results["versions"]["moas_5"] == family.version
+    assert results["versions"]["moas_5"].startswith(f"{family.version}+claims")
     assert len(manager().load(["moas_5"])["tasks"]["moas_5"].eval_docs) == 100
 
 
@@ -72,6 +72,7 @@ def test_data_settings_choose_the_problems_and_are_recorded():
         ({"metadata": {"num_problems": True}}, "num_problems is True"),
         ({"metadata": {"num_problems": 10**9}}, "from 1 to"),
         ({"metadata": {"data_seed": "abc"}}, "data_seed is 'abc'"),
+        ({"metadata": {"reader": "claims"}}, "must be any or template"),
         ({"metadata": {"split": "dev"}}, "split is 'dev'"),
         ({"metadata": {"num_problem": 5}}, "Write num_problems"),
         ({"metadata": {"data-seed": 5}}, "Write data_seed"),

@@ -92,6 +92,7 @@ class HopSearcher:
         task, seed = f"{family.name}_{hops}", self.settings.data_seed + 1
         count = len(family.problems(hops, self.settings.trial_problems, "validation", seed))
         metadata = {"split": "validation", "data_seed": seed, "num_problems": count}
+        metadata["reader"] = "template"
         request = TaskRequest(task, {"mode": "base"}, 0, metadata, self.work.path / "trials" / task)
         scores, _ = self.evaluator.decode(request, range(count))
         right = round(count * scores[f"{CHAIN},none"])

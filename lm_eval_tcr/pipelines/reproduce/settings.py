@@ -157,7 +157,7 @@ class ReproduceSettings(PromptOptions):
     @property
     def metadata(self) -> dict[str, str | int]:
         file = {BIG_GSM_FILE: str(self.big_gsm_file)} if self.big_gsm_file else {}
-        return {"split": self.split, "data_seed": self.data_seed, **file}
+        return {"split": self.split, "data_seed": self.data_seed, "reader": "template", **file}
 
     def fit_options(self, tasks: list[str]) -> dict[str, Any]:
         """The paper's preset is fitted on its five families, whichever tasks are measured."""

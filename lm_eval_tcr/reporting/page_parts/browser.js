@@ -108,14 +108,18 @@ function response(run, cell, sample) {
   const facts = [
     sample.answer && `Answer: ${sample.answer}`,
     sample.score,
+    sample.reader && `Reader: ${sample.reader}`,
     sample.stop === "length" && "Ran out of tokens",
   ];
   box.append(element("div", "dim", facts.filter(Boolean).join(". ")));
-  if (sample.error.name) {
-    const { hop, type, name, expected, found } = sample.error;
+  for (const [error, note] of [[sample.retracted, "Taken back"], [sample.error, ""]]) {
+    const { hop, type, name, expected, found } = error;
+    if (!name) continue;
+    const title = [note, hop && `hop ${hop}`, type && `type ${type}`, name.replaceAll("_", " ")]
+      .filter(Boolean).join(", ");
     box.append(element(
-      "p", "finding", `Hop ${hop}, type ${type}, ${name.replaceAll("_", " ")}: expected `,
-      element("code", "good", expected), ", found ", element("code", "bad", found),
+      "p", "finding", `${title[0].toUpperCase()}${title.slice(1)}: expected `,
+      element("code", "good", expected || "nothing"), ", found ", element("code", "bad", found),
     ));
   }
   const table = interventions(sample.triggers);

@@ -7,7 +7,7 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runs.logs import settings
 from lm_eval_tcr.runs.logs.finding import Evaluation, find_evaluations
 from lm_eval_tcr.runs.logs.loading import SampleLog, load_logs
-from lm_eval_tcr.runs.logs.rescoring import scored_samples, why_unjudgeable
+from lm_eval_tcr.runs.logs.rescoring import logged_reader, scored_samples, why_unjudgeable
 from lm_eval_tcr.runs.logs.traces import find_trace
 from lm_eval_tcr.runs.run import Run, Sample, TaskRun, task_order
 
@@ -25,13 +25,14 @@ def pool_run(
     *,
     judge_all: bool = False,
     text: str | None = None,
+    reader: str | None = None,
 ) -> Run:
     """With `judge_all`, every response gets a verdict, and tasks that can have none are skipped.
 
-    `text` is the file's content, if the caller has read it.
+    `text` is the file's content, if the caller has read it. `reader` overrides each log's own.
     """
     run = Run(name)
-    pool = _Pool(run, path, filter_name, judge_all)
+    pool = _Pool(run, path, filter_name, judge_all, reader)
     # Newest first, since a repeated evaluation replaces the one before it.
     evaluations = find_evaluations(path, text)[::-1]
     for evaluation in evaluations:
@@ -51,8 +52,11 @@ def pool_run(
 class _Pool:
     """Adds evaluations to a run, and counts no response twice."""
 
-    def __init__(self, run: Run, path: Path, filter_name: str | None, judge_all: bool) -> None:
+    def __init__(
+        self, run: Run, path: Path, filter_name: str | None, judge_all: bool, reader: str | None
+    ) -> None:
         self._run, self._path, self._filter, self._judge_all = run, path, filter_name, judge_all
+        self._reader = reader
         self._counted: set[tuple[str, str, str]] = set()  # task, seeds and problem
 
     def add(self, evaluation: Evaluation, logs: list[SampleLog]) -> None:
@@ -70,7 +74,11 @@ class _Pool:
                 self._run.skipped.append(reason)
                 continue
             pooled = self._task_run(log)
-            samples = scored_samples(log, pooled.filter, trace, notify, judge_all=self._judge_all)
+            reader = self._reader or logged_reader(log)
+            samples = scored_samples(
+                log, pooled.filter, trace, notify, judge_all=self._judge_all, reader=reader
+            )
+            pooled.reader = reader if all(sample.verdict for sample in samples) else None
             if trace is not None and (untraced := sum(not sample.trace for sample in samples)):
                 notify(f"The trace lacks {untraced} responses of {log.task}.")
             if new := self._not_yet_counted(log, samples, pooled):

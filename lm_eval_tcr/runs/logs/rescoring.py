@@ -5,7 +5,8 @@ Scores under a user's filter, or of a task version with other problems, are take
 
 from dataclasses import replace
 
-from lm_eval_tcr.alignment.scores import scores_of
+from lm_eval_tcr.alignment.claims.reader import FALSE_EQUATION
+from lm_eval_tcr.alignment.scores import scores_of, split_version
 from lm_eval_tcr.alignment.thinking import ends_in_thinking, left_open, with_opening
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.loading import BIG_GSM
@@ -18,8 +19,20 @@ from lm_eval_tcr.storage.records import BadRow, Record
 from lm_eval_tcr.storage.traces import TraceLine
 
 
+def logged_reader(log: SampleLog) -> str:
+    """The one that scored the log, so that its numbers stay as they were published."""
+    version = log.evaluation.results.versions.get(log.task)
+    return "any" if version is None else split_version(version)[1]
+
+
 def scored_samples(
-    log: SampleLog, filter_name: str, trace: Trace | None, notify: Notify, *, judge_all: bool
+    log: SampleLog,
+    filter_name: str,
+    trace: Trace | None,
+    notify: Notify,
+    *,
+    judge_all: bool,
+    reader: str,
 ) -> list[Sample]:
     """With `judge_all`, each response gets a verdict even where the logged scores would stand."""
     task, lines = log.task, log.lines[filter_name]
@@ -47,13 +60,14 @@ def scored_samples(
         _warn_of_an_older_cache(log, lines, samples, notify)
     parser, line_at = RowParser(), dict(lines)
     for sample in samples:
-        _judge(sample, line_at[sample.place], parser)
+        _judge(sample, line_at[sample.place], parser, reader)
         # A score on part of a log would mislead. `tcr align` names each such line instead.
         if isinstance(sample.verdict, BadRow) and not judge_all:
             raise TcrError(str(sample.verdict))
         _settle_out_of_tokens(sample)
     if not obstacle:
-        _tell_of_changes(task, logged, samples, notify)
+        cause = "this release" if reader == logged_reader(log) else f"reader={reader}"
+        _tell_of_changes(task, cause, logged, samples, notify)
     return samples
 
 
@@ -85,7 +99,7 @@ def _why_scores_stand(log: SampleLog, filter_name: str, logged: list[Sample]) ->
     for sample, (_, line) in zip(logged, log.lines[filter_name], strict=True):
         problem = read_question(family, sample.question)
         # A version also changes with a comment in the family's files.
-        if version != family.version and (
+        if split_version(version)[0] != family.version and (
             problem is None or problem.solution != line.doc_fields.get("solution")
         ):
             return f"is of version {version}, which has other problems or solutions"
@@ -153,23 +167,28 @@ def _has_token(line: TraceLine, token: str) -> bool:
     return token in map(str, line.tokens) if token.isdigit() else token in line.text
 
 
-def _judge(sample: Sample, line: SampleLine, parser: RowParser) -> None:
+def _judge(sample: Sample, line: SampleLine, parser: RowParser, reader: str) -> None:
     doc = line.doc_fields
     row = {"task": doc.get("task"), "question": doc.get("question"), "response": sample.text}
     target = doc.get("answer") if line.target is None else line.target
     for name, value in (("target", target), ("id", doc.get("id", line.doc_id))):
         row[name] = None if value is None else str(value)
     response = parser.parse(Record(sample.place, row), sample.repeat)
-    verdict = sample.verdict = response if isinstance(response, BadRow) else judge(response)
+    verdict = sample.verdict = response if isinstance(response, BadRow) else judge(response, reader)
     if isinstance(verdict, BadRow):
         return
     sample.answer, sample.error = verdict.answer, verdict.error
     problem, alignment = verdict.problem, verdict.alignment
+    sample.retracted = alignment.retracted if alignment else None
     if problem is None or alignment is None:
         sample.scores = {ANSWER: float(verdict.answer_correct)} | sample.scores
+        if alignment and verdict.task == BIG_GSM:
+            sample.scores[FALSE_EQUATION] = float(alignment.error is not None)
         return
     sample.scores = scores_of(problem.family, alignment) | sample.scores
-    if alignment.error and alignment.hops_right < problem.hops:
+    if alignment.reader == "claims":  # Its route may lack our hops.
+        sample.last_hop = alignment.hops_right or None
+    elif alignment.error and alignment.hops_right < problem.hops:
         sample.last_hop = alignment.error.hop
     elif alignment.error or alignment.status == "correct":
         sample.last_hop = problem.hops + 1
@@ -189,7 +208,7 @@ def _settle_out_of_tokens(sample: Sample) -> None:
 
 
 def _tell_of_changes(
-    task: str, logged: list[Sample], samples: list[Sample], notify: Notify
+    task: str, cause: str, logged: list[Sample], samples: list[Sample], notify: Notify
 ) -> None:
     repeats = len(samples) // len(logged)
     changed = sum(
@@ -201,6 +220,6 @@ def _tell_of_changes(
         for first, judged in zip(logged, samples[::repeats], strict=True)
     )
     if changed:
-        notify(f"{task}: this release scores {changed} responses otherwise than the log does.")
+        notify(f"{task}: {cause} scores {changed} responses otherwise than the log does.")
     if repeats > 1:
         notify(f"{task}: all {repeats} repeats count here, while lm-eval's table has the first.")

@@ -1,0 +1,184 @@
+"""Follows a response that names each item of the question in turn, and states values after it."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import NamedTuple
+
+from lm_eval_tcr.alignment.claims.retractions import SECOND_THOUGHT
+from lm_eval_tcr.alignment.claims.text import Span
+from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
+
+_LONGEST_STEP = 400
+_MOST_AT_ONCE = 2  # A value that follows more changes than this has no working.
+_HEDGE = re.compile(
+    r"\?|\b(?:if(?! we)|whether|had|unless|suppose|for example|vice versa|either|otherwise)\b", re.I
+)
+_CONCLUSION = re.compile(
+    r"(?:\n|[.!] )[^\n.]{0,60}?\b(?:final (?!op|ent|ste|it|stu|ele)|answer|returns?\b|in total"
+    r"|at the end|after (?:all|these|\w+ing (?:through )?all))",
+    re.I,
+)
+
+
+class Hop(NamedTuple):
+    item: str  # what a mention of it reads as
+    values: Mapping[str, str]  # the right ones after it, by slot
+    idle: bool = False  # It changes nothing, so a response may leave it out.
+    macro: str = ""  # where the error type depends on the step
+
+
+class Stated(NamedTuple):
+    """A mention of an item, or a value. The offsets are those of the plain text."""
+
+    start: int
+    end: int
+    slot: str
+    value: str
+    sure: bool = True
+
+
+def stated(
+    case: Case,
+    pattern: str,
+    slot: str,
+    meaning: Callable[[re.Match[str]], str] | None = None,
+    *,
+    hedged: bool = False,
+) -> list[Stated]:
+    """Each match, or its group `value`. Questions and suppositions count only if `hedged`."""
+    found = []
+    for match in case.text.find(pattern):
+        start, end = match.span("value" if "value" in match.re.groupindex else 0)
+        if hedged or not _HEDGE.search(case.text.before(start) + case.text.after(end)):
+            value = meaning(match) if meaning else case.text.plain[start:end].lower()
+            found.append(Stated(start, end, slot, value))
+    return found
+
+
+@dataclass
+class _Pass:
+    """One reading of the items from the first. The same words may fit several hops."""
+
+    places: set[int] = field(default_factory=lambda: {-1})
+    claims: list[Claim] = field(default_factory=list)
+    mentions: list[Span] = field(default_factory=list)
+    steps: int = 0
+    last_checked: int = -1
+    unchecked: int = 0  # the most changes in a row with no value stated
+    lost: bool = False
+
+
+def follow_steps(
+    case: Case, hops: Sequence[Hop], mentions: Sequence[Stated], values: Sequence[Stated]
+) -> Working:
+    last_change = max((index for index, hop in enumerate(hops) if not hop.idle), default=0)
+    passes, values = [_Pass()], sorted(values)
+    just_checked, since = False, 0
+    for mention, following in zip_longest(mentions, mentions[1:]):
+        current = passes[-1]
+        said = _values_of_step(case, mention, following, values)
+        places = _next_places(hops, current.places, mention.value)
+        if not just_checked:  # A heading and its step both name the item.
+            places |= {at for at in current.places if at >= 0 and hops[at].item == mention.value}
+        if SECOND_THOUGHT.search(case.text.plain, since, mention.start):
+            earlier = range(max(current.places) + 1)
+            places |= {at for at in earlier if hops[at].item == mention.value}
+        if not current.claims:
+            places |= _next_places(hops, {-1}, mention.value)
+        since = mention.start
+        if not places and (said or not current.claims):
+            _leave(case, hops, current, mention, last_change)
+            passes.append(current := _Pass())
+            places = _next_places(hops, {-1}, mention.value)
+        if places and all(_runs_into_another_step(case, hops[at], said) for at in places):
+            current.lost = True
+            break
+        if places:
+            current.places, just_checked = places, bool(said)
+            current.mentions.append(case.text.span(mention.start, mention.end))
+            if said:
+                _check(case, hops, current, mention, _outcome(said))
+    passes = [found for found in passes if found.claims]
+    whole = [found for found in passes if max(found.places) >= last_change and not found.lost]
+    if not whole:
+        return Working(passes[0].claims if passes else [], unread=True)
+    best = whole[0]
+    claims = [claim for found in whole for claim in found.claims]
+    is_one_by_one = len(passes) == 1 and best.unchecked <= 1 and best.steps <= len(hops)
+    excused = best.mentions if is_one_by_one else []
+    tail = sum(not hop.idle for hop in hops[best.last_checked + 1 :])
+    leads = max(best.unchecked, tail) <= _MOST_AT_ONCE and best.steps >= min(
+        2, sum(not hop.idle for hop in hops)
+    )
+    return Working(claims, leads, unread=not leads, excused=excused)
+
+
+def _next_places(hops: Sequence[Hop], places: set[int], item: str) -> set[int]:
+    found = set()
+    for place in places:
+        for at in range(place + 1, len(hops)):
+            if hops[at].item == item:
+                found.add(at)
+            if hops[at].item == item or not hops[at].idle:
+                break
+    return found
+
+
+def _values_of_step(
+    case: Case, mention: Stated, following: Stated | None, values: Sequence[Stated]
+) -> list[Stated]:
+    end = min(following.start if following else len(case.text.plain), mention.end + _LONGEST_STEP)
+    if conclusion := _CONCLUSION.search(case.text.plain, mention.end, end):
+        end = conclusion.start() + 1
+    return list(values[bisect_left(values, (mention.end,)) : bisect_left(values, (end,))])
+
+
+def _outcome(said: list[Stated]) -> list[Stated]:
+    """For each slot, the value that the step ends on, where that is first stated."""
+    latest: dict[str, Stated] = {}
+    for value in said:
+        if value.slot not in latest or latest[value.slot].value != value.value:
+            latest[value.slot] = value
+    return sorted(latest.values())
+
+
+def _runs_into_another_step(case: Case, hop: Hop, said: list[Stated]) -> bool:
+    """A right value with a wrong one below it: that may be of a step that doesn't name its item."""
+    wrong = [value for value in _outcome(said) if value.value != hop.values[value.slot]]
+    return any(
+        right.sure and right.slot == last.slot and "\n" in case.text.plain[right.end : last.start]
+        for last in wrong
+        for right in said
+        if right.value == hop.values[right.slot]
+    )
+
+
+def _check(
+    case: Case, hops: Sequence[Hop], current: _Pass, mention: Stated, said: list[Stated]
+) -> None:
+    fitting = {at for at in current.places if all(hops[at].values[v.slot] == v.value for v in said)}
+    current.places = fitting or current.places
+    at = min(current.places, key=lambda at: (at <= current.last_checked, at))
+    changes = sum(not hop.idle for hop in hops[current.last_checked + 1 : at + 1])
+    if changes > _MOST_AT_ONCE and not current.claims:
+        return  # The question was recited, and this value is about something else.
+    for value in said:
+        expected, slot = hops[at].values[value.slot], f"{hops[at].macro}.{value.slot}"
+        span, sure = case.text.span(value.start, value.end), value.sure and changes <= 1
+        current.claims.append(Claim(span, expected, value.value == expected, slot, at + 1, sure))
+    current.steps += 1
+    current.unchecked, current.last_checked = max(current.unchecked, changes), at
+
+
+def _leave(case: Case, hops: Sequence[Hop], current: _Pass, mention: Stated, last: int) -> None:
+    """A step names an item that isn't due. After the last change, that is just a remark."""
+    at = max(current.places) + 1
+    if at > last:
+        current.mentions.clear()
+    elif current.claims:
+        span = case.text.span(mention.start, mention.end)
+        current.claims.append(Claim(span, hops[at].item, False, mention.slot, at + 1, sure=False))
+        current.lost = True
