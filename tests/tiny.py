@@ -212,6 +212,15 @@ def random_focus(layers=4, heads=4):
     return Focus(biases, 0.7 + 0.6 * torch.rand(layers, heads, generator=generator))
 
 
+def focus_on_the_item(layer, head, layers=4):
+    """One head attends to the step's own item alone."""
+    from lm_eval_tcr.runtime.focus import OFFSETS, TABLE_SHAPE, Focus, Part
+
+    biases = torch.zeros(layers, 4, *TABLE_SHAPE)
+    biases[layer, head, :, Part.ITEM, OFFSETS.index(0)] = 100
+    return Focus(biases, torch.ones(layers, 4))
+
+
 def bundle_with_focus(folder, focus, /, **changes):
     data = safetensors.torch.save({"biases": focus.biases, "scales": focus.scales})
     (folder / "focus.safetensors").write_bytes(data)

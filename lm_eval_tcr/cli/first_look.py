@@ -14,7 +14,7 @@ from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.reporting.error_view import error_in_context, error_title
 from lm_eval_tcr.reporting.terminal import console, printable
-from lm_eval_tcr.runs.logs.settings import uses_scales
+from lm_eval_tcr.runs.logs.settings import own_rule
 from lm_eval_tcr.storage.traces import Response, Trigger
 
 
@@ -40,7 +40,7 @@ def show(
     out.rule("Problem" if isinstance(prompt, Problem) else "Prompt")
     out.print(printable(prompt.question if isinstance(prompt, Problem) else prompt))
     family = prompt.family.name if isinstance(prompt, Problem) else None
-    rule = ", rescaled (our rule, not the paper's)" if uses_scales(settings, family) else ""
+    rule = f", {own} (our rule, not the paper's)" if (own := own_rule(settings, family)) else ""
     runs = {f"mode={settings['mode']}{rule}": corrected}
     if settings["mode"] != "base":
         same = {name: settings[name] for name in ("seed", "guided")}
@@ -60,6 +60,8 @@ def show(
         out.print("\n")
         if model.settings["detector"]:
             out.print(_interventions(response))
+        if response.focus:
+            out.print(f"{response.focus}.")
         if response.stop_reason == "length":
             out.print("Cut off at the token budget; --gen-kwargs max_new_tokens=N raises it.")
         if isinstance(prompt, Problem):

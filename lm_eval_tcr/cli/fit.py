@@ -22,11 +22,20 @@ _SELECTOR = "probe (the default), lora, or both as probe+lora. The vote then def
 _BACKBONE = "The LoRA selector's model, of a supported architecture. Decoding loads it by name."
 _SCALES = (
     "Problems a family that train the heads' scales; 0 for none. By default as many as --problems, "
-    "or as 35% of the budget allows, from 12 to 500."
+    "or as 35% of the budget that focus leaves allows, from 12 to 500."
 )
 _SCALE_TASKS = (
     "With commas. If left out, the fit's tasks, which the plan's estimate always assumes."
 )
+_FOCUS = (
+    "Problems a task that train focus; 0 for none. By default as many as --problems, or as 35% of "
+    "the budget allows, from 12 to 500."
+)
+_FOCUS_TASKS = (
+    "With commas. Each hop count is the longest to train on. If left out, the fit's families, at "
+    "up to 30 hops."
+)
+_BUNDLE = "Only add focus to this bundle: a folder or a shipped name. --focus defaults to 60."
 
 
 def command(
@@ -55,6 +64,9 @@ def command(
     ] = "softmax",
     scales: Annotated[int | None, typer.Option(help=_SCALES)] = None,
     scale_tasks: Annotated[list[str] | None, typer.Option(help=_SCALE_TASKS)] = None,
+    focus: Annotated[int | None, typer.Option(help=_FOCUS)] = None,
+    focus_tasks: Annotated[list[str] | None, typer.Option(help=_FOCUS_TASKS)] = None,
+    bundle: Annotated[str | None, typer.Option(help=_BUNDLE)] = None,
     seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
     stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",
     model_args: options.ModelArgs = "",
@@ -67,7 +79,7 @@ def command(
         int | None, typer.Option(help="For a sampled response; the task's budget if left out.")
     ] = None,
 ) -> None:
-    """Find a model's erroneous heads, train a selector, and write a bundle for tcr-hf.
+    """Find a model's erroneous heads, train what corrects them, and write a bundle for tcr-hf.
 
     The default --backbone is Qwen/Qwen2.5-0.5B-Instruct.
 
@@ -78,10 +90,10 @@ def command(
     if stage not in STAGES:
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
     given = options.given_options(context, FitSettings)
-    if context.args and scale_tasks:
+    if context.args and (scale_tasks or focus_tasks):
+        other = "--scale-tasks" if scale_tasks else "--focus-tasks"
         raise TcrError(
-            f"{context.args[0]!r} may be meant for --tasks or --scale-tasks. Join each list with "
-            "commas."
+            f"{context.args[0]!r} may be meant for --tasks or {other}. Join each list with commas."
         )
     given["backbone"] = backbone or None
     given["gen_kwargs"] = options.generation_settings(gen_kwargs) if gen_kwargs else {}

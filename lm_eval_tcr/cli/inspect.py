@@ -30,6 +30,15 @@ def command(
             "above the knocked-out one."
         ),
     ] = None,
+    attend: Annotated[
+        str | None,
+        typer.Option(
+            help="The head whose attention to draw; the one focus moves most if left out."
+        ),
+    ] = None,
+    bundle: Annotated[
+        str | None, typer.Option(help="Whose focus to show; the shipped bundle's if left out.")
+    ] = None,
     final_norm: Annotated[bool, typer.Option(help="Whether the lens applies it.")] = True,
     seed: Annotated[int, typer.Option(help="For problems and random tokens.")] = 0,
     model_args: options.ModelArgs = "",
@@ -48,7 +57,7 @@ def command(
     from lm_eval_tcr.runtime.gates import parse_heads
     from lm_eval_tcr.storage.inspections import InspectionFile
 
-    for heads in filter(None, (knock_out, decode)):
+    for heads in filter(None, (knock_out, decode, attend)):
         parse_heads(heads)
     loaded, tokenizer, more = options.load_for_pipeline("inspect", out, model, model_args)
     result = inspect_model(loaded, tokenizer, out=out, **given | more)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -92,15 +93,27 @@ class Bundle(BundleFile):
         return safetensors.torch.load(data)
 
 
-def files_of(
-    description: BundleFile, tensors: dict[str, dict[str, torch.Tensor]]
-) -> dict[str, bytes]:
-    """A bundle's files by name. `bundle.json`, which vouches for the others, comes last."""
-    stored = {stem: safetensors.torch.save(weights) for stem, weights in tensors.items()}
-    hashes = {stem: hashlib.sha256(data).hexdigest() for stem, data in stored.items()}
-    files = {f"{stem}.safetensors": data for stem, data in stored.items()}
-    complete = description.model_copy(update={"sha256": hashes})
-    return files | {"bundle.json": complete.to_bytes(indent=1)}
+@dataclass(frozen=True)
+class BundleContents:
+    """A bundle in memory. `tensors` has each safetensors file's, by the file's stem."""
+
+    description: BundleFile
+    tensors: dict[str, dict[str, torch.Tensor]]
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "BundleContents":
+        description = BundleFile.read(bundle.folder / "bundle.json")
+        return cls(description, {stem: bundle.tensors(stem) for stem in bundle.sha256})
+
+    def changed(self, **fields: Any) -> "BundleContents":
+        return BundleContents(self.description.model_copy(update=fields), self.tensors)
+
+    def files(self) -> dict[str, bytes]:
+        """By name. `bundle.json`, which vouches for the others, comes last."""
+        stored = {stem: safetensors.torch.save(weights) for stem, weights in self.tensors.items()}
+        hashes = {stem: hashlib.sha256(data).hexdigest() for stem, data in stored.items()}
+        files = {f"{stem}.safetensors": data for stem, data in stored.items()}
+        return files | {"bundle.json": self.changed(sha256=hashes).description.to_bytes(indent=1)}
 
 
 def shipped_bundles() -> list[Bundle]:

@@ -61,8 +61,7 @@ def _choose_rule(settings: Settings, bundle: Bundle | None) -> tuple[str, str]:
             f"{bundle.name} would use {preferred}"
         )
     if not rules()[preferred].triggers and settings.trigger_setting:
-        otherwise = bundle.focus and bundle.focus.otherwise
-        return otherwise or PAPERS_RULE, (
+        return bundle.rule_with_trigger or PAPERS_RULE, (
             f"you gave {settings.trigger_setting}, which needs a trigger: without it, the bundle "
             f"{bundle.name} would use {preferred}"
         )

@@ -17,6 +17,7 @@ GRADIENTS = 5  # read for the gradients of a screen
 DECODING = 3  # decoded, unless that was timed
 LORA_TRAINING = 7  # trained on for three epochs, by a LoRA selector as large as the model
 SCALES_TRAINING = 2.2  # trained on by the heads' scales
+FOCUS_TRAINING = 3.5  # trained on by focus, with its share of the decoding that validates
 SCALES_JUDGING = 1.7  # read again under the scales, to judge them
 FRESH_SOLUTION = 2.2  # read and scored both before and after a knockout
 # Guesses at a method's time over that of `base`. Knocked-out models read the text too.

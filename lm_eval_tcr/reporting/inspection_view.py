@@ -12,7 +12,13 @@ from lm_eval_tcr.reporting.figures.head_maps import MAP_LEGEND, draw_maps, role_
 from lm_eval_tcr.reporting.page import write_page
 from lm_eval_tcr.reporting.sections import Block, Chart, Notice, Rows, Section, Table, estimate_of
 from lm_eval_tcr.runs.head_maps import FitScans, HeadMaps
-from lm_eval_tcr.storage.inspections import BySiteKind, DecodedHead, InspectionFile, KnockoutEffect
+from lm_eval_tcr.storage.inspections import (
+    BySiteKind,
+    DecodedHead,
+    FocusedAttention,
+    InspectionFile,
+    KnockoutEffect,
+)
 
 PAPERS_SITES = 10
 _NOTE = "95% intervals over problems; none for fewer than 10, or where all agree."
@@ -20,8 +26,8 @@ _NOTE = "95% intervals over problems; none for fewer than 10, or where all agree
 
 def write_views(inspection: InspectionFile, folder: Path) -> None:
     sections = [inspection_section(inspection)]
-    # Only a repair gives these two, so an earlier inspection's must not stay behind.
-    export(sections, folder, unlisted=("fresh-sites", "head-tokens"))
+    # Not every inspection has these, so an earlier one's must not stay behind.
+    export(sections, folder, unlisted=("fresh-sites", "head-tokens", "moved-heads", "attention"))
     write_page(folder / "report.html", sections)
 
 
@@ -79,8 +85,27 @@ def inspection_section(inspection: InspectionFile) -> Section:
         chart(figures.detector, "detector", caption),
         _detector(inspection),
     ]
+    if focus := inspection.focus:
+        source = f"in {focus.problems} gold solutions of {focus.task}"
+        moved = f"Focus (ours, not the paper's), {source}. Boxes mark the repairing heads."
+        blocks += [
+            chart(figures.moved_heads, "moved-heads", moved),
+            _focus_overlap(inspection, focus),
+            chart(figures.attention, "attention", f"Attention over the items, {source}."),
+        ]
     hops = " and ".join(map(str, inspection.plan.hops))
     return Section(f"Heads of {inspection.model}: {inspection.family} at {hops} hops", blocks)
+
+
+def _focus_overlap(inspection: InspectionFile, focus: FocusedAttention) -> str:
+    """Only a scanned head can be found to repair, so chance is reckoned among those."""
+    scanned, repairing = set(inspection.roles.effects), set(inspection.roles.repairing)
+    moved = scanned & set(focus.top)
+    return (
+        f"Of the {len(repairing)} repairing heads, {len(repairing & moved)} are among the "
+        f"{len(focus.top)} that focus moves most. Chance would give "
+        f"{len(repairing) * len(moved) / len(scanned):.1f}."
+    )
 
 
 def _summary(inspection: InspectionFile) -> str:
@@ -136,6 +161,8 @@ def _head_sets(inspection: InspectionFile) -> dict[str, list[str]]:
     }
     if inspection.after_repair:
         sets["correct after repair"] = inspection.after_repair.correct
+    if inspection.focus:
+        sets["moved most by focus"] = inspection.focus.top
     if writing.correct:
         sets["answer-writing at correct sites"] = writing.correct.top
     if writing.errors:

@@ -57,6 +57,7 @@ class _Response(BaseModel):
     reader: str | None
     retracted: dict[str, Printable]
     stop: Printable | None
+    focus: Printable | None
     triggers: list[_Trigger]
 
 
@@ -117,6 +118,7 @@ def _response(sample: Sample, metric: str) -> _Response:
         reader=sample.reader,
         retracted=_fields(sample.retracted),
         stop=trace.stop_reason if trace else None,
+        focus=str(trace.focus) if trace and trace.focus else None,
         triggers=list(map(_Trigger.model_validate, triggers)),
     )
 

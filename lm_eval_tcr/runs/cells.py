@@ -8,7 +8,7 @@ from lm_eval_tcr.storage.reproductions import CELL_FILE, CellRecord
 
 # In the order of the tables' rows.
 METHODS = (
-    *("base", "dola", "rr", "sham", "random", "tcr", "ours", "random-gold", "tcr-gold"),
+    *("base", "dola", "rr", "sham", "random", "tcr", "ours", "focus", "random-gold", "tcr-gold"),
     *("lofit", "exp1", "exp2", "exp3"),
 )
 

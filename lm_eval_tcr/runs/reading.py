@@ -14,7 +14,7 @@ from lm_eval_tcr.runs.columns import Columns, RowCompleter
 from lm_eval_tcr.runs.judging import Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
-from lm_eval_tcr.runs.logs.settings import uses_scales
+from lm_eval_tcr.runs.logs.settings import own_rule
 from lm_eval_tcr.runs.run import Notify, Run
 from lm_eval_tcr.storage import inspect_logs
 from lm_eval_tcr.storage.chat import Generation
@@ -40,13 +40,10 @@ def read_runs(
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(filters)}.")
     for run in runs:
         tell_of_doubtful_scores(run)
-        scaled = [
-            task
-            for task, task_run in run.tasks.items()
-            if uses_scales(task_run.settings, family=family_name(task))
-        ]
-        if scaled:
-            run.notify(f"{', '.join(scaled)} had learned scales, which is not the paper's rule.")
+        rules = {task: own_rule(t.settings, family_name(task)) for task, t in run.tasks.items()}
+        for rule in dict.fromkeys(filter(None, rules.values())):
+            tasks = ", ".join(task for task in rules if rules[task] == rule)
+            run.notify(f"{tasks} had {rule}, which is not the paper's rule.")
         if any(task_run.guided for task_run in run.tasks.values()):
             run.notify("Its fixed text was written for it, which is not the paper's protocol.")
             run.name += " (guided)"

@@ -33,7 +33,7 @@ VALID = "exact_match_valid"
 AVERAGE = "average"
 # The pairs of methods that are compared, besides each method with `base`.
 _PAIRS = (
-    *(("ours", "tcr"), ("ours", "dola"), ("ours", "sham")),
+    *(("ours", "tcr"), ("ours", "dola"), ("ours", "sham"), ("focus", "ours")),
     *(("tcr", "sham"), ("tcr", "rr"), ("tcr", "random"), ("tcr-gold", "random-gold")),
 )
 _PAPER_VALUES = Path(__file__).with_name("paper_values.json")

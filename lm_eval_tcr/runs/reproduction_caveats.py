@@ -15,7 +15,9 @@ _LARGEST_BATCH_RATIO = 1.25
 
 def caveats(layout: Layout, records: Records) -> list[str]:
     lines = [*_unfinished(layout, records), *_mixed_settings(records), *_unlike_sham(records)]
-    if layout.split == "validation" and any(cell.method in ("tcr", "ours") for cell in records):
+    if layout.split == "validation" and any(
+        cell.method in ("tcr", "ours", "focus") for cell in records
+    ):
         lines.append("A fit chooses tau and its rule on validation problems, perhaps on these.")
     return list(dict.fromkeys(lines))
 
@@ -47,7 +49,7 @@ def _mixed_settings(records: Records) -> Iterator[str]:
     # For each task and setting: its values, each with the first method that had it.
     seen: dict[tuple[str, str], dict[Any, str]] = defaultdict(dict)
     for cell, record in records.items():
-        if cell.method not in ("ours", "exp1", "exp2"):
+        if cell.method not in ("ours", "focus", "exp1", "exp2"):
             for name in filter(record.settings.__contains__, _VOTE_SETTINGS):
                 seen[cell.task, name].setdefault(record.settings[name], cell.method)
             if "heads" in record.settings:

@@ -113,6 +113,11 @@ class Layout:
             return int(self.config.max_position_embeddings)
         return None
 
+    @property
+    def context_length(self) -> int | None:
+        limits = getattr(self.config, "max_position_embeddings", None), self.stable_length
+        return min(filter(None, limits), default=None)
+
     def cache_bytes(self, tokens: int, first_layer: int = 0, residuals: int = 0) -> int:
         """The size of a KV cache from `first_layer` up, with `residuals` saved layer inputs."""
         key_heads = getattr(self.config, "num_key_value_heads", None) or self.head_count

@@ -34,7 +34,7 @@ class Backbone(Layout):
         Returns [outputs, taps + 1, hidden]: the residual entering each tapped layer, then the
         normalised final state. Intact spans save their residuals at `resume_layers`.
         """
-        positions = self.tensor([[p for span in spans for p in range(span.start, span.stop)]])
+        positions = self.tensor([[p for span in spans for p in span.positions]])
         wanted, offset = [], 0
         for span in spans:
             wanted += [offset + position - span.start for position in span.outputs]

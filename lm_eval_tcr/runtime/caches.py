@@ -70,6 +70,8 @@ class Context:
         self.branches: dict[Gate, KVCache] = {}
         self.focus: Focus | None = None
         self.labels: list[int] = []
+        # In training, positions are skipped before the response, as if the prompt lay further back.
+        self.skipped_positions = 0
 
     @property
     def shareable(self) -> int:
@@ -117,6 +119,12 @@ class Span:
     start: int
     stop: int
     outputs: list[int]
+
+    @property
+    def positions(self) -> range:
+        """As the rotary embedding gets them. A span never straddles positions that are skipped."""
+        skipped = self.context.skipped_positions if self.start >= self.context.response_from else 0
+        return range(self.start + skipped, self.stop + skipped)
 
     def __len__(self) -> int:
         return self.stop - self.start

@@ -61,3 +61,10 @@ class BundleFile(Versioned):
     trained: dict[SelectorName, TrainedSelector] = Field(default_factory=dict)
     # Of each safetensors file, by its stem.
     sha256: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def rule_with_trigger(self) -> str | None:
+        """The `combine` that it prefers, focus aside. None stands for the paper's."""
+        if self.combine != FOCUS:
+            return self.combine
+        return self.focus.otherwise if self.focus else None

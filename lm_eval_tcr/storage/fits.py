@@ -21,6 +21,8 @@ class FitPlan(Stored):
     minutes: float
     # A plan that was stored without it trains no scales.
     scales: int = 0
+    # The same holds for focus, which counts problems a task.
+    focus: int = 0
 
 
 class ScannedModel(Stored):
@@ -98,7 +100,9 @@ class SelectorTraining(Stored):
     curve: list[CurvePoint]
 
 
-class ScalesTraining(Stored):
+class SolutionTraining(Stored):
+    """What the scales or focus were trained on. Focus's `curve` is the loss for each hop."""
+
     tasks: list[str]
     problems: int
     curve: list[float]
@@ -130,7 +134,7 @@ class SelectorResult(Calibration, SelectorTraining):
     pass
 
 
-class ScalesResult(Calibration, ScalesTraining):
+class ScalesResult(Calibration, SolutionTraining):
     # On the validation problems of the families that the scales were not trained on.
     elsewhere: list[TauEffect]
 
@@ -151,3 +155,28 @@ class FitFile(Versioned):
     # Both are left out if no scales were trained.
     scales: ScalesResult | None = None
     combine: str | None = None
+
+
+class FocusCheck(Stored):
+    """Validation chains that are `right` under focus, and how that differs from its rival."""
+
+    task: str
+    problems: int
+    right: int
+    fixed: int
+    broken: int
+
+    @property
+    def unchanged(self) -> int:
+        return self.problems - self.fixed - self.broken
+
+
+class FocusFile(Versioned):
+    """Apart from `fit.json`, since focus can be added to a bundle that no fit made."""
+
+    NAME: ClassVar[str] = "focus.json"
+
+    training: SolutionTraining
+    rival: str
+    validation: list[FocusCheck]
+    combine: str

@@ -165,6 +165,22 @@ class KnockoutEffect(Stored):
     right_after: Mean | None
 
 
+class FocusedAttention(Stored):
+    """`gains` are what focus adds to each head's attention on the item that a step uses.
+
+    `before` and `after` are [steps][items] for `head`, as means over the gold solutions.
+    """
+
+    bundle: str
+    task: str
+    problems: int
+    gains: HeadGrid
+    top: list[str]
+    head: str
+    before: list[list[float]]
+    after: list[list[float]]
+
+
 class InspectionFile(Versioned):
     NAME: ClassVar[str] = "inspection.json"
 
@@ -188,3 +204,5 @@ class InspectionFile(Versioned):
     entropy: Entropies
     detector: list[DetectorRow]
     fresh_sites: BySiteKind[KnockoutEffect] | None
+    # Left out unless the model's bundle has focus, and that can act in this family.
+    focus: FocusedAttention | None = None

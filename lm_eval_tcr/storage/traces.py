@@ -40,6 +40,10 @@ class FocusUse:
     tokens: int
     stood_aside: str | None
 
+    def __str__(self) -> str:
+        aside = f", and stood aside because {self.stood_aside}" * bool(self.stood_aside)
+        return f"Focus acted on {self.tokens} tokens{aside}"
+
 
 @dataclass(frozen=True)
 class Response:

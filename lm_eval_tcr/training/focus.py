@@ -2,8 +2,16 @@
 
 The table of biases has far more cells than a few hundred solutions could fill. So each head learns
 one number for each of `relations`, and a cell is the sum of those that it belongs to.
+
+Biases that just suffice at 30 hops fail at 50, where the items lie further back and have more
+rivals. So training imitates longer problems. It skips positions before the response, as PoSE does
+(Zhu et al., 2024), and it shifts some biases at random against the step's own item.
 """
 
+import itertools
+import math
+import random
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,13 +21,18 @@ from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.decoding.labels import label_text
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.request import Request
-from lm_eval_tcr.problems import Problem
+from lm_eval_tcr.problems import Problem, parse_task
 from lm_eval_tcr.runtime.caches import Context
-from lm_eval_tcr.runtime.focus import OFFSETS, QUERY_PARTS, Focus, Part
+from lm_eval_tcr.runtime.focus import OFFSETS, QUERY_PARTS, TABLE_SHAPE, Focus, Part
 from lm_eval_tcr.training.solutions import SolutionTrainer
 from lm_eval_tcr.training.trainer import ParameterGroup
 
-BIAS_RATE, SCALE_RATE = 0.25, 0.02
+# Past `_STEPS_AT_FULL_RATE` steps, the rates shrink with the square root of their number.
+BIAS_RATE, SCALE_RATE, _STEPS_AT_FULL_RATE = 0.25, 0.02, 200
+MOST_SKIPPED = 700
+# The most that is taken from this item's bias, and added to that of distant items and steps.
+HANDICAP, CROWDING = 2.0, 1.4
+_SHORTEST, _GROWING_SHARE = 2, 0.6
 
 
 def relations() -> dict[str, torch.Tensor]:
@@ -69,7 +82,8 @@ class FocusTrainer(SolutionTrainer):
         backbone = prompted.backbone
         shape = backbone.layer_count, backbone.head_count
         self._cells = torch.stack(list(relations().values()))
-        self.biases = torch.zeros(*shape, len(self._cells), requires_grad=True)
+        start = torch.tensor([HANDICAP / 2 * (name == "this item") for name in relations()])
+        self.biases = start.repeat(*shape, 1).requires_grad_()
         self.scales = torch.ones(shape, requires_grad=True)
         groups = ParameterGroup([self.biases], BIAS_RATE), ParameterGroup([self.scales], SCALE_RATE)
         super().__init__(prompted, groups, batches, styles)
@@ -78,10 +92,19 @@ class FocusTrainer(SolutionTrainer):
         return Focus(torch.tensordot(self.biases, self._cells, 1), self.scales)
 
     def intervention(self, contexts: Sequence[Context]) -> AbstractContextManager[None]:
-        focus = self.focus()
+        rng, focus, shift = random.Random(self.step), self.focus(), torch.zeros(TABLE_SHAPE)
+        shift[:, Part.ITEM, OFFSETS.index(0)] = -rng.uniform(0, HANDICAP)
+        shift[:, Part.ITEM, [0, -1]] = shift[:, Part.STEP, 0] = rng.uniform(0, CROWDING)
+        shifted = Focus(focus.biases + shift, focus.scales)
         for context in contexts:
-            context.focus = focus
+            # A third of the problems skip nothing.
+            skipped = max(0, rng.randint(-MOST_SKIPPED // 2, MOST_SKIPPED))
+            room = (self.backbone.context_length or math.inf) - len(context.tokens)
+            context.focus, context.skipped_positions = shifted, int(min(skipped, room))
         return nullcontext()
+
+    def rate_factor(self) -> float:
+        return super().rate_factor() * min(1, math.sqrt(_STEPS_AT_FULL_RATE / self.total))
 
     def prepare(self, context: Context, request: Request) -> None:
         response = context.tokens[len(request.tokens) :]
@@ -90,3 +113,24 @@ class FocusTrainer(SolutionTrainer):
     @torch.no_grad()
     def after_step(self) -> None:
         self.scales.clamp_(min=0)
+
+
+def curriculum(tasks: Sequence[str], count: int, seed: int) -> list[Problem]:
+    """`count` training problems for each task, which take turns. They grow to its hop count.
+
+    Short problems teach most of the table at a fraction of the cost.
+    """
+    rng = random.Random(f"{seed}/focus")
+    plan = []
+    for index in range(count):
+        grown = min(1, (index + 1) / (_GROWING_SHARE * count))
+        for family, longest in map(parse_task, tasks):
+            shortest = min(longest, _SHORTEST)
+            most = round(shortest + grown * (longest - shortest))
+            plan.append((family, rng.randint(max(shortest, most // 4), most)))
+    # A task with too few problems repeats them.
+    drawn = {
+        (family, hops): itertools.cycle(family.stream(hops, times, "train", seed))
+        for (family, hops), times in Counter(plan).items()
+    }
+    return [next(drawn[task]) for task in plan]

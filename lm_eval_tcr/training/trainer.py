@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -169,6 +170,11 @@ class Trainer(ABC, Generic[Batch]):
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self.step = max((int(state["step"]) for state in moments.values()), default=0)
         self.done = sum(map(self.size, islice(self._batches, self.step)))
+
+
+def loss_curve(losses: Sequence[float]) -> list[float]:
+    """The means of up to `CURVE_POINTS` stretches."""
+    return list(map(fmean, batched(losses, math.ceil(len(losses) / CURVE_POINTS))))
 
 
 def batched(

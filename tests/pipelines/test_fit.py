@@ -25,7 +25,7 @@ from lm_eval_tcr.training.measures import hit_rates
 from lm_eval_tcr.training.selectors import TrainableLoraSelector
 from tests import oracles, tiny
 
-SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
+SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3, "focus": 0}
 PROBLEMS = get_family("parity_nl").problems(2, 3, "validation", seed=5)
 OPTIONS = [f"--{name}={value}" for name, value in SETTINGS.items()]
 

@@ -39,6 +39,8 @@ def out(tmp_path_factory, model, tokenizer):
         part.save_pretrained(root / "model")
     command = ["inspect", str(root / "model"), "--task=parity_nl_2", f"--out={root / 'out'}"]
     options = [f"--{name}={value}" for name, value in OPTIONS.items()]
+    focus = tiny.focus_on_the_item(1, 3, model.config.num_hidden_layers)
+    options.append(f"--bundle={tiny.bundle_with_focus(root, focus)}")
     result = CliRunner().invoke(build_app(), command + options, catch_exceptions=False)
     assert "repairing" in result.stdout
     return root / "out"
@@ -46,6 +48,14 @@ def out(tmp_path_factory, model, tokenizer):
 
 def read(path):
     return json.loads(path.read_bytes())
+
+
+@pytest.mark.slow
+def test_the_head_that_focus_moves_is_drawn(out):
+    focus = read(out / "inspection.json")["focus"]
+    assert focus["head"] == focus["top"][0] == "1:3"
+    assert (out / "attention.png").is_file()
+    assert "that focus moves most" in (out / "report.html").read_text("utf-8")
 
 
 @pytest.mark.slow
@@ -114,7 +124,9 @@ def test_another_view_scans_nothing_again(model, tokenizer, out, monkeypatch):
 @pytest.mark.usefixtures("_no_drawing")
 @pytest.mark.slow
 def test_a_fits_scans_are_used(model, tokenizer, tmp_path, monkeypatch):
-    fit = Fit(model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, **OPTIONS)
+    fit = Fit(
+        model, tokenizer, tmp_path / "fit", tasks="parity_nl_2", problems=16, focus=0, **OPTIONS
+    )
     located = fit.locate()
     section = inspection_view.head_section(read_head_maps(tmp_path / "fit"))
     assert len(section.blocks[1].draw().axes) == 6

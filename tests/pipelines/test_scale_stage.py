@@ -12,7 +12,7 @@ from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.training.scales import ScaleTrainer
 from tests import oracles
 
-SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3}
+SETTINGS = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 16, "heads": 3, "focus": 0}
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.correction.bundles import files_of
+from lm_eval_tcr.correction.bundles import BundleContents
 from lm_eval_tcr.pipelines.baseline.settings import BaselineSettings
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.fingerprint import sample_weights
@@ -91,7 +91,8 @@ def exp1(
         prompt=fit.style.to_json(),
         trained={"probe": TrainedSelector(tau=fit.tau)},
     )
-    return Trained(files | files_of(bundle, tensors), {"adapter": trainer.losses}, bundle.heads)
+    files |= BundleContents(bundle, tensors).files()
+    return Trained(files, {"adapter": trainer.losses}, bundle.heads)
 
 
 def exp3(

@@ -1,12 +1,21 @@
 """A bundle's card: what it was fitted to, and what was measured, in Markdown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from lm_eval_tcr.pipelines import cards
-from lm_eval_tcr.stats import Estimate
-from lm_eval_tcr.storage.fits import FamilySites, FitFile, HitRates, ScalesResult, TauEffect
+from lm_eval_tcr.stats import Estimate, paired_interval
+from lm_eval_tcr.storage.fits import (
+    FamilySites,
+    FitFile,
+    FocusFile,
+    HitRates,
+    ScalesResult,
+    TauEffect,
+)
 from lm_eval_tcr.storage.measurements import Measured
 
+_FOCUS_TITLE = "## Focus"
 _HITS = {
     "sampled": "selector, sampled",
     "argmax": "selector, argmax",
@@ -26,6 +35,30 @@ def card(report: FitFile) -> str:
     if report.scales:
         paragraphs += ["## Scales", *_scales(report.scales, report.combine)]
     return cards.document(paragraphs)
+
+
+def with_focus(card: str, focus: FocusFile) -> str:
+    """`card` may be that of a bundle whose earlier focus this one replaces."""
+    training, checks = focus.training, focus.validation
+    changes = [
+        change
+        for check in checks
+        for change in [1] * check.fixed + [-1] * check.broken + [0] * check.unchanged
+    ]
+    gain = Estimate(fmean(changes), paired_interval(changes), signed=True)
+    rows = [[c.task, c.problems, c.right - c.fixed + c.broken, c.right] for c in checks]
+    return cards.document(
+        [
+            card.partition(_FOCUS_TITLE)[0].strip() or "# TCR bundle",
+            _FOCUS_TITLE,
+            f"Trained on {training.problems} problems of up to {', '.join(training.tasks)}. "
+            f"`{focus.NAME}` has every figure. The table counts right chains among validation "
+            "problems, decoded greedily.",
+            cards.table(["task", "problems", f"`{focus.rival}`", "`focus`"], rows),
+            f"Focus changes the share of right chains by {gain} points, with a 95% interval."
+            f"{_verdict(gain.interval)} The default is `combine={focus.combine}`.",
+        ]
+    )
 
 
 def out_of_tokens_notice(sites: dict[str, FamilySites]) -> str | None:
@@ -84,8 +117,8 @@ def _scales(scales: ScalesResult, combine: str | None) -> Iterator[str]:
     verdict = "no better than" if combine == "majority" else "better than"
     yield (
         f"Trained on {scales.problems} problems of {', '.join(scales.tasks)}, and judged on "
-        f"the fit's tasks of those families. They validated {verdict} the vote there, so the "
-        f"default is `combine={combine}`."
+        f"the fit's tasks of those families. They validated {verdict} the vote there, so a "
+        f"run with a trigger gets `combine={combine}`."
     )
     yield f"With a `tau` of {scales.tau}, {_effect(scales.by_tau['check'], scales.tau)}"
     if scales.elsewhere:
@@ -105,7 +138,7 @@ def _effect(by_tau: list[TauEffect], tau: float) -> str:
     )
 
 
-def _verdict(interval: list[float] | None) -> str:
+def _verdict(interval: Sequence[float] | None) -> str:
     if interval and interval[1] < 0:
         return " **That shows harm.**"
     return "" if interval and interval[0] > 0 else " **That does not show a gain.**"

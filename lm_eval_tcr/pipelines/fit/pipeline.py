@@ -14,11 +14,14 @@ from typing import Any
 
 from lm_eval_tcr.analysis.cover import cover
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.correction.bundles import files_of
+from lm_eval_tcr.correction.bundle_choice import choose_bundle
+from lm_eval_tcr.correction.bundles import BundleContents
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice
-from lm_eval_tcr.pipelines.fit.plan import describe, make_plan, scale_problems
+from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice, with_focus
+from lm_eval_tcr.pipelines.fit.focus_stage import FocusStage, focus_tasks
+from lm_eval_tcr.pipelines.fit.plan import describe, focus_problems, make_plan, scale_problems
 from lm_eval_tcr.pipelines.fit.scale_stage import ScaleStage
 from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
@@ -33,6 +36,8 @@ from lm_eval_tcr.storage.measurements import HeadRoles
 from lm_eval_tcr.training.selectors import TrainableLoraSelector, TrainableProbe, TrainableSelector
 
 logger = logging.getLogger(__name__)
+
+_CARD = "README.md"
 
 
 class NothingToFitError(Exception):
@@ -54,6 +59,12 @@ class Fit:
         for name, hops in (*asked.hops.items(), *asked.scale_hops.items()):
             # A task that doesn't fit the context is refused now, and not after hours of work.
             prompted.request(get_family(name).draw(max(hops, default=1), 0))
+        self._focus_tasks = focus_tasks(prompted, asked) if asked.focus != 0 else []
+        if asked.focus and not self._focus_tasks:
+            raise TcrError("Focus can act in none of these tasks. Name others in focus_tasks.")
+        self._given_bundle = choose_bundle(
+            Settings(mode="base", bundle=asked.bundle), prompted.backbone
+        )
         self._lora_size = 0.0
         if "lora" in asked.selectors:
             # This fetches the backbone, so that nothing later needs a network.
@@ -102,8 +113,16 @@ class Fit:
         self.collect()
         return self._train_scales(self._scales).to_json() if self._scales else None
 
+    def focus(self) -> dict[str, Any] | None:
+        """What focus was trained on, and its curve; None if there is none."""
+        return self._focus.train().to_json() if self._focus else None
+
     def calibrate(self) -> dict[str, Any]:
         """Chooses `tau` and `combine`, writes the bundle, and returns what its card reports."""
+        if given := self._given_bundle:
+            paths = (given.folder / name for name in (_CARD, fits.FitFile.NAME))
+            files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+            return self._write_bundle(BundleContents.of(given), files, [])
         asked, kinds = self._settings, self._settings.selectors
         settings = {name: value for name, value in self._identity.items() if name != "weights"}
         settings |= {"loss": asked.loss, "held_out": asked.held_out}
@@ -123,11 +142,8 @@ class Fit:
         if self._scales:
             report = self._with_scales(report, self._scales)
             trained.append(self._scales.name)
-        if self._work.leads:
-            self._write_bundle(report)
-        # An empty unit, at which the other processes wait until this bundle is written.
-        self._work.write_once(f"bundles/{digest(*trained)}", dict)
-        return report.to_json()
+        files = {_CARD: card(report).encode(), report.NAME: report.to_bytes(indent=1)}
+        return report.to_json() | self._write_bundle(self._contents(report), files, trained)
 
     @property
     def _model_shape(self) -> ModelShape:
@@ -137,7 +153,10 @@ class Fit:
 
     @cached_property
     def _plan(self) -> fits.FitPlan:
-        planning = partial(make_plan, self._prompted, self._settings, self._work, self._lora_size)
+        if self._given_bundle:
+            raise TcrError("With `bundle`, a fit only adds focus, and has no other stage.")
+        given = self._prompted, self._settings, self._work, self._lora_size, self._focus_tasks
+        planning = partial(make_plan, *given)
         plan = self._work.compute_once("plan", planning, fits.FitPlan)
         self._work.announce(describe(plan, self._settings))
         return plan
@@ -223,8 +242,8 @@ class Fit:
         }
         return ScaleStage(self._prompted, self._work, hops, problems, self._settings.seed)
 
-    def _train_scales(self, stage: ScaleStage) -> fits.ScalesTraining:
-        return self._work.compute_once(stage.name, stage.train, fits.ScalesTraining)
+    def _train_scales(self, stage: ScaleStage) -> fits.SolutionTraining:
+        return self._work.compute_once(stage.name, stage.train, fits.SolutionTraining)
 
     def _with_scales(self, report: fits.FitFile, stage: ScaleStage) -> fits.FitFile:
         """The scales are the default if they beat the first selector's vote in their families."""
@@ -234,7 +253,33 @@ class Fit:
         combine = "by-family" if wins else "majority"
         return report.model_copy(update={"scales": scales, "combine": combine})
 
-    def _write_bundle(self, report: fits.FitFile) -> None:
+    @cached_property
+    def _focus(self) -> FocusStage | None:
+        settings = self._settings
+        problems = settings.focus or focus_problems(self._plan, settings)
+        if settings.focus_tasks and not problems:
+            raise TcrError("This fit was planned without focus. Give its size with --focus.")
+        if not problems:
+            return None
+        return FocusStage(self._prompted, self._work, self._focus_tasks, problems, settings.seed)
+
+    def _write_bundle(
+        self, bundle: BundleContents, files: dict[str, bytes], trained: list[str]
+    ) -> dict[str, Any]:
+        """Adds focus, if there is to be one, and returns its figures."""
+        figures = {}
+        if self._focus:
+            bundle, report = self._focus.add_to(bundle)
+            files[_CARD] = with_focus(files.get(_CARD, b"").decode(), report).encode()
+            files[report.NAME], figures["focus"] = report.to_bytes(indent=1), report.to_json()
+            trained = [*trained, self._focus.name]
+        if self._work.leads:
+            self._work.write_results(files | bundle.files())
+        # An empty unit, at which the other processes wait until this bundle is written.
+        self._work.write_once(f"bundles/{digest(*trained)}", dict)
+        return figures
+
+    def _contents(self, report: fits.FitFile) -> BundleContents:
         kinds = self._settings.selectors
         tensors = {kind: self._work.read_tensors(self._unit_of(kind)) for kind in kinds}
         tensors[FINGERPRINT] = sample_weights(self._prompted.backbone.model)
@@ -256,8 +301,7 @@ class Fit:
             tensors[SCALES] = self._work.read_tensors(self._scales.name)
             bundle[SCALES] = {"tau": report.scales.tau, "families": list(self._scales.hops)}
             bundle["combine"] = report.combine
-        files = {"README.md": card(report).encode(), report.NAME: report.to_bytes(indent=1)}
-        self._work.write_results(files | files_of(BundleFile.model_validate(bundle), tensors))
+        return BundleContents(BundleFile.model_validate(bundle), tensors)
 
 
 def _run_digest(settings: FitSettings) -> str | None:

@@ -1,5 +1,6 @@
 """Chooses a fit's hop counts, and sizes its stages to the budget. Costs are those of `costs`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.hop_search import GoldTrials
 from lm_eval_tcr.pipelines.scan_stage import SITES_FROM_ONE_TRAJECTORY, ScanSize
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
-from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.problems import get_family, parse_task
 from lm_eval_tcr.storage.fits import FitPlan
 from lm_eval_tcr.storage.measurements import Trial
 
@@ -26,7 +27,9 @@ SCAN_SIZES = (
 )
 FEWEST_PROBLEMS, MOST_PROBLEMS, MOST_VALIDATION = 12, 20_000, 1000
 FEWEST_FOR_SCALES, MOST_FOR_SCALES = 12, 500
-_SHARE_FOR_SCANS, _SHARE_FOR_SCALES = 0.45, 0.35
+_SHARE_FOR_SCANS, _SHARE_FOR_SCALES, _SHARE_FOR_FOCUS = 0.45, 0.35, 0.35
+# A problem of the curriculum has about this share of its task's hops.
+_MEAN_SHARE_OF_HOPS = 0.45
 _UNIT_SECONDS, _LARGEST_UNIT = 30, 64
 
 
@@ -63,6 +66,7 @@ class FitCosts:
     # The size of a LoRA selector's backbone over the model's, or 0.
     lora_size: float
     processes: int
+    focus_tasks: Sequence[str] = ()
 
     @property
     def collecting(self) -> float:
@@ -103,6 +107,18 @@ class FitCosts:
     def scales_problem(self) -> float:
         return costs.SCALES_TRAINING * self.processes * self._fitted_tokens
 
+    def focus_problem(self) -> float:
+        """One of each of focus's tasks. A family that had no trial counts as the others' mean."""
+        per_hop = {
+            name: fmean(trial.distinct_tokens / trial.hops for trial in trials)
+            for name, trials in self.trials.items()
+        }
+        tokens = sum(
+            hops * per_hop.get(family.name, fmean(per_hop.values()))
+            for family, hops in map(parse_task, self.focus_tasks)
+        )
+        return costs.FOCUS_TRAINING * self.processes * _MEAN_SHARE_OF_HOPS * tokens
+
     @property
     def _all(self) -> list[_Solution]:
         return list(map(_Solution.of, self.trials.values()))
@@ -118,7 +134,11 @@ class FitCosts:
 
 
 def make_plan(
-    prompted: PromptedModel, settings: FitSettings, work: StageRunner, lora_size: float
+    prompted: PromptedModel,
+    settings: FitSettings,
+    work: StageRunner,
+    lora_size: float,
+    focus_tasks: Sequence[str],
 ) -> FitPlan:
     trials, chosen = GoldTrials(TeacherForcing(prompted), work, settings.seed), {}
     with work.progress("Trying hop counts", len(settings.hops)) as bar:
@@ -127,14 +147,21 @@ def make_plan(
             chosen[name] = [trials.run(family, hops) for hops in given] or trials.search(family)
             bar.update()
     shape = prompted.backbone.layer_count, prompted.backbone.head_count
-    return sized(FitCosts(settings, chosen, *shape, lora_size, work.processes), trials.timing())
+    cost_of = FitCosts(settings, chosen, *shape, lora_size, work.processes, focus_tasks)
+    return sized(cost_of, trials.timing())
 
 
 def sized(cost_of: FitCosts, timing: costs.Timing) -> FitPlan:
-    """The scales take their share of the budget, then the scan, and the problems get the rest."""
+    """Focus, the scales and the scan each take a share of what is left. Problems get the rest."""
     settings = cost_of.settings
     scan_size, problems, scales = SCAN_SIZES[0], settings.problems, settings.scales
     left = timing.affordable(settings.budget or 0) * cost_of.processes
+    focus = settings.focus if cost_of.focus_tasks else 0
+    if focus is None:
+        focus = problems or int(_SHARE_FOR_FOCUS * left / cost_of.focus_problem())
+        focus = max(FEWEST_FOR_SCALES, min(MOST_FOR_SCALES, focus))
+    focus_cost = focus * cost_of.focus_problem()
+    left -= focus_cost
     if scales is None:
         scales = problems or int(_SHARE_FOR_SCALES * left / cost_of.scales_problem())
         scales = max(FEWEST_FOR_SCALES, min(MOST_FOR_SCALES, scales))
@@ -147,7 +174,7 @@ def sized(cost_of: FitCosts, timing: costs.Timing) -> FitPlan:
         left -= cost_of.scan(scan_size) + cost_of.demonstrations()
         problems = max(FEWEST_PROBLEMS, min(MOST_PROBLEMS, int(left / (training + validating / 2))))
     validation = max(2, min(MOST_VALIDATION, problems // 2))
-    total = cost_of.scan(scan_size) + cost_of.demonstrations() + scales_cost
+    total = cost_of.scan(scan_size) + cost_of.demonstrations() + scales_cost + focus_cost
     total += problems * training + validation * validating
     longest = max(trial.distinct_tokens for trials in cost_of.trials.values() for trial in trials)
     dearest_problem = max(cost_of.collecting, cost_of.labelling) * longest
@@ -163,12 +190,17 @@ def sized(cost_of: FitCosts, timing: costs.Timing) -> FitPlan:
         tokens_a_second=timing.tokens_a_second,
         minutes=timing.minutes_in_all(total / cost_of.processes),
         scales=scales,
+        focus=focus,
     )
 
 
 def scale_problems(plan: FitPlan, settings: FitSettings) -> int:
     """A number that is given later beats the stored plan's."""
     return plan.scales if settings.scales is None else settings.scales
+
+
+def focus_problems(plan: FitPlan, settings: FitSettings) -> int:
+    return plan.focus if settings.focus is None else settings.focus
 
 
 def describe(plan: FitPlan, settings: FitSettings) -> str:
@@ -185,10 +217,12 @@ def describe(plan: FitPlan, settings: FitSettings) -> str:
         f"  {plan.scan_sites} error sites a key type, for a scan of "
         + ("every head" if settings.scan == "exact" else scanned),
         f"  {scale_problems(plan, settings)} problems a family for the heads' scales",
+        f"  {focus_problems(plan, settings)} problems a task for focus",
         f"  about {costs.duration(60 * plan.minutes)} in all",
     ]
-    if scale_problems(plan, settings) != plan.scales:
-        lines.append(f"That estimate is the first run's, with --scales {plan.scales}.")
+    for name, given in (("scales", settings.scales), ("focus", settings.focus)):
+        if given not in (None, planned := getattr(plan, name)):
+            lines.append(f"That estimate is the first run's, with --{name} {planned}.")
     if costs.is_over_budget(plan.minutes, settings.budget):
         lines.append("That is over the budget. Fewer hops, fewer --tasks or --scales 0 take less.")
     return "\n".join(lines)

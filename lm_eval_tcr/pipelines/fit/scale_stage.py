@@ -6,7 +6,6 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 
 import torch
 
@@ -18,11 +17,11 @@ from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
 from lm_eval_tcr.storage.bundles import SCALES
-from lm_eval_tcr.storage.fits import ScalesResult, ScalesTraining
+from lm_eval_tcr.storage.fits import ScalesResult, SolutionTraining
 from lm_eval_tcr.training.examples import Example
 from lm_eval_tcr.training.measures import effects_by_tau
 from lm_eval_tcr.training.scales import BATCH_PROBLEMS, ScaleTrainer
-from lm_eval_tcr.training.trainer import CURVE_POINTS, batched
+from lm_eval_tcr.training.trainer import batched, loss_curve
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,19 @@ class ScaleStage:
     def name(self) -> str:
         return f"scales/{digest(self.hops, self.problems)[:12]}"
 
-    def train(self) -> ScalesTraining:
+    def train(self) -> SolutionTraining:
         """Writes the scales under `name`."""
         problems = self._training_problems()
         trainer = ScaleTrainer(self.prompted, list(batched(problems, BATCH_PROBLEMS)))
         trainer.run(self.work, f"{self.name}-checkpoint", "Training the scales")
         self.work.write_tensors(self.name, {SCALES: trainer.scales.detach()})
-        stretches = batched(trainer.losses, math.ceil(len(problems) / CURVE_POINTS))
-        return ScalesTraining(
+        return SolutionTraining(
             tasks=[f"{family}_{hops}" for family in self.hops for hops in self.hops[family]],
             problems=len(problems),
-            curve=list(map(fmean, stretches)),
+            curve=loss_curve(trainer.losses),
         )
 
-    def calibrate(self, training: ScalesTraining, labels: SelectorStages) -> ScalesResult:
+    def calibrate(self, training: SolutionTraining, labels: SelectorStages) -> ScalesResult:
         """Chooses `tau` as for a selector, on the families that the scales were trained on."""
         gate = rescaling(self.work.read_tensors(self.name)[SCALES])
         forcing, units = TeacherForcing(self.prompted), labels.units_of("check")

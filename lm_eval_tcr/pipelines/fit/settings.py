@@ -20,15 +20,19 @@ from lm_eval_tcr.pipelines.settings import (
 )
 from lm_eval_tcr.problems import Problem, families, get_family
 from lm_eval_tcr.problems.family import split_of
+from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.runs.reading import read_responses
 from lm_eval_tcr.storage.records import BadRow
 from lm_eval_tcr.storage.sites import Site, Trajectory
 
-STAGES = ("collect", "locate", "cover", "label", "train", "scale", "calibrate")
+STAGES = ("collect", "locate", "cover", "label", "train", "scale", "focus", "calibrate")
 DEFAULT_BUDGET = 60.0
+# Problems a task, when focus is added to a bundle.
+DEFAULT_FOCUS = 60
 PAPER_FITTED = ["parity_nl", "mdm", "llc", "clf", "moas"]
 PAPER_HELD_OUT = ["objc", "nums"]
 _PAPER_PRESET = {"problems": 20_000, "source": "sampled", "scan": "exact", "selector": "lora+probe"}
+_FOR_FOCUS_ALONE = {"bundle", "tasks", "focus", "focus_tasks", "seed", *PromptOptions.names()}
 _LENGTH_LIMITS = {"stop", "until", "max_new_tokens", "max_gen_toks"}
 
 
@@ -54,11 +58,18 @@ class FitSettings(PromptOptions):
     scales: Annotated[Whole, Field(ge=0, le=10**5)] | None = None
     scale_tasks: Names = Field(default_factory=list)
     max_new_tokens: Count | None = None
+    # As `scales`, but for each of the tasks, whose hop counts are the longest to train on.
+    focus: Annotated[Whole, Field(ge=0, le=10**5)] | None = None
+    focus_tasks: Names = Field(default_factory=list)
+    # A bundle to add focus to, in place of all other stages.
+    bundle: Annotated[str, BeforeValidator(str)] | None = None
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "FitSettings":
         """An option that is left out, or None, takes the preset's value or else its default."""
         given = cls.without_nones(options)
+        if "bundle" in given:
+            return cls._for_focus_alone(given)
         defaults = dict(_PAPER_PRESET) if "preset" in given else {}
         if "run" in given:
             defaults["source"] = None
@@ -69,9 +80,22 @@ class FitSettings(PromptOptions):
         settings = cls(**defaults | given)
         settings._check()
         has_scales_by_default = settings.source in ("gold", "both") and not settings.preset
-        if settings.scale_tasks or has_scales_by_default:
-            return settings
-        return settings.model_copy(update={"scales": settings.scales or 0})
+        unwanted = {}
+        if not (settings.scale_tasks or has_scales_by_default):
+            unwanted["scales"] = settings.scales or 0
+        if not (settings.focus_tasks or (has_scales_by_default and settings.scales != 0)):
+            unwanted["focus"] = settings.focus or 0
+        return settings.model_copy(update=unwanted)
+
+    @classmethod
+    def _for_focus_alone(cls, given: dict[str, Any]) -> "FitSettings":
+        settings = cls(**{"focus": DEFAULT_FOCUS} | given)
+        if unused := set(settings.model_dump(exclude_defaults=True)) - _FOR_FOCUS_ALONE:
+            raise TcrError(f"With `bundle`, a fit only adds focus. Leave `{min(unused)}` out.")
+        if not settings.focus:
+            raise TcrError("With `bundle`, a fit only adds focus, so focus can't be 0.")
+        settings._check()
+        return settings
 
     @cached_property
     def hops(self) -> dict[str, list[int]]:
@@ -88,6 +112,10 @@ class FitSettings(PromptOptions):
     @property
     def scale_hops(self) -> dict[str, list[int]]:
         return _hops_by_family(self.scale_tasks)
+
+    @property
+    def focus_hops(self) -> dict[str, list[int]]:
+        return _hops_by_family(self.focus_tasks)
 
     @property
     def selectors(self) -> list[str]:
@@ -114,7 +142,9 @@ class FitSettings(PromptOptions):
         return {
             **self.model_dump(include=names),
             **self.prompt_style().to_json(),
-            **self.model_dump(include={"gen_kwargs", "max_new_tokens"}, exclude_none=True),
+            **self.model_dump(
+                include={"gen_kwargs", "max_new_tokens", "bundle"}, exclude_none=True
+            ),
             "task versions": {name: get_family(name).version for name in self.hops},
         }
 
@@ -167,6 +197,14 @@ class FitSettings(PromptOptions):
             raise TcrError("max_new_tokens is for sampled responses. Add --source sampled.")
         if self.scale_tasks and self.scales == 0:
             raise TcrError("scales=0 trains no scales. Leave it out, or leave out scale_tasks.")
+        if self.focus_tasks and self.focus == 0:
+            raise TcrError("focus=0 trains no focus. Leave it out, or leave out focus_tasks.")
+        for name in self.focus_hops:
+            if not stepwise_lists(get_family(name)):
+                raise TcrError(
+                    f"Focus can't act in {name}, since its step k doesn't use item k of a list in "
+                    "the question. Leave it out of focus_tasks."
+                )
         if without_hops := [name for name, hops in self.scale_hops.items() if not hops]:
             raise TcrError(f"scale_tasks needs hop counts, as in {without_hops[0]}_6.")
         if unjudged := set(self.scale_hops) - set(self._fitted):

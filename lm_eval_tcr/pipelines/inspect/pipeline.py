@@ -1,6 +1,7 @@
 """The paper's section 4 and appendix F, for one model, task and type of error."""
 
 import os
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,15 +13,19 @@ from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.repairs import fresh_solutions
 from lm_eval_tcr.analysis.roles import strongest, top_count
 from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing
+from lm_eval_tcr.correction.bundle_choice import choose_bundle
+from lm_eval_tcr.correction.bundles import Bundle
+from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.inspect import measures
+from lm_eval_tcr.pipelines.inspect import focus_stage, measures
 from lm_eval_tcr.pipelines.inspect.lens_stage import LensStage
 from lm_eval_tcr.pipelines.inspect.plan import UNIT, PlanWithSample, describe, make_plan
 from lm_eval_tcr.pipelines.inspect.settings import InspectSettings
 from lm_eval_tcr.pipelines.scan_stage import ScanStage
 from lm_eval_tcr.pipelines.settings import PromptOptions
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
+from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.reporting import inspection_view
 from lm_eval_tcr.runtime.gates import Head, check_heads, parse_heads
 from lm_eval_tcr.runtime.hooks import knocked_out
@@ -64,6 +69,7 @@ class _Inspection:
         style, sampling = settings.prompt_style(), {"repetition_penalty": penalty}
         self.prompted = prompted = PromptedModel(model, tokenizer, style, sampling, settings.seed)
         self.given_head, self.given_writer = map(self._head, (settings.knock_out, settings.decode))
+        self.attending, self.bundle = self._head(settings.attend), self._bundle_with_focus()
         request = prompted.request(self.family.draw(settings.hops or 1, 0))
         with prompted.decoder.evaluating():
             # A model that the lens can't read is refused now, and not after the scans.
@@ -117,7 +123,27 @@ class _Inspection:
             "detector": measures.detector(fresh),
             "fresh_sites": fresh_sites if head else None,
         }
+        if self.bundle:
+            hops, seed = max(self.plan.hops), self.settings.seed
+            problems = self.family.problems(hops, focus_stage.PROBLEMS, "validation", seed)
+            given = self.prompted, self.work, self.bundle, problems, self.attending
+            report["focus"] = focus_stage.focused_attention(*given)
         return InspectionFile.model_validate(report)
+
+    def _bundle_with_focus(self) -> Bundle | None:
+        """The one that is named, or else the one that ships for this model."""
+        settings, bundle = self.settings, None
+        is_wanted = settings.bundle is not None or settings.attend is not None
+        with nullcontext() if is_wanted else suppress(TcrError):
+            bundle = choose_bundle(Settings(bundle=settings.bundle), self.prompted.backbone)
+        if bundle and bundle.focus and stepwise_lists(self.family):
+            return bundle
+        if is_wanted:
+            raise TcrError(
+                "`bundle` and `attend` show what focus does. They need a bundle that has it, and "
+                "a family whose step k uses item k of the question."
+            )
+        return None
 
     def _head(self, text: str | None) -> Head | None:
         if text is None:

@@ -28,9 +28,11 @@ class InspectSettings(PromptOptions):
     scan: ScanKind = "screened"
     fit: AnyPath | None = None
     seed: Seed = 0
-    # Results are stored under the names of these three, so one folder's scans serve every choice.
+    # Results are stored under the names of these, so one folder's scans serve every choice.
     knock_out: Any = None
     decode: Any = None
+    attend: Any = None
+    bundle: Any = None
     final_norm: Annotated[bool, BeforeValidator(lambda given: given or False)] = True
 
     @classmethod

@@ -19,6 +19,7 @@ from lm_eval_tcr.storage.reproductions import HitRatesBySelector
 # The baselines with an adapter to train. The last two train on the errors in a fit's work folder.
 TRAINED, TRAINED_ON_A_FIT = ("lofit", "exp1", "exp3"), ("exp1", "exp3")
 _BASELINES = (*TRAINED, "exp2")
+_NEED_A_BUNDLE = ("ours", "focus", "random", "random-gold")
 _PAPERS_RULE = "majority"
 # The methods that trigger where the paper's rule does.
 _PAPERS_RULE_AND_ABLATIONS = {
@@ -83,10 +84,11 @@ class Methods:
         if method in TRAINED:
             return self.adapters[method]
         heads = {"bundle": self.bundle.name} if self.bundle else {}
-        if method == "ours":
+        if method in ("ours", "focus"):
             # A setting of the vote would bring the paper's rule back.
             unset = dict.fromkeys({"votes", "scope"} & set(settings.model_args))
-            return {"mode": "tcr", "combine": self.bundle and self.bundle.combine} | heads | unset
+            combine = self.bundle and self.bundle.rule_with_trigger if method == "ours" else method
+            return {"mode": "tcr", "combine": combine} | heads | unset
         if head := settings.task_heads.get(cell.family):
             heads = {"heads": head, "selector": "ranked"}
         arguments = _PAPERS_RULE_AND_ABLATIONS[method]
@@ -123,13 +125,16 @@ class Methods:
 
     def _why_impossible(self, method: str) -> str | None:
         bundle, settings = self.bundle, self.settings
-        if settings.task_heads and method in ("ours", "random", "random-gold", *_BASELINES):
+        if settings.task_heads and method in (*_NEED_A_BUNDLE, *_BASELINES):
             return "needs a bundle, and this protocol has one head for each task"
         if bundle is None:
-            if method == "ours" and FitSettings.of(settings.fit_options([])).scales == 0:
-                return "needs scales, which --fit-args scales=100 would train"
+            weights = {"ours": "scales", "focus": "focus"}.get(method)
+            if weights and getattr(FitSettings.of(settings.fit_options([])), weights) == 0:
+                return f"needs {weights}, which --fit-args {weights}=100 would train"
             return None
-        if method == "ours" and bundle.combine in (None, _PAPERS_RULE):
+        if method == "focus" and not bundle.focus:
+            return "needs a bundle with focus"
+        if method == "ours" and bundle.rule_with_trigger in (None, _PAPERS_RULE):
             return "needs a bundle that prefers another rule to the paper's"
         if method == "exp2" and "probe" not in bundle.trained:
             return "needs a bundle with a probe"

@@ -129,3 +129,24 @@ def detector(inspection: InspectionFile) -> Figure:
     axes.set(xlabel="tau, in nats", ylabel="%", ylim=(-3, 103))
     style.legend(figure)
     return figure
+
+
+def moved_heads(inspection: InspectionFile) -> Figure:
+    assert inspection.focus is not None
+    title = "what focus adds to the attention on the step's item"
+    return draw_maps([HeadMap(title, inspection.focus.gains, inspection.roles.repairing)])
+
+
+def attention(inspection: InspectionFile) -> Figure:
+    focus = inspection.focus
+    assert focus is not None
+    figure, panels = style.panels(2, size=(3.8, 3.2))
+    maps = {"plain": np.array(focus.before), "under focus": np.array(focus.after)}
+    largest, edge = max(values.max() for values in maps.values()), len(focus.before) + 0.5
+    for axes, (when, values) in zip(panels, maps.items(), strict=True):
+        image = axes.imshow(values, "Blues", vmin=0, vmax=largest, extent=(0.5, edge, edge, 0.5))
+        image.set_interpolation("none")
+        axes.set(title=f"head {focus.head}, {when}", xlabel="item of the question", ylabel="step")
+        axes.locator_params(integer=True)
+    figure.colorbar(image, ax=panels, label="share of attention")
+    return figure

@@ -125,6 +125,7 @@ function response(run, cell, sample) {
   const table = interventions(sample.triggers);
   if (sample.pieces) box.append(markedText(sample, table));
   if (sample.triggers.length) box.append(table);
+  if (sample.focus) box.append(element("p", "", `${sample.focus}.`));
   return box;
 }
 

@@ -12,7 +12,7 @@ WEIGHT_HASHES = ("weights_sha256", "model_sha", "peft_sha", "delta_sha")
 # What config.tcr holds besides the model's settings. Those of generation are read from each task.
 _OUTCOMES = (
     *("run", "generation", "gen_kwargs", "responses", "tokens", "triggers", "changed"),
-    "out_of_tokens",
+    *("out_of_tokens", "stood_aside"),
 )
 # These change where a run's output goes, or how fast, and not what the model writes.
 _INCIDENTAL = {
@@ -69,12 +69,17 @@ def _is_secret(name: str) -> bool:
     return bool(_SECRET.search(name)) and name not in ("think_end_token", "add_bos_token")
 
 
-def uses_scales(settings: Mapping[str, Any], family: str | None) -> bool:
-    """Whether learned scales, and not the paper's vote, correct the problems of this family."""
-    if settings.get("mode") not in ("tcr", "tcr-gold") or "scales" not in settings:
-        return False
+def own_rule(settings: Mapping[str, Any], family: str | None) -> str | None:
+    """What corrects the problems of this family, if it is ours and not the paper's vote."""
+    if settings.get("mode") not in ("tcr", "tcr-gold"):
+        return None
+    if settings.get("combine") == "focus":
+        return "focus"
     families = filter(None, settings.get("scaled_families", "").split("+"))
-    return settings.get("combine") == "rescale" or family in families
+    is_scaled = "scales" in settings and (
+        settings.get("combine") == "rescale" or family in families
+    )
+    return "learned scales" if is_scaled else None
 
 
 def seeds_of(evaluation: Evaluation, task: str) -> str:
