@@ -61,6 +61,13 @@ def gold_trajectories(forcing: TeacherForcing, problems: Sequence[Problem]) -> l
     return [text.trajectory("gold", list(_gold_sites(prompted, text))) for text in texts]
 
 
+def gold_errors(prompted: PromptedModel, problem: Problem, likeliest: Sequence[int]) -> list[Site]:
+    """Where a model errs whose `likeliest` token at each place of the gold solution is known."""
+    text = _written(prompted, problem)
+    text.likeliest, text.entropy = likeliest, [0.0] * len(likeliest)
+    return [site for site in _gold_sites(prompted, text) if site.wrong]
+
+
 def sample_responses(
     prompted: PromptedModel, problems: Sequence[Problem]
 ) -> list[list[int] | None]:

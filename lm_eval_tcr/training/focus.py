@@ -22,6 +22,7 @@ from lm_eval_tcr.decoding.labels import label_text
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.problems import Problem, parse_task
+from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.caches import Context
 from lm_eval_tcr.runtime.focus import OFFSETS, QUERY_PARTS, TABLE_SHAPE, Focus, Part
 from lm_eval_tcr.training.solutions import SolutionTrainer
@@ -97,10 +98,8 @@ class FocusTrainer(SolutionTrainer):
         shift[:, Part.ITEM, [0, -1]] = shift[:, Part.STEP, 0] = rng.uniform(0, CROWDING)
         shifted = Focus(focus.biases + shift, focus.scales)
         for context in contexts:
-            # A third of the problems skip nothing.
-            skipped = max(0, rng.randint(-MOST_SKIPPED // 2, MOST_SKIPPED))
-            room = (self.backbone.context_length or math.inf) - len(context.tokens)
-            context.focus, context.skipped_positions = shifted, int(min(skipped, room))
+            context.focus = shifted
+        skip_positions(self.backbone, contexts, rng)
         return nullcontext()
 
     def rate_factor(self) -> float:
@@ -113,6 +112,14 @@ class FocusTrainer(SolutionTrainer):
     @torch.no_grad()
     def after_step(self) -> None:
         self.scales.clamp_(min=0)
+
+
+def skip_positions(layout: Layout, contexts: Sequence[Context], rng: random.Random) -> None:
+    """A third of the texts skip none."""
+    for context in contexts:
+        skipped = max(0, rng.randint(-MOST_SKIPPED // 2, MOST_SKIPPED))
+        room = (layout.context_length or math.inf) - len(context.tokens)
+        context.skipped_positions = int(min(skipped, room))
 
 
 def curriculum(tasks: Sequence[str], count: int, seed: int) -> list[Problem]:

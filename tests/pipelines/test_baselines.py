@@ -49,7 +49,7 @@ def root(tmp_path_factory, model, tokenizer):
     root = tmp_path_factory.mktemp("baselines")
     model.save_pretrained(root / "model")
     tokenizer.save_pretrained(root / "model")
-    settings = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 8, "heads": 3}
+    settings = {"tasks": "parity_nl_2", "demonstrations": 0, "problems": 8, "heads": 3, "focus": 0}
     Fit(model, tokenizer, root / "fit", **settings).calibrate()
     return root
 
