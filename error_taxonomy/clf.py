@@ -9,12 +9,12 @@ DOTS = r"\.\.?/|(?<=')\.\.?(?=')"
 COMPARED = re.compile(r"(?:\bn(?:ot|or|either)|n't|than)\b[^:;,]{0,30}$|[!=]= '?$", re.I)
 DEPTH = (
     r"(?<![-+<>!=])(?:[=:|\u2192]|\((?=\d+\))"
-    r"|\b(?:to|becom(?:es|ing)|is|now|remains|stays|at|still|depth|be|of)) ?"
+    r"|\b(?:to|gives|becom(?:es|ing)|is|now|remains|stays|at|still|depth|be|of)) ?"
     r"(?P<value>-?\d{1,6})\b(?! ?[-+*/] ?\d|[.,:]\d| ?[:)] ?'| level| ?\| ?'?[.d])"
 )
 # Words that put a number in the past or in a rule, and those that may do so.
 NOT_NOW = re.compile(
-    r"\b(?:since|because|than|equal to|minimum"
+    r"\b(?:since|because|than|equal to|minimum|number of|change(?= ?[=:] ?$)"
     r"|below|before|was|previous\w*|start\w*|initial\w*)\b"
     r"(?!.*\b(?:so|becomes|remains|stays|now|new)\b)[^,;]*$",
     re.I,

@@ -12,16 +12,18 @@ LETTER = (
     r"|(?<!\w)(?P<stem>[a-z]{1,40})'(?P<bold>[a-z])'(?!\w)"
 )
 GAP = r"[,.]?'?(?:,? and |, ?| \+ | ?\n[-\u2022]? ?|[ -])'?"
-ITEM = r"[a-z](?!\w| (?!and\b|respectively)[a-z]{2})"
-LIST = rf"(?:(?<!\w)'|(?<![\w']))[a-z](?:{GAP}{ITEM}){{1,1000}}"
+ITEM = r"[a-z](?!\w| (?!and\b|respectively)[a-z]{2})|(?<=, ')[a-z]{2}(?=', |,' )"
+LIST = rf"(?:(?<!\w)'|(?<![\w']))[a-z](?:{GAP}(?:{ITEM})){{1,1000}}"
 ITS_WORD = re.compile(
     r",?'? (?:\(?(?:from|for|of|in) (?:the )?(?:word |name )?|\()'?(\w[\w-]*)", re.I
 )
 NAMED_WORD = re.compile(r"letter (?:of|in) (?:the )?(?:\w+ )?'(\w+)'")
 ORDINAL = re.compile(r"\b(?:first|second|third|fourth|fifth|last) (?:word|name)\b")
-OTHER_TOPIC = re.compile(r"\b(?:first letter|example|instance|e\.g|not|spell(?:ed|ing))\b|\?", re.I)
+OTHER_TOPIC = re.compile(r"\b(?:first letter|example|instance|e\.g|not|spell(?:ed|ing))\b", re.I)
+NOT_LAST = re.compile(r"\b(?:starts?|begins?|to.last|penultimate)\b(?!.*\b(?:ends?|last)\b)", re.I)
 STRING = (
-    r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives)\b[^.\n']{0,30}'|=[ ']*)"
+    r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives|forms?)\b"
+    r"[^.\n']{0,30}'|=[ ']*)"
     r"([a-z]{2,})(?=[,.]?(?:'|$))"
 )
 
@@ -52,7 +54,8 @@ def letter_hops(claims):
 
 
 def is_on_topic(case, found):
-    return not OTHER_TOPIC.search(case.text.before(found.start()) + case.text.after(found.end()))
+    before, after = case.text.before(found.start()), case.text.after(found.end())
+    return not (OTHER_TOPIC.search(before) or NOT_LAST.search(before) or "?" in after)
 
 
 def pairs(case, words, listed):
@@ -92,10 +95,12 @@ def pairs(case, words, listed):
 
 
 def in_list(case, found, words, done):
-    items = list(re.compile(r"\b[a-z]\b", re.I).finditer(case.text.plain, *found.span()))
+    items = list(re.compile(r"\b[a-z]{1,2}\b", re.I).finditer(case.text.plain, *found.span()))
     written, right = "".join(item[0] for item in items).lower(), case.target
     is_spelling = written in words or (len(written) > 2 and written in "".join(words))
-    if is_spelling and written != right:
+    if (is_spelling and written != right) or any(
+        item[0].lower() in words for item in items[1:] if item[0][1:]
+    ):
         return []
     if done == len(words) and written not in right[:-1]:  # Then it is the concatenation.
         span = case.text.span(items[0].start(), items[-1].end())
@@ -116,10 +121,11 @@ def strings(case, words):
     right = case.target
     for found in case.text.find(STRING):
         written, span = found[1].lower(), case.text.span(*found.span(1))
-        is_near = written[0] == right[0] and len(set(written) - set(right)) < 2
+        is_jumbled = len(written) >= len(right) > 2 and set(written) == set(right)
+        is_near = is_jumbled or (written[0] == right[0] and len(set(written) - set(right)) < 2)
         if is_near and written not in (*words, case.answer) and is_on_topic(case, found):
             yield Claim(
-                span, right[: len(written)], right.startswith(written), "letters", sure=False
+                span, right[: len(written)], right.startswith(written), "letters", sure=is_jumbled
             )
     if case.answer and case.answer not in right and case.answer not in words:
         for found in case.text.find(rf"(?<='){re.escape(case.answer)}(?=[,.]?')"):

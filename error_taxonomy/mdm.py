@@ -18,7 +18,7 @@ def follow(case):
     if case.facts:
         factors = [case.facts["left"], case.facts["right"]]
     elif (asked := asked_expression(case)) and len(asked.terms) == 1:  # It may have many factors.
-        factors = [int(number.value) for number in asked.numbers]
+        factors = [number.value for number in asked.numbers]
     else:
         return Working(unread=True)
     # One factor is kept whole, and the other is split into its places.
@@ -64,9 +64,10 @@ def check_equations(case, working, factors, partials, cells):
         if (claim := checked(case, equation, partials, known)) is None:
             continue
         working.claims.append(claim)
-        working.excused += [claim.span] if claim.holds and equation.stacked else []
+        working.excused += [claim.span] if claim.holds and left.value != right.value else []
         subtotals = list(accumulate(latest[::-1]))
         cores |= set(map(core, subtotals))
+        known |= set(subtotals[1:4]) - {int(case.target)}
         if case.answer != case.target:
             strange = [number for number in left.numbers if not is_known(number)]
             working.claims += miscopies(strange[:1], factors, [*factors, *subtotals, *latest])
@@ -89,9 +90,11 @@ def checked(case, equation, partials, known):
     # "326 * 5 = 16300" shifts in passing, and a column may shift its rows by indenting them.
     is_shifted = by_digit and right.value in partials and core(right.value) == core(left.value)
     indented = sum(row * 10**shift for shift, row in enumerate(rows[:60]))
-    if (is_shifted and right.value > left.value > 0) or (
-        equation.stacked and right.value == indented
-    ):
+    is_row = right.span < left.span and core(right.value) == core(left.value)  # "1630 (326 * 50)"
+    is_indented = (equation.stacked and right.value == indented) or (
+        is_row and case.answer == case.target
+    )
+    if (is_shifted and right.value > left.value > 0) or is_indented:
         claim = Claim(right.span, claim.expected, True)
     elif equation.stacked and known.issuperset(rows):
         claim = claim._replace(sure=any(row % 100 == 0 < row for row in rows[2:]))
@@ -180,8 +183,10 @@ def has_all_parts(case, orders):
 
 
 def is_set_out(case, orders):
-    """Whether a sum of multiples of one factor is written, and the answer is its value."""
-    return any(
+    """Whether the partial products are all written, or some sum of multiples of one factor."""
+    written = {0, *(number.value for number in case.numbers)}
+    rows = [{whole * place for place in places(split)} for whole, split in orders]
+    return any(len(row - {0}) > 1 and row <= written for row in rows) or any(
         len(added.terms) > 1 and added.value == whole * split and added.terms[0].value % whole == 0
         for whole, split in orders
         for added in case.arithmetic.expressions

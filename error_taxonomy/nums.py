@@ -20,11 +20,11 @@ RANGE = "|".join(
 )
 NO = (
     r"\b(?:false|no\b(?! change)|outside|fails|not (?:\w+ )?"
-    r"(?:within|in|between|met|satisf\w+|hold|true|contain|include))\b|n't|[\u2717\u2718\u274c]"
+    r"(?:within|in|between|met|satisf\w+|hold|true|contain|include|increment\w*))\b|n't|[\u2717\u2718\u274c]"
 )
 YES = (
     r"\b(?:true|yes|within|inside|is (?:in|between|met|satisfied)|holds|contains|includes)\b"
-    r"|[\u2713\u2714\u2705]"
+    r"|\bincrement(?:ed)?\b|[\u2713\u2714\u2705]"
 )
 COUNT = (
     r"\bcount\b(?:[^.\n\d]{0,30}?|[^.\n]{0,30}?(?:[^-+]=|\u2192|to) ?)"

@@ -29,7 +29,7 @@ def follow(case):
     nouns = "|".join(map(re.escape, [*by_fruit, *by_name, "fruit item", "fruit", "item"]))
     units = re.compile(rf"(?<=\d) \(?(?:{nouns})[a-z]{{0,3}}\)?(?= [+=])", re.I)
     working = follow_sum(
-        replace(case, text=case.text.sub(units, "")),
+        replace(case, text=case.text.sub(units, "")) if units.search(case.text.plain) else case,
         [sentence["count"] for sentence in sentences],
         operand="count",
         previous="previous",
@@ -80,10 +80,12 @@ def running_totals(case, sentences):
 
 def listed(case, sentences, by_fruit):
     """A list of the things to count. It may hold things that the question doesn't ask for."""
-    if case.answer == case.target:
+    entries = list(case.text.find(ENTRY))
+    are_added = any(len(e.left.terms) == len(entries) for e in case.arithmetic.equations)
+    if case.answer == case.target and not are_added:
         return
     asked = case.question.lower()
-    for found in case.text.find(ENTRY):
+    for found in entries:
         form = "" if found["entry"] else "2"
         noun, count = stem(found[f"noun{form}"]), int(found[f"count{form}"])
         singles = [s["count"] for s in sentences if stem(s["fruit"]) == noun]
@@ -91,7 +93,9 @@ def listed(case, sentences, by_fruit):
             span = case.text.span(*found.span(f"count{form}"))
             yield Claim(span, str(by_fruit[noun]), False, "count", sure=False)
         elif not singles and count and is_another_thing(noun, asked, sentences):
-            yield Claim(case.text.span(*found.span(f"entry{form}")), "", False, "fruit", sure=False)
+            yield Claim(
+                case.text.span(*found.span(f"entry{form}")), "", False, "fruit", sure=are_added
+            )
 
 
 def is_another_thing(noun, question, sentences):

@@ -8,10 +8,13 @@ OTHER = {"heads": "tails", "tails": "heads"}
 FLIP = r"\b(?:flip|turn|revers|toss)\w*"
 NO_FLIP = r"n't|\b(?:not|no|nothing|never|neither|leaves?|left|skips?|pass(?:es)?|keeps?|without)\b"
 ACTION = re.compile(rf"(?P<denied>(?:{NO_FLIP})(?: (?:to )?{FLIP})?)|{FLIP}", re.I)
+DENIED = r"(?:not|n't|no longer)(?: be| still| showing| facing){0,2} "
+JUST_DENIED = re.compile(rf"{DENIED}$")
+CLAUSE_END = re.compile(r"[,;:(|\u2192=]| - |\b(?:so|and|but|leaving|keeping)\b")
 SIDE = (
-    r"(?P<denied>(?:not|n't|no longer)(?: be| still| showing| facing){0,2} )?"
-    r"(?<!\w')\b(?P<value>(?:heads?|tails?|(?-i:[HT]))\b(?P<down>[ -]down)?)"
-    r"(?!(?:[ -]up| side)?'? (?:or|to|and tails|\u2192|before|becomes|coin))"
+    rf"(?P<denied>{DENIED})?"
+    r"(?<!\w')(?<!its )\b(?P<value>(?:heads?|tails?|(?-i:[HT]))\b(?P<down>[ -]down)?)"
+    r"(?!(?:[ -]up| side)?'? (?:or|to|and tails|\u2192|before|becomes|coin|is|facing down|stat))"
 )
 # What comes before a side that the coin had, or that is just one of two; and before one it has now.
 PAST = re.compile(r"\b(?:from|was|or)(?: \w+)? '?$|\b(?:initial|original|start|begin)[^,]*$", re.I)
@@ -39,7 +42,7 @@ REASON = r"\b(?:since|because|after|when|once|given|as|means?|meaning|so|therefo
 FEW_FLIPS = (
     r"\b(?:neither|no one|nobody|none|no flip\w*)\b",
     r"\b(?:only|odd number)\b",
-    r"\b(?:twice|both|again|back|even number|second (?:flip|time)|restor\w+|cancel\w*)\b",
+    r"\b(?:twice|both|again|back|original|even number|second (?:flip|time)|restor\w+|cancel\w*)\b",
 )
 
 
@@ -63,7 +66,12 @@ def follow(case):
     flips = sum(not hop.idle for hop in hops)
     count = flip_count(case, flips)
     working.claims += [count] if count else []
-    if (count and count.holds) or (len(hops) <= 4 and is_explained(case, flips, name)):
+    is_prose = len(hops) <= 4 and is_explained(case, flips, name)
+    if (
+        is_prose and case.answer == case.target
+    ):  # A side that may have been misread most likely was.
+        working.claims = [claim for claim in working.claims if claim.holds or claim.sure]
+    if is_prose or (count and count.holds):
         working.leads, working.unread = True, False
     return working
 
@@ -92,7 +100,12 @@ def sides(case):
 
     for side in stated(case, SIDE, "side", meaning):
         before = case.text.before(side.start)
-        if not PAST.search(before[-30:]):
+        clause, after = CLAUSE_END.split(before)[-1], case.text.after(side.end)
+        is_denied = re.search(r"\bnot\b|n't|never", clause) and not JUST_DENIED.search(clause)
+        is_rule = all(
+            f"{one} to {other}" in before + side.value + after for one, other in OTHER.items()
+        )
+        if not (PAST.search(before[-30:]) or is_denied or is_rule):
             yield side._replace(sure=bool(PRESENT.search(before)) and not DOUBTFUL.search(before))
 
 
@@ -102,11 +115,13 @@ def flip_count(case, flips):
     for found in case.text.find(FLIP_COUNT):
         word, span = found[found.lastindex].lower(), case.text.span(*found.span(found.lastindex))
         sentence = case.text.before(found.start()) + case.text.after(found.start())
-        is_total = re.search(r"\btotal|there (?:are|were)|number of", sentence, re.I)
-        sure = not re.search(r"\b(?:so far|non|not|if)\b|n't", sentence, re.I)
+        is_total = re.search(
+            r"\btotal|there (?:are|were)|number of|(?:been|was) flipped", sentence, re.I
+        )
+        is_partial = re.search(r"\b(?:so far|non|not|if|by|people)\b|n't", sentence, re.I)
         holds = (int(word) if word.isdigit() else COUNTS.get(word)) == flips
-        if holds or is_total:
-            claims.append(Claim(span, str(flips), holds, "action", sure=sure))
+        if holds or (is_total and not is_partial):
+            claims.append(Claim(span, str(flips), holds, "action"))
     return next((claim for claim in claims if claim.holds), claims[-1] if claims else None)
 
 
@@ -115,4 +130,7 @@ def is_explained(case, flips, name):
     if flips > 2 or not stated(case, REASON, "", hedged=True):
         return False
     counted = [f for f in case.text.find(FEW_FLIPS[flips]) if "?" not in case.text.after(f.end())]
+    is_miscounted = flips != 2 and stated(case, r"\b(?:twice|\w+ times)\b", "")
+    if is_miscounted or any(case.text.find(r"\b(?:can be either|probability|random)")):
+        return False
     return bool(counted or (flips < 2 and stated(case, name.pattern, "")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from lm_eval_tcr.alignment.claims.equations import Equation, Trust, read_arithmetic
 from lm_eval_tcr.alignment.claims.expressions import Expression, Term, Value, numbers_in, written
@@ -60,29 +60,37 @@ def _unmatched(left: Sequence[Term], right: Sequence[Term]) -> tuple[list[Term],
     return [], []
 
 
+def _distributed(term: Term) -> list[Term]:
+    """a * (b + c) as ab and ac."""
+    for factor in term.factors:
+        if len(factor.addends) > 1 and factor.value:
+            rest = Fraction(term.value) / factor.value
+            return [addend._replace(value=addend.value * rest) for addend in factor.addends]
+    return [term]
+
+
 def _culprit(left: Expression, right: Expression) -> tuple[Term, Value]:
     """The narrowest part of the right side that is wrong, and what it should be."""
     terms = left.terms
-    if len(terms) == 1 < len(right.terms):  # The distributive law: a * (b + c) = ab + ac.
-        sums = [factor for factor in terms[0].factors if len(factor.addends) > 1 and factor.value]
-        for factor in sums[:1]:
-            rest = Fraction(left.value) / factor.value
-            terms = [addend._replace(value=addend.value * rest) for addend in factor.addends]
+    if len(terms) < len(right.terms):
+        terms = [part for term in terms for part in _distributed(term)]
     before, after = _unmatched(terms, right.terms)
     before, after = (terms[::-1] for terms in _unmatched(before[::-1], after[::-1]))
-    if len(after) == 1:
-        term, expected = after[0], sum(t.value for t in before)
+    old = {term.value for term in before}
+    new = after if len(after) == 1 else [term for term in after if term.value not in old]
+    if len(new) == 1:
+        term, expected = new[0], new[0].value + left.value - right.value
     elif len(after) == len(before):
         term, expected = after[0], before[0].value
     elif abs(after[0].value - left.value) < abs(right.value - left.value):
         term, expected = after[0], left.value  # a wrong result in a run-on line
     else:
         return Term(right.value, (), right.span), left.value
-    if len(before) == 1 and len(term.factors) > 1:
-        theirs = [factor.value for factor in before[0].factors]
-        new = [factor for factor in term.factors if factor.value not in theirs]
-        if len(new) == 1 and term.value:
-            return new[0], Fraction(expected) * new[0].value / term.value
+    factors = [factor.value for factor in before[0].factors] if len(before) == 1 else []
+    products = {*factors, *(a * b for a, b in pairwise(factors))}
+    new = [factor for factor in term.factors if factor.value not in products]
+    if len(new) == 1 and term.value:
+        return new[0], Fraction(expected) * new[0].value / term.value
     return term, expected
 
 
@@ -91,9 +99,10 @@ def equation_claims(case: Case) -> list[Claim]:
 
 
 def asked_expression(case: Case) -> Expression | None:
-    """The arithmetic in the question that has the target as its value, in whatever words."""
+    """The integer arithmetic in the question that has the target as its value."""
     asked = read_arithmetic(Text.of(case.question.replace("=", " "))).expressions
-    return next((found for found in asked if written(found.value) == case.target), None)
+    whole = (found for found in asked if all(type(n.value) is int for n in found.numbers))
+    return next((found for found in whole if written(found.value) == case.target), None)
 
 
 def follow_arithmetic(case: Case) -> Working:

@@ -47,6 +47,7 @@ _GLOSS = re.compile(
     rf"(?<![\d,.])(-?{NUMBER}) \(=? ?(-?\d[\d, ]{{0,60}}[-+*][-+*\d, ]{{1,200}})\)(?! ?[-+*/=] ?\d)"
 )
 _ROW = re.compile(rf"([-+*\u2022=](?= )|[+*=]|) ?(-?{NUMBER})(?: \+| ?[(\u2190<].*)?")
+_ENDS_LINE = re.compile(rf"(?:= |\n)(-?{NUMBER})\n\+\Z")
 _RULE = re.compile(r"\+? ?[-=_\u2014\u2500]{3,}")
 
 _IS_PART = re.compile(
@@ -65,7 +66,9 @@ _NOT_ASSERTED = re.compile(
     r"|estimat\w+|approx\w*|roughly|round\w*)\b",
     re.I,
 )
-_OTHER_SYSTEM = re.compile(r"mod(?:ulo)?\b|\b(?:base|binary|nines|digital root|o'clock)\b", re.I)
+_OTHER_SYSTEM = re.compile(
+    r"mod(?:ulo)?\b|\b(?:base|binary|nines|digital root|digit sum|o'clock)\b", re.I
+)
 _BY_DIGITS = re.compile(r"\b(?:carr|borrow|column|place|ones|units|tens|hundreds|thousands)", re.I)
 _IN_HUNDREDTHS = re.compile(r"%|cent|penn|dime|nickel|quarter|dollar", re.I)
 
@@ -118,6 +121,13 @@ def _read_run(text: Text, start: int, end: int, found: Arithmetic) -> None:
         trust = min(_trust_of_place(text, first, last), _trust_of_form(plain[first:last], left))
         if YIELDS in plain[middle:last]:
             trust = min(trust, Trust.SOME if right.is_number else Trust.NONE)
+        above = _ENDS_LINE.search(plain, max(first - 200, 0), first + 1)
+        if left.is_number and above:  # The running total is the number that ends the line above.
+            total = Term(value_of(above[1]), (), text.span(*above.span(1)))
+            left, trust = (
+                Expression([total, *left.terms], total.value + left.value, left.span),
+                Trust.SOME,
+            )
         equation = Equation(left, right, trust, goes_on=index + 2 < len(sides))
         if trust and left.value != right.value:
             trust = min(trust, _trust_of_shorthand(equation, text.before(first), text.after(last)))
@@ -151,7 +161,7 @@ def _trust_of_shorthand(equation: Equation, before: str, after: str) -> Trust:
     is_minus = before == "- " and left.value - 2 * first == right.value
     # As in "Day 1 - 5 + 3 = 8".
     is_label = re.search(r"\b[A-Z][a-z]+ \Z", before) and 0 < first < 32 and len(left.terms) > 2
-    is_dash = is_label and left.value - first - 2 * left.terms[1].value == right.value
+    is_dash = is_label and left.value - first - right.value in (0, 2 * left.terms[1].value)
     if is_minus or is_dash:
         return Trust.NONE
     in_hundredths = 100 * left.value == right.value or left.value == 100 * right.value

@@ -44,7 +44,9 @@ def read_claims(
     """Without a family, only equations are checked, and no chain is called correct."""
     response = response[: _own_end(response)]
     text = Text.of(response)
-    if answer is None and visible_start(response) is not None and _ends_on(text, target):
+    # The reader of answers may find none, or take one letter of the working for it.
+    is_doubtful = answer is None or (answer.isalpha() and len(answer) == 1)
+    if is_doubtful and visible_start(response) is not None and _ends_on(text, target):
         answer = target
     case = Case(question, facts, target, answer, text)
     working = Working(unread=True)
@@ -53,14 +55,10 @@ def read_claims(
         with blame(checks.path):
             working = checks.follow(case)
     claims = [claim for claim in _all_claims(case, working) if not _is_cut_off(claim, response)]
-    is_right, is_wrong = answer == target, answer not in (target, None)
-    standing, retracted = standing_and_retracted(response, claims, is_right)
-    has_error = (is_wrong and family) or any(claim.sure for claim in standing)
-    first = next((c for c in standing if has_error and (family or c.sure)), None)
-    may_blame = is_wrong and claims and not (working.unread or _ends_on(text, target))
-    if may_blame and (span := _answer_span(case, claims)):
-        slip = Claim(span, target, False, working.answer_slot, sure=working.answer_slot == ANSWER)
-        first = first if first and first.span <= span else slip
+    is_right = answer == target
+    may_be_guessed = family is not None and bool(family.answer_choices)
+    standing, retracted = standing_and_retracted(response, claims, is_right and not may_be_guessed)
+    first = _first_error(case, working, claims, standing) if family else _first_sure(standing)
     status: Status = "off_template"
     if first:
         status = "error"
@@ -85,6 +83,22 @@ def _all_claims(case: Case, working: Working) -> list[Claim]:
     return [by_span[span] for span in sorted(by_span)]
 
 
+def _first_sure(standing: list[Claim]) -> Claim | None:
+    return next((claim for claim in standing if claim.sure), None)
+
+
+def _first_error(
+    case: Case, working: Working, claims: list[Claim], standing: list[Claim]
+) -> Claim | None:
+    """Once the chain is known to go wrong, a claim that isn't sure counts too."""
+    is_wrong = case.answer not in (case.target, None) and not _ends_on(case.text, case.target)
+    candidates = standing[:1] if is_wrong or _first_sure(standing) else []
+    if is_wrong and claims and not working.unread and (span := _answer_span(case, claims)):
+        slot = working.answer_slot
+        candidates.append(Claim(span, case.target, False, slot, sure=slot == ANSWER))
+    return min(candidates, key=lambda claim: claim.span, default=None)
+
+
 def _own_end(response: str) -> int:
     """Where the response goes on to a problem of its own making."""
     start = visible_start(response)
@@ -98,7 +112,7 @@ def _own_end(response: str) -> int:
 def _ends_on(text: Text, target: str) -> bool:
     """Whether the last result or quotation is the target, though nothing calls it the answer."""
     ending = text.plain[-len(target) * 2 - 80 :].replace(",", "").lower()
-    lead, tail = r"[=:] |'|\bis (?:still )?", r"(?:\.?'?[ a-z]{3,20}|\.?')?\.?\s*\Z"
+    lead, tail = r"[=:] |['<\n]|\bis (?:still )?", r"(?:\.?'?[ a-z]{3,20}|\.?'|>)?\.?\s*\Z"
     return bool(re.search(f"(?:{lead}){re.escape(target)}{tail}", ending))
 
 

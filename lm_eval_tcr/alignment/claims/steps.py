@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lm_eval_tcr.alignment.claims.retractions import SECOND_THOUGHT
 from lm_eval_tcr.alignment.claims.text import Span
 from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
+from lm_eval_tcr.problems.taxonomy import MORE_HOPS
 
 _LONGEST_STEP = 400
 _MOST_AT_ONCE = 2  # A value that follows more changes than this has no working.
@@ -68,13 +69,31 @@ class _Pass:
     steps: int = 0
     last_checked: int = -1
     unchecked: int = 0  # the most changes in a row with no value stated
+    wrong_slots: set[str] = field(default_factory=set)  # in the last step
     lost: bool = False
 
 
 def follow_steps(
     case: Case, hops: Sequence[Hop], mentions: Sequence[Stated], values: Sequence[Stated]
 ) -> Working:
-    last_change = max((index for index, hop in enumerate(hops) if not hop.idle), default=0)
+    """`mentions` are of the items, in the order of the text. Each value is of the one before it."""
+    changes = [index for index, hop in enumerate(hops) if not hop.idle]
+    passes = [found for found in _passes(case, hops, mentions, values) if found.claims]
+    whole = [p for p in passes if max(p.places) >= max(changes, default=0) and not p.lost]
+    if not whole:
+        return Working(passes[0].claims if passes else [], unread=True)
+    best = whole[0]
+    # A single step that goes nowhere is more likely an example of the rules.
+    claims = [claim for p in passes if p is best or p.steps > 1 for claim in p.claims]
+    unchecked = max(best.unchecked, sum(index > best.last_checked for index in changes))
+    leads = unchecked <= _MOST_AT_ONCE and best.steps >= min(2, len(changes))
+    is_one_by_one = len(passes) == 1 and unchecked <= 1 and best.steps <= len(hops)
+    return Working(claims, leads, unread=not leads, excused=best.mentions if is_one_by_one else [])
+
+
+def _passes(
+    case: Case, hops: Sequence[Hop], mentions: Sequence[Stated], values: Sequence[Stated]
+) -> list[_Pass]:
     passes, values = [_Pass()], sorted(values)
     just_checked, since = False, 0
     for mention, following in zip_longest(mentions, mentions[1:]):
@@ -90,7 +109,7 @@ def follow_steps(
             places |= _next_places(hops, {-1}, mention.value)
         since = mention.start
         if not places and (said or not current.claims):
-            _leave(case, hops, current, mention, last_change)
+            _leave(case, hops, current, mention, said)
             passes.append(current := _Pass())
             places = _next_places(hops, {-1}, mention.value)
         if places and all(_runs_into_another_step(case, hops[at], said) for at in places):
@@ -100,20 +119,8 @@ def follow_steps(
             current.places, just_checked = places, bool(said)
             current.mentions.append(case.text.span(mention.start, mention.end))
             if said:
-                _check(case, hops, current, mention, _outcome(said))
-    passes = [found for found in passes if found.claims]
-    whole = [found for found in passes if max(found.places) >= last_change and not found.lost]
-    if not whole:
-        return Working(passes[0].claims if passes else [], unread=True)
-    best = whole[0]
-    claims = [claim for found in whole for claim in found.claims]
-    is_one_by_one = len(passes) == 1 and best.unchecked <= 1 and best.steps <= len(hops)
-    excused = best.mentions if is_one_by_one else []
-    tail = sum(not hop.idle for hop in hops[best.last_checked + 1 :])
-    leads = max(best.unchecked, tail) <= _MOST_AT_ONCE and best.steps >= min(
-        2, sum(not hop.idle for hop in hops)
-    )
-    return Working(claims, leads, unread=not leads, excused=excused)
+                _check(case, hops, current, mention, said)
+    return passes
 
 
 def _next_places(hops: Sequence[Hop], places: set[int], item: str) -> set[int]:
@@ -133,7 +140,11 @@ def _values_of_step(
     end = min(following.start if following else len(case.text.plain), mention.end + _LONGEST_STEP)
     if conclusion := _CONCLUSION.search(case.text.plain, mention.end, end):
         end = conclusion.start() + 1
-    return list(values[bisect_left(values, (mention.end,)) : bisect_left(values, (end,))])
+    said = values[bisect_left(values, (mention.end,)) : bisect_left(values, (end,))]
+    if following:  # In "Tails after Bob flips", the value is that of the item after it.
+        sentence = following.start - len(case.text.before(following.start))
+        said = [value for value in said if value.start < sentence or sentence <= mention.start]
+    return list(said)
 
 
 def _outcome(said: list[Stated]) -> list[Stated]:
@@ -159,6 +170,7 @@ def _runs_into_another_step(case: Case, hop: Hop, said: list[Stated]) -> bool:
 def _check(
     case: Case, hops: Sequence[Hop], current: _Pass, mention: Stated, said: list[Stated]
 ) -> None:
+    slots, said = [value.slot for value in said], _outcome(said)
     fitting = {at for at in current.places if all(hops[at].values[v.slot] == v.value for v in said)}
     current.places = fitting or current.places
     at = min(current.places, key=lambda at: (at <= current.last_checked, at))
@@ -167,18 +179,31 @@ def _check(
         return  # The question was recited, and this value is about something else.
     for value in said:
         expected, slot = hops[at].values[value.slot], f"{hops[at].macro}.{value.slot}"
-        span, sure = case.text.span(value.start, value.end), value.sure and changes <= 1
-        current.claims.append(Claim(span, expected, value.value == expected, slot, at + 1, sure))
+        between = case.text.plain[mention.end : value.start]
+        is_plain = (
+            slots.count(value.slot) == 1 and len(between) < 60 and not re.search(r"\d", between)
+        )
+        holds = value.value == expected
+        # A real slip is carried into the next step, and a misreading isn't.
+        sure = value.sure and changes <= 1 and (is_plain or value.slot in current.wrong_slots)
+        span = case.text.span(value.start, value.end)
+        current.claims.append(Claim(span, expected, holds, slot, at + 1, sure))
+    current.wrong_slots = {v.slot for v in said if v.value != hops[at].values[v.slot]}
     current.steps += 1
     current.unchecked, current.last_checked = max(current.unchecked, changes), at
 
 
-def _leave(case: Case, hops: Sequence[Hop], current: _Pass, mention: Stated, last: int) -> None:
-    """A step names an item that isn't due. After the last change, that is just a remark."""
+def _leave(
+    case: Case, hops: Sequence[Hop], current: _Pass, mention: Stated, said: list[Stated]
+) -> None:
+    """A step names an item that isn't due. After the last change, that may be just a remark."""
     at = max(current.places) + 1
-    if at > last:
+    span = case.text.span(mention.start, mention.end)
+    if all(hop.idle for hop in hops[at:]):
         current.mentions.clear()
+        moves_on = any(v.sure and v.value != hops[-1].values[v.slot] for v in _outcome(said))
+        if moves_on and at == len(hops) and not _next_places(hops, {-1}, mention.value):
+            current.claims.append(Claim(span, "", False, MORE_HOPS, at + 1, sure=False))
     elif current.claims:
-        span = case.text.span(mention.start, mention.end)
         current.claims.append(Claim(span, hops[at].item, False, mention.slot, at + 1, sure=False))
         current.lost = True

@@ -87,7 +87,7 @@ class _Ledger:
         fault = None if taken or is_negated else self._fault(left, right)
         is_hop = taken and len(values) == 2 and right.is_number
         self.claims.append(claim._replace(hop=taken if is_hop else None))
-        of_places = all(abs(value) in self.places for value in values)
+        of_places = all(abs(value) in self.places or value in self.valid for value in values)
         sound = taken or is_negated or of_places or self._are_valid(left.terms, 1)
         if claim.holds and sound and not fault:
             self.sound.append(left.span)
