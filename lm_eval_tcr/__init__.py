@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
     from lm_eval_tcr.pipelines.fit.pipeline import Fit, NothingToFitError
     from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
+    from lm_eval_tcr.runs.horizons import Horizon, read_horizons
     from lm_eval_tcr.runtime.gates import Gate, Head
     from lm_eval_tcr.storage.traces import Response, Trigger
 
@@ -25,12 +26,14 @@ __all__ = [
     "Fit",
     "Gate",
     "Head",
+    "Horizon",
     "NothingToFitError",
     "Response",
     "TcrError",
     "Trigger",
     "Vote",
     "inspect_model",
+    "read_horizons",
     "register",
     "train_baseline",
 ]
@@ -44,6 +47,7 @@ _HOMES = {
     "pipelines.baseline.pipeline": ("train_baseline",),
     "pipelines.fit.pipeline": ("Fit", "NothingToFitError"),
     "pipelines.inspect.pipeline": ("inspect_model",),
+    "runs.horizons": ("Horizon", "read_horizons"),
     "runtime.gates": ("Gate", "Head"),
 }
 

@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lm_eval_tcr"
 # Each imports only from those before it.
 ORDER = [
-    *("errors", "options", "storage", "stats", "problems", "alignment", "runs", "runtime"),
-    *("decoding", "correction", "corrected_model", "analysis", "training", "reporting"),
-    *("harness", "pipelines", "testing", "cli", "__main__"),
+    *("errors", "options", "storage", "stats", "survival", "problems", "alignment", "runs"),
+    *("runtime", "decoding", "correction", "corrected_model", "analysis", "training"),
+    *("reporting", "harness", "pipelines", "testing", "cli", "__main__"),
 ]
 WITHOUT_TORCH = {*ORDER[: ORDER.index("runtime")], "reporting", "testing"}
 NEED_TORCH = {"torch", "transformers", "peft", "accelerate"}

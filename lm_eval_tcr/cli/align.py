@@ -14,19 +14,19 @@ _PATH_HELP = (
     "a JSON array or CSV with task, question, response and optionally target and prompt. "
     "- reads standard input."
 )
-_TASK = typer.Option(metavar="NAME", help="The family or task of every row.")
-_FIELD = typer.Option(metavar="OURS=THEIRS", help="Another name for a field. It may be repeated.")
+TASK = typer.Option(metavar="NAME", help="The family or task of every row.")
+FIELD = typer.Option(metavar="OURS=THEIRS", help="Another name for a field. It may be repeated.")
 _READER = typer.Option(metavar="any|template", help="With template, other wordings are not read.")
-_REQUESTS = typer.Option(metavar="FILE", help="The input file of an OpenAI batch.", readable=False)
+REQUESTS = typer.Option(metavar="FILE", help="The input file of an OpenAI batch.", readable=False)
 
 
 def command(
     path: Annotated[Path, typer.Argument(help=_PATH_HELP, readable=False)],
     as_json: Annotated[bool, typer.Option("--json", help="One JSON line a response.")] = False,
     summary: Annotated[bool, typer.Option("--summary", help="Only the counts.")] = False,
-    task: Annotated[str | None, _TASK] = None,
-    field: Annotated[list[str] | None, _FIELD] = None,
-    requests: Annotated[Path | None, _REQUESTS] = None,
+    task: Annotated[str | None, TASK] = None,
+    field: Annotated[list[str] | None, FIELD] = None,
+    requests: Annotated[Path | None, REQUESTS] = None,
     reader: Annotated[str, _READER] = "any",
 ) -> None:
     """Find the first error in each response, and count the errors by type."""

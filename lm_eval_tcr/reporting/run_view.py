@@ -7,6 +7,7 @@ from functools import partial
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.reporting.comparison_view import comparison_section, pair_title
 from lm_eval_tcr.reporting.figures.of_runs import FIGURES
+from lm_eval_tcr.reporting.horizon_view import horizon_section
 from lm_eval_tcr.reporting.sections import (
     Block,
     Chart,
@@ -19,6 +20,7 @@ from lm_eval_tcr.reporting.sections import (
 )
 from lm_eval_tcr.runs import estimates
 from lm_eval_tcr.runs.comparison import compare, compare_answers_and_chains
+from lm_eval_tcr.runs.horizons import horizon_of
 from lm_eval_tcr.runs.run import CHAIN, OUT_OF_TOKENS, UNJUDGED, Run, TaskRun, by_family, tasks_of
 from lm_eval_tcr.stats import Estimate
 
@@ -43,6 +45,7 @@ def run_sections(runs: list[Run], metric: str | None, any_prompt: bool) -> list[
 
     sections = [
         _overview(runs),
+        *_horizons(runs),
         with_charts("Accuracy", _accuracy(runs, metric)),
         *(_comparison(runs[0], run, metric, any_prompt) for run in runs[1:]),
         with_charts("Error types", _error_types(runs)),
@@ -86,6 +89,16 @@ def _readers(run: Run) -> Iterator[str]:
             f"{run.name}: {readers.count('template')} responses were read by the template and "
             f"{claims} by their claims. The error rate by hop counts only the template's steps."
         )
+
+
+def _horizons(runs: list[Run]) -> list[Section]:
+    horizons = [
+        horizon_of(run.name, family.name, tasks, None)
+        for family in by_family(runs)
+        for run in runs
+        if len(tasks := family.by_hops(run)) > 1 and all(CHAIN in t.metrics for t in tasks.values())
+    ]
+    return [horizon_section(horizons, charts=True)] if horizons else []
 
 
 def _comparison(first: Run, second: Run, metric: str | None, any_prompt: bool) -> Section:

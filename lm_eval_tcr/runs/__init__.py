@@ -7,6 +7,7 @@ From a path to a comparison:
 2. `judging` gives each response a `Verdict`: its answer and its first error.
 3. `run` holds the result: a `Run` has a `TaskRun` for each task, which has `Sample`s.
 4. `estimates` gives one run's figures, and `comparison` pairs two runs by problem.
+5. `lengths` tells what became of the chains at each hop count, and `horizons` where half are right.
 
 `head_maps` reads the folders of `tcr inspect` and `tcr fit`, and `reproduction` that of
 `tcr reproduce`.

@@ -15,6 +15,7 @@ from lm_eval_tcr.runs.judging import Response, RowParser, Verdict, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
 from lm_eval_tcr.runs.logs.settings import own_rule
+from lm_eval_tcr.runs.rows import add_rows
 from lm_eval_tcr.runs.run import Notify, Run
 from lm_eval_tcr.storage import inspect_logs
 from lm_eval_tcr.storage.chat import Generation
@@ -35,6 +36,10 @@ def read_runs(
         pool_run(path.expanduser(), name, filter_name, reader=reader)
         for path, name in zip(paths, _run_names(paths), strict=True)
     ]
+    return _annotated(runs, filter_name)
+
+
+def _annotated(runs: list[Run], filter_name: str | None) -> list[Run]:
     filters = dict.fromkeys(name for run in runs for t in run.tasks.values() for name in t.filters)
     if filter_name is not None and runs and filter_name not in filters:
         raise TcrError(f"No task has the filter {filter_name}. Choose from: {', '.join(filters)}.")
@@ -47,6 +52,30 @@ def read_runs(
         if any(task_run.guided for task_run in run.tasks.values()):
             run.notify("Its fixed text was written for it, which is not the paper's protocol.")
             run.name += " (guided)"
+    return runs
+
+
+def read_runs_or_rows(
+    paths: Sequence[Path],
+    filter_name: str | None = None,
+    columns: Columns | None = None,
+    requests: Path | None = None,
+    reader: str | None = None,
+) -> list[Run]:
+    """A file of rows becomes a run too, whose `skipped` names its bad rows."""
+    reader = reader and checked_reader(reader)
+    runs, has_options = [], requests or (columns or Columns()) != Columns()
+    for path, name in zip(paths, _run_names(paths), strict=True):
+        path = path.expanduser()
+        if (path.is_dir() or is_named_by_lm_eval(path)) and not has_options:
+            runs += _annotated([pool_run(path, name, filter_name, reader=reader)], filter_name)
+        else:
+            run = Run(name)
+            verdicts = read_verdicts(
+                path, run.notify, columns=columns, requests=requests, reader=reader or "any"
+            )
+            add_rows(run, verdicts)
+            runs.append(run)
     return runs
 
 

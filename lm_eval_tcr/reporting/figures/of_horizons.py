@@ -1,0 +1,95 @@
+"""The figures of `tcr horizon`."""
+
+import math
+from collections.abc import Sequence
+
+from matplotlib import colormaps, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from lm_eval_tcr.reporting.figures import style
+from lm_eval_tcr.reporting.sections import METRIC_TITLES
+from lm_eval_tcr.runs.horizons import Horizon
+from lm_eval_tcr.runs.run import ANSWER
+from lm_eval_tcr.survival import is_measured
+
+_MOST_CURVES = 6
+
+
+def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
+    """A panel for each family. With `answers`, it shows final answers in place of the horizons."""
+    runs = list(dict.fromkeys(horizon.run for horizon in horizons))
+    families = list(dict.fromkeys(horizon.family for horizon in horizons))
+    figure, panels = style.panels(len(families), 4 if len(families) > 6 else 3, size=(3.0, 2.5))
+    for axes, family in zip(panels, families, strict=True):
+        members = [horizon for horizon in horizons if horizon.family == family]
+        for row, horizon in enumerate(members):
+            look = style.series(runs.index(horizon.run))
+            shares = {n.hops: n.answers if answers else n.right for n in horizon.lengths}
+            if points := [(hops, *share.numbers) for hops, share in shares.items() if share]:
+                hops, values, low, high = zip(*points, strict=True)
+                axes.plot(
+                    hops, values, markersize=3, lw=1.2, label=style.label(horizon.run), **look
+                )
+                axes.vlines(hops, low, high, color=look["color"], lw=0.8, alpha=0.6)
+            if not answers:
+                _mark_h50(axes, horizon, row, look["color"])
+        metric = ANSWER if answers else members[0].metric
+        lengths = sorted((n for h in members for n in h.lengths), key=lambda n: n.problems)
+        chances = {n.hops: 100 * n.chance for n in lengths if n.chance is not None}
+        if metric == ANSWER and chances:
+            line = zip(*sorted(chances.items()), strict=True)
+            axes.plot(*line, ":", color=style.GREY, label="chance")
+        if not answers:
+            axes.axhline(50 + 50 * members[0].guessing, color=style.LIGHT_GREY, lw=0.8, zorder=0)
+        _log_hops(axes, [length.hops for length in lengths])
+        title = METRIC_TITLES.get(metric, style.label(metric))
+        axes.set(title=style.label(family), xlabel="hops in the problem", ylabel=f"{title}, %")
+        axes.set(ylim=(-3 if answers else -5 - 6 * len(members), 103), yticks=range(0, 101, 25))
+    style.legend(figure)
+    return figure
+
+
+def _mark_h50(axes: Axes, horizon: Horizon, row: int, colour: str) -> None:
+    """On a row of its own below the curves. An arrow is an end that was not measured."""
+    if math.isnan(horizon.h50.value):
+        return
+    first, last, height = horizon.shares[0].hops, horizon.shares[-1].hops, -7 - 6 * row
+    _, low, high = (min(max(end, first), last) for end in horizon.h50)
+    axes.plot([low, high], [height, height], color=colour, lw=2, solid_capstyle="butt")
+    if horizon.censored:
+        ends = [min(max(extreme.value, first), last) for extreme in horizon.h50_extremes]
+        axes.plot(ends, [height, height], ":", color=colour, lw=1)
+    if is_measured(horizon.h50.value):
+        axes.plot(horizon.h50.value, height, "o", color=colour, markersize=4.5, mfc="white")
+    for end in {end for end in horizon.h50[1:] if not is_measured(end)}:
+        axes.plot(last if end else first, height, ">" if end else "<", color=colour, markersize=4.5)
+    if not row:
+        place = axes.get_yaxis_transform()
+        axes.text(-0.03, height - 3, "H50", transform=place, ha="right", va="center", size=8)
+
+
+def _log_hops(axes: Axes, hops: list[int]) -> None:
+    axes.set(xscale="log", xlim=(min(hops) / 1.15, max(hops) * 1.15))
+    steps = (1, 2, 3, 4, 5, 6, 8) if max(hops) < 6 * min(hops) else (1, 2, 5)
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=99))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+
+
+def survival(horizons: Sequence[Horizon]) -> Figure:
+    """The curves of different lengths coincide only if a hop is as hard in each."""
+    figure, panels = style.panels(len(horizons), 4 if len(horizons) > 6 else 3, size=(3.2, 2.6))
+    for axes, horizon in zip(panels, horizons, strict=True):
+        placed = [length for length in horizon.lengths if length.by_hop()]
+        fullest = sorted(placed, key=lambda length: -length.problems)[:_MOST_CURVES]
+        for index, length in enumerate(sorted(fullest, key=lambda length: length.hops)):
+            shares = [100 * row["still_right"] for row in length.by_hop()]
+            colour = colormaps["viridis"](index / len(fullest))
+            axes.step(range(len(shares)), shares, where="post", color=colour, label=length.hops)
+        axes.set(title=style.label(f"{horizon.family} in {horizon.run}", 36), ylim=(-3, 103))
+        axes.set(xlabel="hop", ylabel="chains still right, %")
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+        if fullest:
+            axes.legend(title="hops in all", fontsize=7, title_fontsize=7, ncols=2)
+    return figure
