@@ -22,7 +22,7 @@ ORDINAL = re.compile(r"\b(?:first|second|third|fourth|fifth|last) (?:word|name)\
 OTHER_TOPIC = re.compile(r"\b(?:first letter|example|instance|e\.g|not|spell(?:ed|ing))\b", re.I)
 NOT_LAST = re.compile(r"\b(?:starts?|begins?|to.last|penultimate)\b(?!.*\b(?:ends?|last)\b)", re.I)
 STRING = (
-    r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives|forms?)\b"
+    r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives|forms?|answer)\b"
     r"[^.\n']{0,30}'|=[ ']*)"
     r"([a-z]{2,})(?=[,.]?(?:'|$))"
 )
@@ -127,6 +127,9 @@ def strings(case, words):
             yield Claim(
                 span, right[: len(written)], right.startswith(written), "letters", sure=is_jumbled
             )
+    for found in case.text.find(r"\bletters (?:are|form|spell) ([a-z]{2,})\.\s*\Z"):
+        if not case.answer and set(found[1].lower()) <= set(right):
+            yield Claim(case.text.span(*found.span(1)), right, found[1].lower() == right, "answer")
     if case.answer and case.answer not in right and case.answer not in words:
         for found in case.text.find(rf"(?<='){re.escape(case.answer)}(?=[,.]?')"):
             yield Claim(case.text.span(*found.span()), right, False, "answer")

@@ -11,6 +11,7 @@ from lm_eval_tcr.alignment.claims import (
     check_loose_numbers,
     claim_of,
     places,
+    wrong_digits,
 )
 
 
@@ -126,6 +127,8 @@ def multipliers(case, whole):
 def wrong_parts(case, orders):
     """A multiplier or an addend that spoils what is otherwise a list of the partial products."""
     sums = [*case.arithmetic.expressions, *(e.left for e in case.arithmetic.equations)]
+    for added in [s for s in sums if str(s.value) == case.target and len(s.terms) > 2][:1]:
+        yield from wrong_digits(case, [int(term.value) for term in added.terms], "part")
     for whole, split in orders:
         written = [number for number in multipliers(case, whole) if number.value != split]
         values = [number.value for number in written]

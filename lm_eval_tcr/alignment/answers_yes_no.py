@@ -15,7 +15,8 @@ _REPLY = re.compile(
 _OPENING_REPLY = re.compile(
     r"(?:^|(?<=</think>)|\b(?:so|therefore|thus|hence),?)[ *]{0,4}(yes|no)[*]{0,2} ?[-,.!:;\u2014]"
     r"(?=[ *]{0,4}(?:the|it|after)\b|[ *]{0,4}$)"
-    r"|(?:\A|(?<=</think>))[\s*]{0,8}(yes|no)[*]{0,2}(?:[.!]|$)",
+    r"|(?:\A|(?<=</think>))[\s*]{0,8}(yes|no)[*]{0,2}(?:[.!]|$)"
+    r"|(?<=[?.] )(yes|no)(?:\.?(?=\s*\Z)|,(?= (?:the|it)\b[^.\n]{0,80}\.\s*\Z))",  # at the end
     re.IGNORECASE | re.MULTILINE,
 )
 _ASKS = re.compile(
@@ -42,7 +43,7 @@ def with_choices(problem: Problem, text: str) -> str:
 
 
 def _with_replies_as(text: str, yes: str, no: str) -> str:
-    text = _OPENING_REPLY.sub(r" The answer is \1\2.", text)
+    text = _OPENING_REPLY.sub(r" The answer is \1\2\3.", text)
     return _REPLY.sub(lambda reply: yes if reply["yes"] else no, text)
 
 

@@ -33,6 +33,8 @@ def verdict(text, target=None, question=QUESTION):
         ("Does Al leave it?\nNo, he flips it.\n\nTherefore, the coin is heads up.", "yes"),
         ("<think>Yes, it is. The answer is yes.</think>No, it is tails up.", "no"),
         ("<think>Yes, it is. The answer is yes.", None),
+        ("Al turned it. Is it still heads up? No.", "no"),
+        ("Al turned it twice. Yes, it is still heads up.", "yes"),
         ("So no one knows.", None),
         ("The answer is yes or no.", None),
         (STEPS + "Therefore, the coin is tails up.", "no"),

@@ -11,7 +11,7 @@ from lm_eval_tcr.alignment.claims.arithmetic import (
     check_loose_numbers,
     claim_of,
 )
-from lm_eval_tcr.alignment.claims.digits import places
+from lm_eval_tcr.alignment.claims.digits import places, wrong_digits
 from lm_eval_tcr.alignment.claims.steps import Hop, follow_steps, stated
 from lm_eval_tcr.alignment.claims.sums import follow_sum
 from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
@@ -29,4 +29,5 @@ __all__ = [
     "follow_sum",
     "places",
     "stated",
+    "wrong_digits",
 ]

@@ -1,5 +1,6 @@
 """The checks that need no family: whether each equation is true, and where it goes wrong."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -135,6 +136,7 @@ def check_loose_numbers(
     origin = {number.span: first[number.value] for number in numbers}
     slips = [claim for claim in working.claims if not (claim.holds or claim.sure)]
     true = {claim.expected for claim in working.claims if claim.holds}
+    true.update(re.findall(r"\d+", case.question))
     known_true = {number.span for number in numbers if written(number.value) in true}
     working.claims += [
         slip._replace(span=origin[slip.span])

@@ -1,12 +1,10 @@
 """Follows a sum that is worked digit by digit, from the units up."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lm_eval_tcr.alignment.claims.arithmetic import claim_of
 from lm_eval_tcr.alignment.claims.equations import Equation
-from lm_eval_tcr.alignment.claims.expressions import Value
 from lm_eval_tcr.alignment.claims.working import Case, Claim
 
 DIGIT_LIMIT = 20  # A digit that has borrowed stays below this.
@@ -40,24 +38,27 @@ def spell_answer(case: Case) -> bool:
 
 
 def wrong_digits(case: Case, terms: Sequence[int], slot: str) -> Iterator[Claim]:
-    """A digit or carry that doesn't belong, if each column has one sum of positive terms."""
-    sums, carry = _digit_sums(case), 0
-    if min(terms) < 0 or not 1 < len(sums) == len(str(max(terms))):
+    """A digit or carry that doesn't belong, if each column of positive terms has one sum."""
+    sums = [e.left.terms for e in _digit_sums(case) if len(e.left.terms) - len(terms) in (0, 1)]
+    columns, carry = len(str(max(terms))), 0
+    # A sum of two digits may be anything, so those count only if there is one for each column.
+    if min(terms) < 0 or columns < 2 or (len(terms) < 3 and len(sums) != columns):
         return
-    for place, equation in enumerate(sums):
+    for place, written in enumerate(sums[:columns]):
         digits = [term // 10**place % 10 for term in terms]
-        due: Counter[Value] = Counter([*digits, carry])
-        strange = []
-        for term in equation.left.terms:
-            due[term.value] -= 1
-            strange += [term] if due[term.value] < 0 and term.value else []
-        missing = [digit for digit in +due if digit]
-        if (
-            len(strange) == 1
-            and len(equation.left.terms) >= len(terms)
-            and (place or len(terms) > 2)
-        ):
-            yield claim_of(strange[0], max(missing, default=0), slot)
-        if strange:
+        orders = [digits] if len(written) == len(terms) else [[carry, *digits], [*digits, carry]]
+        misfits = [
+            [
+                claim_of(term, digit, slot)
+                for term, digit in zip(written, order, strict=True)
+                if term.value != digit
+            ]
+            for order in orders
+        ]
+        nonzero = sorted(term.value for term in written if term.value)
+        if nonzero not in (sorted(filter(None, due)) for due in (digits, [*digits, carry])):
+            wrong = min(misfits, key=len)
+            if len(wrong) == 1 and place and len(written) > 2:
+                yield wrong[0]
             return
         carry = (sum(digits) + carry) // 10

@@ -93,6 +93,9 @@ def read_arithmetic(text: Text) -> Arithmetic:
 def _trimmed(plain: str, start: int, end: int) -> Span:
     """Without the spaces, and the brackets of the prose, at its ends."""
     unclosed = plain.count("(", start, end) - plain.count(")", start, end)
+    opening = plain.rfind(" (", start, end)
+    if unclosed > 0 and opening > start and not re.search("[)=]", plain[opening:end]):
+        end, unclosed = opening, unclosed - plain.count("(", opening, end)  # "2 (7 is carried)"
     while start < end and (plain[end - 1] in " (" or (plain[end - 1] == ")" and unclosed < 0)):
         end -= 1
         unclosed += {"(": -1, ")": 1, " ": 0}[plain[end]]
@@ -149,7 +152,12 @@ def _trust_of_place(text: Text, start: int, end: int) -> Trust:
 
 def _trust_of_form(equation: str, left: Expression) -> Trust:
     # A leading operator has an operand that isn't read, and "1.234" may be over a thousand.
-    if left.is_number or re.search(rf"\A(?:\+|- )|{REMARK}|/[\d ]+/|\d \(|\d\.\d{{3}}\b", equation):
+    is_unbalanced = equation.partition("=")[0].count(")") > equation.count("(")
+    if (
+        left.is_number
+        or is_unbalanced
+        or re.search(rf"\A(?:\+|- )|{REMARK}|/[\d ]+/|\d \(|\d\.\d{{3}}\b", equation)
+    ):
         return Trust.NONE
     return Trust.FULL
 
@@ -200,7 +208,8 @@ def _read_columns(text: Text, found: Arithmetic) -> None:
         if len(rows) == 2 and signs[0] == "" and signs[1] in ("*", "\u2022"):
             span = terms[0].span[0], terms[1].span[1]
             terms = [Term(terms[0].value * terms[1].value, tuple(terms), span)]
-            joined = joined and len(below) == 1  # Several rows are its partial products.
+            # What follows may be its partial products.
+            joined = joined and len(below) == 1 and 2 * below[0][1].value > terms[0].value
         elif set(signs) != {"-"}:  # Those would be bullets.
             terms = [term.negated() if sign == "-" else term for sign, term in rows]
         column = Expression.of(terms)

@@ -58,7 +58,8 @@ _LINKS = _compiled(
     (rf"(?<=[\d)])(?:: | ?\| ?){_ALONE}(?=\S{{1,160}}(?: ?\||$|(?<=[.,;]) ))", f" {YIELDS} "),
     (rf"(?<=[\d)])[a-z .:]{{0,12}}\n(?:[-\u2022] )?result ?[:=] {_ALONE}", f" {YIELDS} "),
     (rf"(?:\u2248|\\approx)(?= ?-?{NUMBER}(?<!0)(?![\d,.]?\d))", YIELDS),  # It isn't rounded.
-    # Lines that go on with the one above.
+    # Lines that go on with the one above, perhaps after a remark.
+    (r" \([a-z][^()=\n]{0,80}\)(?=\n{1,3}=[^=])", ""),
     (r"(?<=[\d)]):?\n{1,3}(?:[-\u2022] )?(?==[^=])", " "),
     (r"(?<=[\d)] [+*])\n(?=[\d(])", " "),
     (r"(?<=[^=]=)\n{1,2}(?=[^=\n]{1,2000}(?:=$|$(?!\n[-+*\u2022]? ?\d)))", " "),

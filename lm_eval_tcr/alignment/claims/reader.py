@@ -64,7 +64,7 @@ def read_claims(
         status = "error"
     elif is_right and working.leads and not (standing or working.unread):
         status = "correct"
-    elif answer is None and claims and not (standing or working.unread):
+    elif answer is None and claims and not (standing or working.unread or working.leads):
         status = "off_template" if target in text.plain.replace(",", "").lower() else "incomplete"
     error, taken_back = (
         claim and _as_error(family, claim, response)
