@@ -4,7 +4,7 @@
 
 Each line of the file has `task`, `question`, `response`, `target` and a `label`: right, error or
 no_working. An error has `first_error`, with the `start` and `end` of the wrong value. A hash of the
-response puts each line in one half. The rules were written with only the tuning half in view.
+response puts each line in one half. docs/errors.md has the figures of the held-out half.
 """
 
 import argparse

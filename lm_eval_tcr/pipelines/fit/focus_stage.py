@@ -106,7 +106,7 @@ class FocusStage:
         corrected = CorrectedModel(model, tokenizer, seed=self.seed, **settings)
         responses = corrected.generate(problems, **asdict(self.prompted.style))
         return [
-            align(problem, response.text.split(STOP[0])[0]).status == "correct"
+            align(problem, response.text.split(STOP[0])[0], "template").status == "correct"
             for problem, response in zip(problems, responses, strict=True)
         ]
 
