@@ -4,8 +4,9 @@ import math
 
 from lm_eval_tcr.alignment.aligner import Alignment
 from lm_eval_tcr.alignment.claims.families import REVISION, checks_of
-from lm_eval_tcr.problems import Family
+from lm_eval_tcr.problems import Family, Problem
 
+HOPS_RIGHT = "hops_right"
 STATUS_METRICS = {
     "correct": "chain_correct",
     "off_template": "off_template",
@@ -26,7 +27,16 @@ def split_version(version: object) -> tuple[str, str]:
     return problems, "any" if plus else "template"
 
 
-def scores_of(family: Family, alignment: Alignment) -> dict[str, float]:
+def _hops_right(problem: Problem, alignment: Alignment) -> float:
+    """Before the first error, or before the text stops or can't be read."""
+    if alignment.status == "correct":
+        return problem.hops
+    if alignment.error and alignment.reader == "claims":
+        return math.nan if alignment.error.hop is None else max(alignment.error.hop - 1, 0)
+    return alignment.hops_right
+
+
+def scores_of(problem: Problem, alignment: Alignment) -> dict[str, float]:
     right, error = float(alignment.answer_correct), alignment.error
     return {
         "exact_match": right,
@@ -34,6 +44,7 @@ def scores_of(family: Family, alignment: Alignment) -> dict[str, float]:
         **{name: float(status == alignment.status) for status, name in STATUS_METRICS.items()},
         **{
             kind.metric: float(error is not None and error.type == kind.number)
-            for kind in family.error_types
+            for kind in problem.family.error_types
         },
+        HOPS_RIGHT: float(_hops_right(problem, alignment)),
     }

@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Write problems with their worked solutions, one JSON object a line."""
     from lm_eval_tcr.problems import get_family, parse_task
-    from lm_eval_tcr.problems.discovery import paper_tasks
+    from lm_eval_tcr.problems.discovery import paper_tasks, tasks_in_range
     from lm_eval_tcr.problems.loading import PAPER_TAG
 
     if limit < 1:
@@ -29,8 +29,8 @@ def command(
         raise TcrError(f"--seed must be 0 or more, not {seed}")
     if task == PAPER_TAG:
         names = paper_tasks()
-    elif task.rpartition("_")[2].lstrip("-").isdigit():
-        names = [task]
+    elif task.rpartition("_")[2].replace("..", "").lstrip("-").isdigit():
+        names = tasks_in_range(task) or [task]
     else:
         names = [f"{task}_{hops}" for hops in get_family(task).hop_counts]
     advice = "; use --split train for training data" if split == "test" else ""

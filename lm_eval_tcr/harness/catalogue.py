@@ -11,7 +11,7 @@ from lm_eval.tasks._index import Entry, Kind
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families, parse_task
-from lm_eval_tcr.problems.discovery import locations, paper_tasks, suggest_task
+from lm_eval_tcr.problems.discovery import locations, paper_tasks, suggest_task, tasks_in_range
 from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def _is_family(name: str) -> bool:
 
 def likely_meant(name: str) -> str | None:
     """The name of ours that this one is, or is nearly."""
-    if is_ours(name):
+    if is_ours(name) or tasks_in_range(name):
         return name
     return suggest_task(name)
 
@@ -63,12 +63,14 @@ def _entry(name: str) -> Entry:
 
 
 class Index(dict[str, Entry]):
-    """lm-eval's index of names, which also answers for hop counts that it does not list."""
+    """lm-eval's index of names, which also answers for unlisted hop counts, and for ranges."""
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or is_ours(name)
+        return super().__contains__(name) or is_ours(name) or bool(tasks_in_range(str(name)))
 
     def __missing__(self, name: str) -> Entry:
+        if tasks := tasks_in_range(name):
+            return Entry(name, Kind.TAG, None, tags=set(tasks))
         if not is_ours(name):
             raise KeyError(name)
         return _entry(name)
@@ -143,7 +145,7 @@ def _match_tasks(manager: Any, task_list: str | list[str]) -> list[str]:
     unlisted = {name for name in set(patterns) - set(matches) if is_ours(name) or _is_family(name)}
     for name in unlisted:
         parse_task(name)  # names the fault of a hop count or of a broken family
-    return sorted({*matches, *unlisted})
+    return sorted({*matches, *unlisted, *filter(tasks_in_range, patterns)})
 
 
 def _list_all_tasks(manager: Any, *args: Any, **kwargs: Any) -> str:

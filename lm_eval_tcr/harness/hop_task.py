@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_eval_tcr.alignment import align
 from lm_eval_tcr.alignment.restarts import restart
-from lm_eval_tcr.alignment.scores import STATUS_METRICS, scores_of, task_version
+from lm_eval_tcr.alignment.scores import HOPS_RIGHT, STATUS_METRICS, scores_of, task_version
 from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.completions import Completion
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, nanmean, out_of_tokens
@@ -15,6 +15,7 @@ from lm_eval_tcr.problems import Problem, parse_task
 DEFAULT_DEMONSTRATIONS = 2
 
 _EXACT_MATCH_VALID = Metric("exact_match_valid", higher_is_better=True, aggregation=nanmean)
+_HOPS_RIGHT = Metric(HOPS_RIGHT, higher_is_better=True, aggregation=nanmean)
 
 
 class HopTask(ReasoningTask):
@@ -32,7 +33,7 @@ class HopTask(ReasoningTask):
             options,
             metadata | asdict(data) | {"version": version},
             rows=[problem.row() for problem in problems],
-            metrics=[EXACT_MATCH, _EXACT_MATCH_VALID, *metrics],
+            metrics=[EXACT_MATCH, _EXACT_MATCH_VALID, *metrics, _HOPS_RIGHT],
             token_budget=self.family.token_budget(hops),
             num_fewshot=DEFAULT_DEMONSTRATIONS,
         )
@@ -41,9 +42,10 @@ class HopTask(ReasoningTask):
         return self.family.demonstrations(count)
 
     def score(self, doc: Doc, response: str) -> dict[str, float]:
-        alignment = align(self._problems[doc["id"]], response, self._reader)
+        problem = self._problems[doc["id"]]
+        alignment = align(problem, response, self._reader)
         answered = alignment.answer is not None and alignment.status != "incomplete"
-        return scores_of(self.family, alignment) | out_of_tokens(response, answered)
+        return scores_of(problem, alignment) | out_of_tokens(response, answered)
 
     def scored_part(self, response: str) -> str:
         """`tcr-hf` stops at a restart, and other back ends are cut there, as at a stop string."""

@@ -61,6 +61,8 @@ def check_run(run: RunArguments) -> bool:
         index = catalogue.listed_entries() if manager is None else manager.task_index
         uses = list(_our_tasks(run.tasks, index, {}, within=()))
         named = [name for name in run.tasks or () if isinstance(name, str)]
+    except TcrError:
+        raise
     except Exception:
         # A malformed list is lm-eval's to report, and a misfit has had its warning.
         return run.has_our_model

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.options import Options, Whole
 from lm_eval_tcr.problems import Family, get_family, parse_task
-from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.problems.discovery import locations, tasks_in_range
 from lm_eval_tcr.problems.family import MAX_DEMONSTRATIONS
 
 
@@ -27,7 +27,11 @@ def listed(given: Any) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-Names = Annotated[list[str], BeforeValidator(listed)]
+def _with_ranges_spelt_out(given: Any) -> list[str]:
+    return listed(task for name in listed(given) for task in tasks_in_range(name) or [name])
+
+
+Names = Annotated[list[str], BeforeValidator(_with_ranges_spelt_out)]
 AnyPath = Annotated[Path, BeforeValidator(lambda p: Path(p) if isinstance(p, os.PathLike) else p)]
 Seed = Annotated[Whole, Field(ge=0, le=2**31)]
 Count = Annotated[Whole, Field(ge=1, le=10**6)]

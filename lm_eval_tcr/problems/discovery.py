@@ -135,6 +135,23 @@ def parse_task(name: str) -> tuple[Family, int]:
     return family, int(match[2])
 
 
+def hop_range(name: str) -> tuple[Family, range] | None:
+    """For a name such as `moas_2..8`, which includes both ends. None for any other name."""
+    match = re.fullmatch(r"(.+)_(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})", name)
+    if not match or match[1] not in _packs():
+        return None
+    (family, first), (_, last) = (parse_task(f"{match[1]}_{end}") for end in match.groups()[1:])
+    if first > last:
+        raise TcrError(f"{name} runs backwards; write {family.name}_{last}..{first}")
+    return family, range(first, last + 1)
+
+
+def tasks_in_range(name: str) -> list[str]:
+    """Empty if the name is no range."""
+    found = hop_range(name)
+    return [f"{found[0].name}_{hops}" for hops in found[1]] if found else []
+
+
 def family_name(task: str) -> str:
     """What stands before a task's hop count. Unlike `parse_task`, it loads and checks nothing."""
     return task.rpartition("_")[0]

@@ -24,7 +24,7 @@ def _sample(verdict: Verdict) -> Sample:
     response, problem = verdict.response, verdict.problem
     scores = {ANSWER: float(verdict.answer_correct)}
     if problem and verdict.alignment:
-        scores = scores_of(problem.family, verdict.alignment)
+        scores = scores_of(problem, verdict.alignment)
     if verdict.out_of_tokens is not None:
         scores[OUT_OF_TOKENS] = float(verdict.out_of_tokens)
     return Sample(

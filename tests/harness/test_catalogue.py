@@ -32,6 +32,15 @@ def test_any_hop_count_matches_and_a_glob_matches_the_splits():
     assert tasks.match_tasks(["clf_*"]) == ["clf_10", "clf_20", "clf_30"]
 
 
+def test_a_range_selects_each_hop_count_in_it():
+    assert manager().match_tasks(["moas_2..4"]) == ["moas_2..4"]
+    results = evaluate(Scripted(), ["moas_2..4", "moas_3"], FEW)
+    assert set(results["results"]) == {"moas_2", "moas_3", "moas_4"}
+    for name, fault in {"moas_4..2": "write moas_2..4", "mdm_2..21": "1 to 20 hops"}.items():
+        with pytest.raises(TcrError, match=fault):
+            evaluate("no-such-model", [name])
+
+
 def test_the_listing_shows_splits_tags_and_other_hop_counts():
     listing = manager().list_all_tasks()
     for word in ("parity_nl_50", "tcr_paper", "big_gsm", "mdm_N (to 20)"):

@@ -159,7 +159,8 @@ def test_scores_and_standard_errors_of_mixed_responses():
     assert scores["incomplete"] == scores[wrong_conclusion] == pytest.approx(1 / 6)
     for sample in results["samples"]["moas_4"]:
         verdicts = set(sample["metrics"]) - {"exact_match", "exact_match_valid", "out_of_tokens"}
-        assert sum(sample[metric] for metric in verdicts) == 1
+        assert sum(sample[metric] for metric in verdicts - {"hops_right"}) == 1
+    assert [sample["hops_right"] for sample in results["samples"]["moas_4"]] == [4, 4, 1, 0, 0, 4]
 
 
 @pytest.mark.parametrize(("with_steps", "mean"), [(0, math.nan), (1, 1.0)])

@@ -185,7 +185,7 @@ def _judge(sample: Sample, line: SampleLine, parser: RowParser, reader: str) -> 
         if alignment and verdict.task == BIG_GSM:
             sample.scores[FALSE_EQUATION] = float(alignment.error is not None)
         return
-    sample.scores = scores_of(problem.family, alignment) | sample.scores
+    sample.scores = scores_of(problem, alignment) | sample.scores
     if alignment.reader == "claims":  # Its route may lack our hops.
         sample.last_hop = alignment.hops_right or None
     elif alignment.error and alignment.hops_right < problem.hops:
