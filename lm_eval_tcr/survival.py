@@ -119,7 +119,11 @@ def horizon(shares: Sequence[Share], level: float, chance: float = 0.0) -> Bound
     lengths = lengths.clip(hops[0], hops[-1])
     test = _ScoreTest(np.log(hops / lengths[:, None]), problems, level, chance)
     scores = test.scores(right)
-    low, high = (_last_crossing(lengths, scores - side * _Z) for side in (1, -1))
+    # A length that is surely too long makes all longer ones so, however little is known of them.
+    beyond = (lengths > _last_crossing(lengths, scores)) & (scores <= -_Z)
+    low = _last_crossing(lengths, scores - _Z)
+    stop = beyond.argmax() + 1 if beyond.any() else None
+    high = _last_crossing(lengths[:stop], scores[:stop] + _Z)
     # Shares of exactly 1 and 0 fit any length between them equally well.
     margin = 0.5 / problems.sum()
     value = _last_crossing(lengths, test.scores(right.clip(margin, 1 - margin)))
