@@ -8,6 +8,7 @@ end each row's median and range. The rows take turns, so that drift falls on all
 """
 
 import argparse
+import gc
 import json
 import tempfile
 from collections import defaultdict
@@ -38,7 +39,12 @@ SCAN_SITES = 3
 _PEERS_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def decoding_rows(work: Workload, bundle: Path) -> dict[str, Row]:
+def decoding_rows(work: Workload, folder: Path) -> dict[str, Row]:
+    scales, focus = folder / "scales", folder / "focus"
+    scales.mkdir()
+    focus.mkdir()
+    random_model.write_random_scales(work.model, scales)
+    random_model.write_random_focus(work.model, focus)
     tau, count = cache(work.tau), len(work.prompts)
 
     def corrected(dictated: bool, **settings: Any) -> dict[str, Any]:
@@ -51,11 +57,15 @@ def decoding_rows(work: Workload, bundle: Path) -> dict[str, Row]:
     rules: dict[str, dict[str, Any]] = {
         "tcr 3 heads": {"heads": THREE_HEADS, "selector": "ranked"},
         "tcr 8 heads": {"heads": random_model.PAPER_HEADS, "selector": "random"},
-        "rescale": {"bundle": str(bundle), "combine": "rescale"},
+        "rescale": {"bundle": str(scales), "combine": "rescale"},
     }
     for text, dictated in (("junk", False), ("dictated", True)):
         rows[f"{text} base"] = partial(work.ours, dictated, mode="base")
         rows |= {f"{text} {name}": partial(corrected, dictated, **rules[name]) for name in rules}
+    # Without drafts, a token of dictated text costs what one of the model's own would.
+    for text, drafts in (("dictated", True), ("undrafted", False)):
+        rows[f"{text} focus"] = partial(work.ours, True, True, bundle=str(focus), drafts=drafts)
+    rows["undrafted base"] = partial(work.ours, True, True, mode="base", drafts=False)
     return {**rows, "junk dola": partial(work.ours, mode="dola")}
 
 
@@ -85,8 +95,13 @@ def _as_peer(row: Row) -> dict[str, Any]:
 def with_peak_memory(row: Row) -> dict[str, Any]:
     if not torch.cuda.is_initialized():
         return row()
+    gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    return row() | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+    return row() | {
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
+    }
 
 
 def summary(runs: list[dict[str, Any]]) -> str:
@@ -131,9 +146,8 @@ def main() -> None:
     _as_peer(partial(warm_up.hf, options.problems))
     warm_up.ours(heads=THREE_HEADS, selector="ranked")
     results = defaultdict(list)
-    with tempfile.TemporaryDirectory() as bundle:
-        random_model.write_random_scales(model, Path(bundle))
-        rows = decoding_rows(work, Path(bundle))
+    with tempfile.TemporaryDirectory() as folder:
+        rows = decoding_rows(work, Path(folder))
         rows |= fitting_rows(
             PromptedModel(model, tokenizer), options.scan_task, 2 if options.quick else 20
         )

@@ -34,6 +34,7 @@ class Workload:
         self.model, self.tokenizer, self.length = model, tokenizer, length
         family, hops = parse_task(task)
         problems = family.problems(hops, count, "validation")
+        self._problems = problems
         # As plain text, the prompts have no stop string.
         self.prompts = [PromptStyle().text(tokenizer, p.question, family) for p in problems]
         self._solutions = {
@@ -55,9 +56,12 @@ class Workload:
 
         return {"seconds": timed(generate)[0]}
 
-    def ours(self, dictated: bool = False, **settings: Any) -> dict[str, Any]:
+    def ours(
+        self, dictated: bool = False, as_problems: bool = False, **settings: Any
+    ) -> dict[str, Any]:
+        """Focus acts only if the prompts are asked `as_problems`, and the text is dictated."""
         corrected = CorrectedModel(self.model, self.tokenizer, seed=0, **settings)
-        seconds, responses = timed(lambda: self._responses(corrected, dictated))
+        seconds, responses = timed(lambda: self._responses(corrected, dictated, as_problems))
         assert all(len(response.tokens) == self.length for response in responses)
         triggers = [trigger for response in responses for trigger in response.triggers]
         return {
@@ -65,6 +69,7 @@ class Workload:
             "passes": corrected._decoder.work.passes,
             "triggers": len(triggers),
             "changed": sum(trigger.changed for trigger in triggers),
+            "focused": sum(response.focus.tokens for response in responses if response.focus),
             "distinct_tokens": len({token for response in responses for token in response.tokens}),
         }
 
@@ -90,10 +95,12 @@ class Workload:
             seconds.append(timed(lambda: vote(self.tokenizer.encode(prompt) + written))[0])  # noqa: B023
         return {"seconds": fmean(seconds)}
 
-    def _responses(self, corrected: CorrectedModel, dictated: bool) -> list[Response]:
+    def _responses(
+        self, corrected: CorrectedModel, dictated: bool, as_problems: bool = False
+    ) -> list[Response]:
         with self._dictating() if dictated else nullcontext():
             return corrected.generate(
-                self.prompts,
+                self._problems if as_problems else self.prompts,
                 max_new_tokens=self.length,
                 batch_size=len(self.prompts),
                 repetition_penalty=PENALTY,

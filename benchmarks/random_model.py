@@ -59,3 +59,9 @@ def write_random_scales(model: Any, folder: Path) -> torch.Tensor:
     scales = 0.5 + torch.rand(layers, heads, generator=torch.Generator().manual_seed(0))
     tiny.bundle_with_scales(folder, scales, 0.3)
     return scales
+
+
+def write_random_focus(model: Any, folder: Path) -> None:
+    """Makes `folder` a bundle for `combine=focus`."""
+    layers, heads = model.config.num_hidden_layers, model.config.num_attention_heads
+    tiny.bundle_with_focus(folder, tiny.random_focus(layers, heads))

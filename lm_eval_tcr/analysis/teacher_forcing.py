@@ -117,4 +117,4 @@ class TeacherForcing:
 
 
 def _choice_at(text: ForcedText, position: int) -> TokenChoice:
-    return TokenChoice(lambda: set(text.tokens[: position + 1]), None, ())
+    return TokenChoice(lambda: text.tokens[: position + 1], None, ())

@@ -1,10 +1,11 @@
 """One iteration of decoding: a forward pass, proposals, the gated models' votes, and the choice."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from lm_eval_tcr.decoding import dola
@@ -19,13 +20,30 @@ from lm_eval_tcr.runtime.runner import Query, Runner
 from lm_eval_tcr.storage.traces import Trigger
 
 
-@dataclass(eq=False)
 class RunningRow:
     """A row in the batch, with its KV caches and this iteration's draft."""
 
-    row: Row
-    context: Context
-    draft: list[int]
+    def __init__(self, row: Row, context: Context) -> None:
+        self.row, self.context = row, context
+        self.draft: list[int] = []
+        # The context's tokens again, in the form from which a tensor is made fastest.
+        self.history = np.zeros(context.trunk.capacity, dtype=np.int64)
+        context.labels = np.zeros_like(self.history)
+        # How many of the context's first tokens can no longer change.
+        self._settled = 0
+
+    def update_context(self) -> list[int]:
+        """Gives it the new tokens and the draft, and returns the positions to decide."""
+        row, context, start = self.row, self.context, self._settled
+        prompt = row.request.tokens
+        tail = [*prompt[start:], *row.tokens[max(0, start - len(prompt)) :], *self.draft]
+        context.rewrite(tail, start)
+        stop = len(context.tokens)
+        self.history[start:stop] = tail
+        if context.focus:
+            context.labels[start:stop] = row.labels_with(self.draft, start)
+        self._settled = stop - len(self.draft)
+        return list(range(self._settled - 1, stop))
 
 
 @dataclass
@@ -43,10 +61,13 @@ class _PendingTrigger:
 
 
 class Iteration:
-    """Advances each row by one token, and by as much of its draft as is accepted."""
+    """Advances each row by one token, and by as much of its draft as is accepted.
 
-    def __init__(self, runner: Runner, policy: Policy) -> None:
-        self._runner, self._policy = runner, policy
+    `meanwhile` is work for the host, which is done while the device runs the forward pass.
+    """
+
+    def __init__(self, runner: Runner, policy: Policy, meanwhile: Callable[[], None]) -> None:
+        self._runner, self._policy, self._meanwhile = runner, policy, meanwhile
 
     def run(self, rows: list[RunningRow]) -> None:
         """An iteration that fails leaves every row as it was."""
@@ -68,18 +89,13 @@ class Iteration:
 
     def _forward(self, rows: list[RunningRow]) -> tuple[StepBatch, list[TokenChoice]]:
         policy, backbone = self._policy, self._runner.backbone
-        queries, choices = [], []
-        for running in rows:
-            tokens = running.row.all_tokens
-            running.context.rewrite(tokens + running.draft)
-            if running.context.focus:
-                running.context.labels = running.row.labels_with(running.draft)
-            positions = list(range(len(tokens) - 1, len(running.context.tokens)))
-            queries.append(Query(running.context, None, positions))
-            choices += [self._choice_at(running, position) for position in positions]
+        queries = [Query(running.context, None, running.update_context()) for running in rows]
         with self._runner.computing():
             states = self._runner.read(queries, policy.dola_layers)
             logits = backbone.logits(states[:, -1])
+        self._meanwhile()
+        asked = zip(rows, queries, strict=True)
+        choices = [self._choice_at(row, at) for row, query in asked for at in query.positions]
 
         def unembed(hidden: torch.Tensor) -> torch.Tensor:
             with self._runner.computing():
@@ -87,15 +103,17 @@ class Iteration:
 
         contrast = partial(dola.contrast, states[:, :-1], unembed) if policy.dola_layers else None
         scores = Scores(logits, choices, policy.sampling, contrast)
+        if policy.detector is not None and backbone.on_accelerator:
+            scores.fetch_with_entropy(policy.processed_entropy)
         batch = StepBatch(scores, states[:, -1], policy.processed_entropy, policy.select_heads)
         return batch, choices
 
     def _choice_at(self, running: RunningRow, position: int) -> TokenChoice:
-        row, tokens, allowed = running.row, running.context.tokens, None
+        row, allowed = running.row, None
         if row.token_guide and (place := row.states[-1].place):
             allowed = row.token_guide.mask(place, row.eos_token_ids, self._runner.backbone.device)
         key = (self._policy.seed, row.request.key, position)
-        return TokenChoice(lambda: set(tokens[: position + 1]), allowed, key)
+        return TokenChoice(lambda: running.history[: position + 1], allowed, key)
 
     def _propose(
         self, running: RunningRow, batch: StepBatch, choices: list[TokenChoice], first: int

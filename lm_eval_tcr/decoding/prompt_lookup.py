@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 ORDERS = (12, 6, 3, 2, 1)
@@ -31,22 +32,28 @@ class LookupIndex:
     def __init__(
         self, prompt: tuple[int, ...], question: int, is_digit: Callable[[int], bool]
     ) -> None:
-        self.tokens: list[int] = []
-        self.suffix, self._is_digit = Suffix(), is_digit
+        self.tokens, self._is_digit = list(prompt), is_digit
+        # How many of the latest tokens no source has guessed.
+        self.misses = 0
         self._followers: dict[tuple[int, ...], int] = {}
+        for order in ORDERS:
+            grams = zip(*(prompt[start:] for start in range(order)), strict=False)
+            self._followers.update(zip(grams, prompt[order:], strict=False))
         self._question: tuple[int, ...] = ()
         self._anchors: dict[tuple[int, ...], list[int]] = {}
-        for token in prompt:
-            self.add(token)
+        self.suffix = reduce(self.after, prompt, Suffix())
         self._question = prompt[max(0, len(prompt) - question) :]
         for end in range(_ANCHOR, len(self._question)):
             self._anchors.setdefault(self._question[end - _ANCHOR : end], []).append(end)
 
     def add(self, token: int) -> None:
-        for order in ORDERS:
-            self._followers[self.suffix.recent[-order:]] = token
         self.tokens.append(token)
         self.suffix = self.after(self.suffix, token)
+
+    def index(self, suffix: Suffix, token: int) -> None:
+        """Notes that `token` has followed `suffix`."""
+        for order in ORDERS:
+            self._followers[suffix.recent[-order:]] = token
 
     def after(self, suffix: Suffix, token: int) -> Suffix:
         recent, cursor, numbers, digits = suffix

@@ -4,6 +4,8 @@ import hashlib
 
 import torch
 
+from lm_eval_tcr.runtime.memory import upload
+
 LM_EVAL_SEED = 1234
 _LOW_32 = 0xFFFFFFFF
 _SEED_AT_IMPORT = torch.initial_seed()
@@ -34,7 +36,7 @@ def gumbel_noise(keys: list[int], tokens: torch.Tensor) -> torch.Tensor:
     The best score plus Gumbel noise is a draw from the softmax. Unlike inverting the cumulative
     distribution, that changes under rounding only when the best two are all but tied.
     """
-    seeds = torch.tensor(keys, device=tokens.device)[:, None]
+    seeds = upload(keys, tokens.device)[:, None]
     state = _mix(_mix(tokens ^ (seeds & _LOW_32)) ^ (seeds >> 32))
     # A rare token wins on a tiny exponential, so keep full precision at that end.
     uniform = ((state.float() + 0.5) / 2**32).clamp_(max=1 - 2**-24)

@@ -73,9 +73,9 @@ class Row:
         """Whether focus acts from the start. It may stand aside later."""
         return (labeller := self.states[0].labeller) is not None and labeller.aside is None
 
-    def labels_with(self, draft: list[int]) -> list[int]:
-        """One for each of `all_tokens` and of the draft."""
-        labels, state = list(self._labels), self.states[-1]
+    def labels_with(self, draft: list[int], start: int) -> list[int]:
+        """One for each of `all_tokens` from `start` on, and for each of the draft."""
+        labels, state = self._labels[start:], self.states[-1]
         for token in draft:
             state = self._next_state(state, token)
             assert state.labeller is not None

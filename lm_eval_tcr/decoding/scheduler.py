@@ -18,6 +18,7 @@ from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Head
+from lm_eval_tcr.runtime.graphs import graphs_for
 from lm_eval_tcr.runtime.kernels import LinearKernels
 from lm_eval_tcr.runtime.memory import is_out_of_memory
 from lm_eval_tcr.runtime.runner import Runner, Work
@@ -61,13 +62,16 @@ class Scheduler:
         free = backbone.free_bytes() - (kernels.packed_bytes if kernels else 0)
         self._memory = int(CACHE_SHARE_OF_FREE_MEMORY * free)
         layers = {head.layer for head in self._heads}
-        self._runner = Runner(backbone, layers, kernels=kernels, work=work)
+        pooled = backbone.on_accelerator
+        self._runner = Runner(backbone, layers, kernels=kernels, work=work, pooled=pooled)
+        self._runner.graphs = graphs_for(backbone, backbone.call_layer)
         self._branch_bytes = resources.branch_bytes
-        self._iteration = Iteration(self._runner, policy)
         self._focus = policy.focus and policy.focus.to(backbone.device)
         self._batch_size = resources.batch_size
         costs = CPU_COSTS if backbone.device.type == "cpu" else GPU_COSTS
         self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
+        meanwhile = self._drafter.learn if self._drafter else lambda: None
+        self._iteration = Iteration(self._runner, policy, meanwhile)
         self._running: dict[RunningRow, tuple[int, LookupIndex | None]] = {}
         self._queue: deque[tuple[int, Request | Row]] = deque()
 
@@ -90,6 +94,7 @@ class Scheduler:
                 index, _ = self._running.pop(running)
                 self._runner.close(running.context)
                 yield index, running.row.response()
+        self._runner.clear()
 
     def _admit(self, new_row: Callable[[Request], Row], on_progress: OnProgress) -> None:
         while self._queue and len(self._running) < self._batch_size:
@@ -104,7 +109,7 @@ class Scheduler:
                 on_progress(index, waiting, 0)
             context = self._runner.open(waiting.all_tokens, capacity, len(request.tokens))
             context.focus = self._focus if waiting.is_focused else None
-            running = RunningRow(waiting, context, [])
+            running = RunningRow(waiting, context)
             self._running[running] = index, self._lookup(waiting)
 
     def _lookup(self, row: Row) -> LookupIndex | None:
@@ -115,6 +120,7 @@ class Scheduler:
         question = len(row.vocabulary.encode(request.prompt[max(start, 0) :]))
         lookup = self._drafter.lookup(request.tokens, question)
         for token in row.tokens:
+            lookup.index(lookup.suffix, token)
             lookup.add(token)
         return lookup
 
@@ -154,11 +160,13 @@ class Scheduler:
             index, lookup = self._running[running]
             on_progress(index, running.row, start)
             if self._drafter and lookup:
-                self._drafter.learn(lookup, running.row.tokens[start:])
+                self._drafter.add(lookup, running.row.tokens[start:])
         if self._drafter:
             fed = sum(len(running.draft) + 1 for running in starts)
             kept = sum(len(running.row.tokens) - start for running, start in starts.items())
             self._drafter.account(len(starts), fed, kept)
+            if not self._backbone.on_accelerator:
+                self._drafter.learn()  # Waiting would gain nothing here.
 
     def _iterate(self, rows: list[RunningRow]) -> bool:
         """False if memory ran out. The failed iteration's tensors are free once this returns."""
@@ -171,7 +179,7 @@ class Scheduler:
         return True
 
     def _shrink(self) -> None:
-        """Halves the batch. Rows that leave keep their text, and are read again later."""
+        """Halves the batch. All rows keep their text, and are read again."""
         if len(self._running) == 1:
             if self._runner.pass_tokens <= 16:
                 raise TcrError(
@@ -179,12 +187,13 @@ class Scheduler:
                     "or load the model in a smaller dtype or with parallelize=True."
                 )
             self._runner.pass_tokens //= 4
-        staying = len(self._running) // 2
-        self._batch_size = max(1, staying)
+        self._batch_size = max(1, len(self._running) // 2)
         logger.warning("Out of memory: going on with a batch of %d.", self._batch_size)
-        for running in reversed(list(self._running)[staying:]):
-            self._queue.appendleft((self._running.pop(running)[0], running.row))
-            self._runner.close(running.context, keep_as_donor=False)
+        while self._running:
+            running, (index, _) = self._running.popitem()
+            self._queue.appendleft((index, running.row))
+        self._runner.clear()
+        self._runner.graphs = graphs_for(self._backbone, self._backbone.call_layer)
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

@@ -1,21 +1,23 @@
 """Next-token decisions for many positions at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from lm_eval_tcr.decoding.randomness import gumbel_noise, keyed_integer
 from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.runtime.memory import upload
 
 
 @dataclass(frozen=True)
 class TokenChoice:
     """A position to decide: the text before it, the tokens allowed there, and its random key."""
 
-    history: Callable[[], set[int]]
+    history: Callable[[], Sequence[int] | np.ndarray]
     allowed: torch.Tensor | None
     key: tuple[object, ...]
 
@@ -38,29 +40,40 @@ class Scores:
         self._sampling = sampling
         self._contrast = contrast
 
+    def fetch_with_entropy(self, processed: bool) -> None:
+        """Reads `proposed` and one kind of entropy from the device together."""
+        both = torch.stack([self._proposed.float(), self._entropy(processed)])
+        tokens, entropies = both.tolist()
+        self.proposed = _checked(list(map(int, tokens)))
+        setattr(self, "processed_entropy" if processed else "entropy", entropies)
+
     @cached_property
     def entropy(self) -> list[float]:
-        return _entropy(self.logits)
+        return self._entropy(processed=False).tolist()
 
     @cached_property
     def processed_entropy(self) -> list[float]:
-        return _entropy(self._sampling.shortlist(self._penalised(self.logits))[0])
+        return self._entropy(processed=True).tolist()
 
     @cached_property
     def likeliest(self) -> list[int]:
-        return _best(self._scores)
+        return _checked(_best(self._scores).tolist()) if self._sampling.do_sample else self.proposed
 
     @cached_property
     def proposed(self) -> list[int]:
-        return self._draw(self._scores, "draw") if self._sampling.do_sample else self.likeliest
+        return _checked(self._proposed.tolist())
 
     @cached_property
     def redrawn(self) -> list[int]:
         """Chosen with the proposed token removed first, unless it is the only one allowed."""
-        proposed = torch.tensor(self.proposed, device=self.logits.device)[:, None]
+        proposed = upload(self.proposed, self.logits.device)[:, None]
         rest = self._scores.scatter(1, proposed, -torch.inf)
         rest = torch.where(rest.amax(1, keepdim=True) > -torch.inf, rest, self._scores)
-        return self._draw(rest, "redraw") if self._sampling.do_sample else _best(rest)
+        return _checked(self._chosen(rest, "redraw").tolist())
+
+    @cached_property
+    def _proposed(self) -> torch.Tensor:
+        return self._chosen(self._scores, "draw")
 
     @cached_property
     def _scores(self) -> torch.Tensor:
@@ -76,15 +89,25 @@ class Scores:
         penalty = self._sampling.repetition_penalty
         if penalty == 1:
             return scores
-        seen = [list(choice.history()) for choice in self._choices]
-        width = max(map(len, seen))
-        # Short rows are padded with a token of their own, which is penalised anyway.
-        padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in seen]
-        index = torch.tensor(padded, device=scores.device)
+        seen = [choice.history() for choice in self._choices]
+        padded = np.empty((len(seen), max(map(len, seen))), dtype=np.int64)
+        for row, tokens in zip(padded, seen, strict=True):
+            # Short rows are padded with a token of their own, which is penalised anyway.
+            row[: len(tokens)], row[len(tokens) :] = tokens, tokens[0]
+        index = upload(padded, scores.device)
         values = scores.gather(1, index)
         return scores.scatter(1, index, torch.where(values < 0, values * penalty, values / penalty))
 
-    def _draw(self, scores: torch.Tensor, purpose: str) -> list[int]:
+    def _entropy(self, processed: bool) -> torch.Tensor:
+        scores = self.logits
+        if processed:
+            scores, _ = self._sampling.shortlist(self._penalised(scores))
+        logs = scores.log_softmax(1).clamp_(min=torch.finfo(scores.dtype).min)
+        return logs.exp().mul_(logs).sum(1).neg_()
+
+    def _chosen(self, scores: torch.Tensor, purpose: str) -> torch.Tensor:
+        if not self._sampling.do_sample:
+            return _best(scores)
         scores, tokens = self._sampling.shortlist(scores)
         noise = gumbel_noise(
             [keyed_integer(purpose, *choice.key) for choice in self._choices], tokens
@@ -92,15 +115,14 @@ class Scores:
         return _best(scores + noise, tokens)
 
 
-def _best(scores: torch.Tensor, tokens: torch.Tensor | None = None) -> list[int]:
+def _best(scores: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:
+    """-1 where the best score is not finite."""
     top, index = scores.max(1, keepdim=True)
     chosen = index if tokens is None else tokens.gather(1, index)
-    best = chosen.masked_fill(~top.isfinite(), -1)[:, 0].tolist()
-    if -1 in best:
+    return chosen.masked_fill(~top.isfinite(), -1)[:, 0]
+
+
+def _checked(tokens: list[int]) -> list[int]:
+    if -1 in tokens:
         raise TcrError("The model's logits are not finite. Try dtype=bfloat16 or dtype=float32.")
-    return best
-
-
-def _entropy(scores: torch.Tensor) -> list[float]:
-    logs = scores.log_softmax(1).clamp_(min=torch.finfo(scores.dtype).min)
-    return logs.exp().mul_(logs).sum(1).neg_().tolist()
+    return tokens

@@ -4,13 +4,15 @@ A guess is fed along with the last real token, and kept only if decoding would h
 anyway. So drafts change the cost and never the text.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
 from lm_eval_tcr.decoding.prompt_lookup import LookupIndex, Source, Suffix
 
 SHARED_ORDERS = (4, 1)
 LONGEST_DRAFT = 24
+# After this many tokens that no source has guessed, even looking for a draft is a waste.
+_PATIENCE = 6
 _DIGIT = -1
 _MOST_ENTRIES = 200_000
 
@@ -25,10 +27,11 @@ class Drafter:
         self._token_text = token_text
         self._pass_cost, self._row_cost = pass_cost, row_cost
         self._shapes: dict[int, int] = {}
-        self._shared: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+        self._shared: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
         self._favourite: dict[tuple[int, ...], int] = {}
-        self._hits: Counter[Hashable] = Counter()
-        self._tries: Counter[Hashable] = Counter()
+        self._hits: dict[Hashable, int] = {}
+        self._tries: dict[Hashable, int] = {}
+        self._unlearned: list[tuple[LookupIndex, Suffix, int]] = []
         self._cost, self._kept = 2.0, 1.0
 
     def lookup(self, prompt: tuple[int, ...], question: int) -> LookupIndex:
@@ -38,7 +41,7 @@ class Drafter:
         """Goes on while the next guess is expected to save more than the token that it costs."""
         suffix, saving = lookup.suffix, self._cost / self._kept
         draft: list[int] = []
-        while len(draft) < min(limit, LONGEST_DRAFT):
+        while len(draft) < min(limit, LONGEST_DRAFT) and lookup.misses < _PATIENCE:
             guesses = [(self._chance(keys), token) for keys, token in self._guesses(lookup, suffix)]
             chance, token = max(guesses, default=(0.0, 0))
             saving *= chance
@@ -48,23 +51,33 @@ class Drafter:
             suffix = lookup.after(suffix, token)
         return draft
 
-    def learn(self, lookup: LookupIndex, tokens: list[int]) -> None:
-        """Scores every source on written tokens, drafted or not, so drafts can switch back on."""
-        if len(self._shared) + len(self._tries) > _MOST_ENTRIES:
-            for table in (self._shared, self._favourite, self._hits, self._tries):
-                table.clear()
+    def add(self, lookup: LookupIndex, tokens: list[int]) -> None:
+        """Extends a text. The slow part is left to `learn`, which can run while a GPU does."""
         for token in tokens:
-            for keys, guess in self._guesses(lookup, lookup.suffix):
+            self._unlearned.append((lookup, lookup.suffix, token))
+            lookup.add(token)
+
+    def learn(self) -> None:
+        """Scores every source on written tokens, drafted or not, so drafts can switch back on."""
+        hits, tries = self._hits, self._tries
+        if len(self._shared) + len(tries) > _MOST_ENTRIES:
+            for table in (self._shared, self._favourite, hits, tries):
+                table.clear()
+        for lookup, suffix, token in self._unlearned:
+            lookup.misses += 1
+            for keys, guess in self._guesses(lookup, suffix):
                 for key in keys:
-                    self._tries[key] += 1
-                    self._hits[key] += guess == token
+                    tries[key] = tries.get(key, 0) + 1
+                    if guess == token:
+                        hits[key], lookup.misses = hits.get(key, 0) + 1, 0
             for order in SHARED_ORDERS:
-                gram = tuple(map(self._shape, lookup.suffix.recent[-order:]))
+                gram = tuple(map(self._shape, suffix.recent[-order:]))
                 counts = self._shared[gram]
-                counts[token] += 1
+                counts[token] = counts.get(token, 0) + 1
                 if counts[token] >= counts[self._favourite.get(gram, token)]:
                     self._favourite[gram] = token
-            lookup.add(token)
+            lookup.index(suffix, token)
+        self._unlearned.clear()
 
     def account(self, rows: int, fed: int, kept: int) -> None:
         """Keeps a moving average of what a written token costs."""
@@ -84,8 +97,8 @@ class Drafter:
 
     def _chance(self, situations: list[Hashable]) -> float:
         chance = 0.5
-        for situation in situations:
-            chance = (self._hits[situation] + 2 * chance) / (self._tries[situation] + 2)
+        for key in situations:
+            chance = (self._hits.get(key, 0) + 2 * chance) / (self._tries.get(key, 0) + 2)
         return chance
 
     def _shape(self, token: int) -> int:

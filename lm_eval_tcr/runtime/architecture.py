@@ -32,7 +32,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.memory import free_bytes
+from lm_eval_tcr.runtime.memory import free_bytes, upload
 
 _ROWS_AT_ONCE = 16_384
 
@@ -81,7 +81,8 @@ class Layout:
         self.layer_count = len(self.layers)
         self.head_count: int = self.config.num_attention_heads
         self.device: torch.device = model.device
-        self.padded_attention = self.device.type != "cpu"
+        # There, launching a kernel and waiting for a result cost more than a copy does.
+        self.on_accelerator = self.device.type != "cpu"
         types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
         if strange := set(types) - {"full_attention", "sliding_attention"}:
             raise unsupported(architecture, f"it has layers of type {min(strange)}")
@@ -164,4 +165,4 @@ class Layout:
 
     def tensor(self, values: list[Any]) -> torch.Tensor:
         """Tokens or positions, on the model's device."""
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return upload(values, self.device)

@@ -5,16 +5,21 @@ and its KV cache holds the tokens before them.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.architecture import Layout
-from lm_eval_tcr.runtime.attention import IMPLEMENTATION, Packing
+from lm_eval_tcr.runtime.attention import IMPLEMENTATION, Attend
 from lm_eval_tcr.runtime.caches import Span
 from lm_eval_tcr.runtime.gates import Gate, check_heads
+from lm_eval_tcr.runtime.gating import Gating
+from lm_eval_tcr.runtime.graphs import LayerGraphs, LayerInputs
 from lm_eval_tcr.runtime.hooks import gated
+from lm_eval_tcr.runtime.pool import KVPool
+from lm_eval_tcr.runtime.pooled_attention import PooledAttention
+from lm_eval_tcr.runtime.span_attention import SpanAttention
 
 
 class Backbone(Layout):
@@ -27,47 +32,62 @@ class Backbone(Layout):
             )
 
     def run(
-        self, spans: list[Span], resume_layers: frozenset[int], taps: tuple[int, ...] = ()
+        self,
+        spans: list[Span],
+        resume_layers: frozenset[int],
+        taps: tuple[int, ...] = (),
+        pool: KVPool | None = None,
+        graphs: LayerGraphs | None = None,
     ) -> torch.Tensor:
         """One pass over spans sorted by first layer, each of which joins at that layer.
 
         Returns [outputs, taps + 1, hidden]: the residual entering each tapped layer, then the
-        normalised final state. Intact spans save their residuals at `resume_layers`.
+        normalised final state. Intact spans save their residuals at `resume_layers`. With a `pool`,
+        which must hold all the spans' caches, no gradient passes.
         """
         positions = self.tensor([[p for span in spans for p in span.positions]])
         wanted, offset = [], 0
+        joining: dict[int, list[Span]] = {}
         for span in spans:
             wanted += [offset + position - span.start for position in span.outputs]
             offset += len(span)
-        picks = self.tensor(wanted)
-        parts: list[torch.Tensor] = []
-        tapped, joined = {}, 0
-        with self._packed_attention(), _without_cudnn_attention(), gated(self, _gates_of(spans)):
+            joining.setdefault(span.first_layer, []).append(span)
+        picks, gating = self.tensor(wanted), Gating(self, spans)
+        call_layer = graphs or self.call_layer
+        hidden, tapped, joined = torch.empty(0), {}, 0
+        with self._packed_attention(), _without_cudnn_attention():
             for index in range(spans[0].first_layer, self.layer_count):
-                if joining := [span for span in spans[joined:] if span.first_layer == index]:
-                    parts.append(self._inputs(joining, index))
-                    parts = [torch.cat([part.to(parts[-1].device) for part in parts], dim=1)]
-                    joined += len(joining)
-                    packing = Packing(spans[:joined], self.padded_attention)
-                    position_ids = positions[:, : packing.bounds[-1]]
+                if index in joining:
+                    new = self._inputs(joining[index], index)
+                    hidden = torch.cat([hidden.to(new.device), new], dim=1) if joined else new
+                    joined += len(joining[index])
+                    attention = self._attention(spans[:joined], pool)
+                    position_ids = positions[:, : hidden.shape[1]]
                     angles = {
-                        arguments: self._rotary(parts[0], position_ids, *arguments)
+                        arguments: self._rotary(hidden, position_ids, *arguments)
                         for arguments in set(self._rotary_arguments)
                     }
-                hidden = parts[0]
                 if index in resume_layers:
-                    _save_residuals(packing, index, hidden[0])
+                    attention.save_residuals(index, hidden[0])
                 if index in taps:
                     tapped[index] = hidden[0, picks.to(hidden.device)]
-                parts[0] = self.layers[index](
-                    hidden,
-                    attention_mask=None,
-                    position_ids=position_ids,
-                    position_embeddings=angles[self._rotary_arguments[index]],
-                    tcr_packing=packing,
-                )
-        final = self.norm(parts[0][0, picks.to(parts[0].device)])
+                rotation, gates = self._rotary_arguments[index], gating.at(index, hidden.shape[1])
+                inputs = LayerInputs(hidden, position_ids, angles[rotation], *gates)
+                hidden = call_layer(index, inputs, attention)
+        final = self.norm(hidden[0, picks.to(hidden.device)])
         return torch.stack([*(tapped[index].to(final) for index in taps), final], dim=1)
+
+    def call_layer(self, index: int, inputs: LayerInputs, attend: Attend) -> torch.Tensor:
+        """The part of `run` that graphs capture."""
+        scales, offsets = inputs.scales, inputs.offsets
+        with nullcontext() if scales is None else gated(self, index, scales, offsets):
+            return self.layers[index](
+                inputs.hidden,
+                attention_mask=None,
+                position_ids=inputs.position_ids,
+                position_embeddings=inputs.angles,
+                tcr_attend=attend,
+            )
 
     def uncached_logits(self, tokens: list[int], positions: list[int]) -> torch.Tensor:
         """From the model's `forward`, through which gradients pass."""
@@ -75,6 +95,9 @@ class Backbone(Layout):
             inputs, kept = self.tensor([tokens]), torch.tensor(positions)
             output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
         return output.logits[0].float()
+
+    def _attention(self, spans: list[Span], pool: KVPool | None) -> PooledAttention | SpanAttention:
+        return PooledAttention(spans, pool) if pool else SpanAttention(spans, self.device)
 
     def _inputs(self, spans: list[Span], layer: int) -> torch.Tensor:
         if layer == 0:
@@ -92,19 +115,6 @@ class Backbone(Layout):
             self.config._attn_implementation = usual
 
 
-def _gates_of(spans: list[Span]) -> list[tuple[slice, Gate]]:
-    """Each gate with its tokens in the pass. Neighbouring spans of one gate share a slice."""
-    gates: list[tuple[slice, Gate]] = []
-    begin = 0
-    for span in spans:
-        if span.gate is not None:
-            continues = gates and gates[-1][1] is span.gate and gates[-1][0].stop == begin
-            start = gates.pop()[0].start if continues else begin
-            gates.append((slice(start, begin + len(span)), span.gate))
-        begin += len(span)
-    return gates
-
-
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
     """It builds a plan for each new shape, and here hardly any shape comes twice."""
@@ -114,11 +124,3 @@ def _without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(usual)
-
-
-def _save_residuals(packing: Packing, layer: int, hidden: torch.Tensor) -> None:
-    for span, begin in zip(packing.spans, packing.bounds, strict=False):
-        if span.gate is None:
-            trunk = span.context.trunk
-            stored = trunk.reserve(trunk.residuals, layer, hidden)
-            stored[span.start : span.stop] = hidden[begin : begin + len(span)]

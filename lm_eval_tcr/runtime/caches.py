@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
-from lm_eval_tcr.runtime.focus import Focus
+from lm_eval_tcr.runtime.focus import Focus, Part, label
 from lm_eval_tcr.runtime.gates import Gate
 
 
@@ -13,11 +14,12 @@ class KVCache:
     """Keys and values of layers `first_layer` and up, for the first `length` tokens.
 
     Nothing is evicted at a sliding window, so rolling back is just lowering `length`. Each tensor
-    is allocated once, on first use, where its layer lives.
+    is allocated once, on first use, where its layer lives, unless a `KVPool` has lent it.
     """
 
     capacity: int
     first_layer: int = 0
+    is_trunk: bool = True
     length: int = 0
     keys_values: dict[int, torch.Tensor] = field(default_factory=dict)
     # The residual stream as it enters the layers from which branches resume.
@@ -69,7 +71,7 @@ class Context:
         self.trunk = KVCache(capacity)
         self.branches: dict[Gate, KVCache] = {}
         self.focus: Focus | None = None
-        self.labels: list[int] = []
+        self.labels: list[int] | np.ndarray = []
         # In training, positions are skipped before the response, as if the prompt lay further back.
         self.skipped_positions = 0
 
@@ -85,10 +87,10 @@ class Context:
         """Frees the caches now, whoever still refers to this context."""
         self.trunk = KVCache(self.trunk.capacity)
 
-    def rewrite(self, tokens: list[int]) -> None:
-        """Make this the context of `tokens`, keeping what the caches hold of the common prefix."""
-        kept = common_length(self.tokens, tokens)
-        self.tokens = list(tokens)
+    def rewrite(self, tokens: list[int], start: int = 0) -> None:
+        """Replaces the text from `start` on, keeping what the caches hold of the common prefix."""
+        kept = start + common_length(self.tokens[start:], tokens)
+        self.tokens[start:] = tokens
         for cache in (self.trunk, *self.branches.values()):
             cache.length = min(cache.length, kept)
 
@@ -128,3 +130,22 @@ class Span:
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    def part(self, start: int, stop: int) -> "Span":
+        outputs = [position for position in self.outputs if start <= position < stop]
+        return Span(self.context, self.gate, self.cache, self.first_layer, start, stop, outputs)
+
+    def first_seen(self, window: int | None) -> int:
+        """The earliest position that any of its tokens attends to."""
+        return max(0, self.start - window + 1) if window else 0
+
+    def labels(self, first: int) -> np.ndarray:
+        """Those of positions `first` to `stop`."""
+        if self.context.focus is None:
+            return np.full(self.stop - first, label(Part.NONE))
+        return np.asarray(self.context.labels[first : self.stop], dtype=np.int64)
+
+
+def focus_of(spans: list[Span]) -> Focus | None:
+    """The texts of one pass have one focus, or none."""
+    return next((span.context.focus for span in spans if span.context.focus), None)

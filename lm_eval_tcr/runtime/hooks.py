@@ -5,14 +5,14 @@ Each is a context manager, and acts on every forward pass inside its block: the 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from lm_eval_tcr.runtime.architecture import Layout
-from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
+from lm_eval_tcr.runtime.gates import Head, check_heads
 
 # From a layer's number and its heads' outputs, [batch, tokens, heads, head_dim], to the outputs
 # that take their place. It must not change the given tensor.
@@ -35,22 +35,23 @@ def hooked(layout: Layout, layers: Iterable[int], hook: Hook) -> Iterator[None]:
         yield
 
 
-def gated(layout: Layout, gates: Sequence[tuple[slice, Gate]]) -> AbstractContextManager[None]:
-    """Each gate acts on its slice of a pass's tokens."""
+def gated(
+    layout: Layout, layer: int, scales: torch.Tensor, offsets: torch.Tensor | None = None
+) -> AbstractContextManager[None]:
+    """One layer's heads become `scales * heads + offsets`. Both broadcast to the heads' shape."""
 
-    def apply_gates(layer: int, heads: torch.Tensor) -> torch.Tensor:
-        heads = heads.clone()
-        for tokens, gate in gates:
-            if layer in gate.by_layer:
-                _apply_in_place(gate, layer, heads[:, tokens])
-        return heads
+    def apply_gates(_: int, heads: torch.Tensor) -> torch.Tensor:
+        heads = (heads * scales.to(heads.device)).to(heads.dtype)
+        return heads if offsets is None else heads + offsets.to(heads)
 
-    return hooked(layout, {layer for _, gate in gates for layer in gate.by_layer}, apply_gates)
+    return hooked(layout, [layer], apply_gates)
 
 
 def knocked_out(layout: Layout, head: Head | None) -> AbstractContextManager[None]:
     """The head's output is zero at every token. With None, the model stays intact."""
-    return gated(layout, [(slice(None), Gate(head))] if head else [])
+    if head is None:
+        return nullcontext()
+    return gated(layout, head.layer, (torch.arange(layout.head_count) != head.head)[:, None])
 
 
 def scaled(layout: Layout, scales: torch.Tensor) -> AbstractContextManager[None]:
@@ -84,31 +85,3 @@ def head_outputs(layout: Layout, head: Head, tokens: list[int]) -> torch.Tensor:
     with recorded(layout, [head.layer], range(len(tokens))) as outputs:
         layout.model(input_ids=layout.tensor([tokens]), use_cache=False)
     return outputs[head.layer][:, head.head].clone()
-
-
-def _apply_in_place(gate: Gate, layer: int, heads: torch.Tensor) -> None:
-    places = gate.by_layer[layer]
-    if isinstance(gate.scale, tuple):
-        heads.mul_(_factors(gate, heads.shape[-2], heads.device)[layer])
-    else:
-        for place in places:
-            heads.select(-2, gate.heads[place].head).mul_(gate.scale)
-    if gate.offset is not None:
-        offsets = _offsets(gate, heads.dtype, heads.device)
-        for place in places:
-            heads.select(-2, gate.heads[place].head).add_(offsets[place])
-
-
-@lru_cache(maxsize=16)
-def _factors(gate: Gate, head_count: int, device: torch.device) -> torch.Tensor:
-    """[layers, heads, 1], so that one kernel scales all of a layer's heads."""
-    factors = torch.ones(max(gate.by_layer) + 1, head_count)
-    layers, heads = torch.tensor(gate.heads).T
-    factors[layers, heads] = torch.tensor(gate.scale)
-    return factors[..., None].to(device)
-
-
-@lru_cache(maxsize=16)
-def _offsets(gate: Gate, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """[the gate's heads, head_dim]"""
-    return torch.tensor(gate.offset, dtype=dtype, device=device).view(len(gate.heads), -1)

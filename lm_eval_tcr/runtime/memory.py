@@ -1,10 +1,11 @@
-"""How much CPU or GPU memory is free, how running out looks, and how gradients need less."""
+"""A device's memory: what is free, how running out looks, and how numbers get there."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -14,6 +15,15 @@ _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
+
+
+def upload(values: np.ndarray | Sequence[int], device: torch.device) -> torch.Tensor:
+    """Unlike `torch.tensor`, this doesn't wait for a GPU to finish its work."""
+    array = values if isinstance(values, np.ndarray) else np.array(values, dtype=np.int64)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def free_bytes(device: torch.device) -> int:

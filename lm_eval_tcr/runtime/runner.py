@@ -7,6 +7,7 @@ demonstrations are prefilled once. A long prefill is cut into chunks of `pass_to
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, KVCache, Span, common_length
 from lm_eval_tcr.runtime.gates import Gate
+from lm_eval_tcr.runtime.graphs import LayerGraphs
 from lm_eval_tcr.runtime.kernels import LinearKernels
+from lm_eval_tcr.runtime.pool import KVPool
 
 # A query waits for another to finish if that saves it reading this many shared tokens.
 WORTH_SHARING = 32
@@ -48,6 +51,7 @@ class Runner:
 
     With a head gated, the layers below it compute what the intact model did. So a branch starts
     from the trunk's saved residual at the nearest of `resume_layers`, and only when it is asked.
+    If the caches are `pooled`, no gradient may pass through them.
     """
 
     def __init__(
@@ -57,13 +61,16 @@ class Runner:
         branch_budget: int = 2**62,
         kernels: LinearKernels | None = None,
         work: Work | None = None,
+        pooled: bool = False,
     ) -> None:
         self.backbone = backbone
         self.resume_layers = frozenset(resume_layers) - {0}
         self.branch_budget = branch_budget
-        self.pass_tokens = 768 if backbone.device.type == "cpu" else 4096
+        self.pass_tokens = 768 if backbone.device.type == "cpu" else 2048
         self.work = work or Work()
+        self.graphs: LayerGraphs | None = None
         self._kernels = kernels
+        self._pool = KVPool(backbone.layer_count, self.resume_layers) if pooled else None
         self._contexts: list[Context] = []
         self._spare: Context | None = None
         # Bytes of each branch, least recently used first.
@@ -77,11 +84,15 @@ class Runner:
         """The last context closed stays, so that even a batch of one reads shared text once."""
         for old in (self._spare, None if keep_as_donor else context):
             if old is not None:
-                self._contexts.remove(old)
-                old.release()
-                for gate in list(old.branches):
-                    self._drop(old, gate)
+                self._release(old)
         self._spare = context if keep_as_donor else None
+
+    def clear(self) -> None:
+        """Closes every context, and gives back the memory of the pool and the graphs."""
+        for context in list(self._contexts):
+            self._release(context)
+        self._spare = self.graphs = None
+        self._pool = self._pool and KVPool(self.backbone.layer_count, self.resume_layers)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -101,7 +112,7 @@ class Runner:
         while waiting:
             spans, waiting = self._next_wave(waiting)
             for chunk in self._passes(sorted(spans, key=lambda span: span.first_layer)):
-                output = self.backbone.run(chunk, self.resume_layers, taps)
+                output = self.backbone.run(chunk, self.resume_layers, taps, self._pool, self.graphs)
                 self.work.passes += 1
                 pieces = output.split([len(span.outputs) for span in chunk])
                 for span, piece in zip(chunk, pieces, strict=True):
@@ -167,6 +178,8 @@ class Runner:
             return None
         if gate is not None and gate not in context.branches:
             self._make_branch(context, gate, in_use)
+        if gate is None:
+            self._place(context.trunk)
         cache = context.cache_of(gate)
         if cache is not None and donor is not None:
             cache.copy_prefix(donor, shared)
@@ -176,7 +189,7 @@ class Runner:
         self, context: Context, gate: Gate, in_use: set[tuple[Context, Gate | None]]
     ) -> None:
         """Makes the branch, unless those in use leave no room for it."""
-        cache = KVCache(context.trunk.capacity, self.first_layer(gate))
+        cache = self._new_branch(context, gate)
         size = self.backbone.cache_bytes(cache.capacity, cache.first_layer)
         if size > self.branch_budget:
             raise TcrError(
@@ -194,8 +207,42 @@ class Runner:
         self._branches[context, gate] = size
         held = sum(self._branches.values())
         self.work.peak_branch_bytes = max(self.work.peak_branch_bytes, held)
+        self._place(cache)
+
+    def _new_branch(self, context: Context, gate: Gate) -> KVCache:
+        return KVCache(context.trunk.capacity, self.first_layer(gate), is_trunk=False)
+
+    def _place(self, cache: KVCache) -> None:
+        if self._pool and cache not in self._pool.starts:
+            self._pool.add(cache, self._expected(self._pool, cache))
+
+    def _expected(self, pool: KVPool, placed: KVCache) -> Iterator[KVCache]:
+        """The trunks still to come, and the branches that other rows have and a row lacks.
+
+        Those branches may never be asked for, so they are no more than the caches that exist.
+        """
+        rows = [context for context in self._contexts if context is not self._spare]
+        trunks = (context.trunk for context in rows)
+        yield from (trunk for trunk in trunks if trunk not in pool.starts and trunk is not placed)
+        gates = dict.fromkeys(gate for _, gate in self._branches if gate)
+        lacking = (self._new_branch(c, g) for c in rows for g in gates if g not in c.branches)
+        room = self.branch_budget - sum(self._branches.values())
+        for branch in islice(lacking, len(pool.starts)):
+            room -= self.backbone.cache_bytes(branch.capacity, branch.first_layer)
+            if room >= 0:
+                yield branch
+
+    def _release(self, context: Context) -> None:
+        self._contexts.remove(context)
+        if self._pool:
+            self._pool.remove(context.trunk)
+        context.release()
+        for gate in list(context.branches):
+            self._drop(context, gate)
 
     def _drop(self, context: Context, gate: Any) -> None:
+        if self._pool:
+            self._pool.remove(context.branches[gate])
         del context.branches[gate], self._branches[context, gate]
 
     def _passes(self, spans: list[Span]) -> Iterator[list[Span]]:
@@ -206,12 +253,7 @@ class Runner:
             start = span.start
             while start < span.stop:
                 stop = min(span.stop, start + room)
-                outputs = [position for position in span.outputs if start <= position < stop]
-                chunk.append(
-                    Span(
-                        span.context, span.gate, span.cache, span.first_layer, start, stop, outputs
-                    )
-                )
+                chunk.append(span if stop - start == len(span) else span.part(start, stop))
                 room -= stop - start
                 start = stop
                 if room == 0:

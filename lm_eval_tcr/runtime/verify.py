@@ -21,7 +21,7 @@ def verify(backbone: Backbone, tokens: list[int]) -> None:
         for layer in range(backbone.layer_count)
         for head in range(backbone.head_count)
     )
-    runner = Runner(backbone)
+    runner = Runner(backbone, pooled=backbone.on_accelerator)
     context, last = runner.open(tokens, len(tokens)), len(tokens) - 1
     try:
         runner.read([Query(context, None, [last // 2])])

@@ -13,6 +13,7 @@ from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
 from tests.decoding import record_dola
+from tests.runtime.simulated_gpu import step_of
 
 SHARED = "Let us go through the information step by step, and count what we find there. " * 2
 PROMPTS = [
@@ -86,7 +87,7 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
     fired = [trigger for _, triggers in expected for trigger in triggers]
     assert 0 < sum(before != after for _, _, before, after in fired) < len(fired) < 3 * COUNT
     drafts_from([prompt + tokens for prompt, (tokens, _) in zip(prompts, expected, strict=True)])
-    for drafting, padded in [(False, False), (True, False), (True, True)]:
+    for drafting, kind in [(False, "cpu"), (True, "cpu"), (True, "flash"), (True, "masked")]:
         corrected = CorrectedModel(
             any_model,
             tokenizer,
@@ -96,10 +97,10 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
             scope=scope,
             drafts=drafting,
         )
-        corrected._decoder.backbone.padded_attention = padded
-        responses = corrected.generate(
-            PROMPTS[:3], max_new_tokens=COUNT, repetition_penalty=penalty
-        )
+        with step_of(kind, corrected):
+            responses = corrected.generate(
+                PROMPTS[:3], max_new_tokens=COUNT, repetition_penalty=penalty
+            )
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 
 
@@ -120,9 +121,16 @@ def test_rescale_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, t
     one_branch = CorrectedModel(any_model, tokenizer, mode="base")._decoder.backbone.cache_bytes(
         max(map(len, prompts)) + COUNT
     )
-    for settings in ({"drafts": False}, {}, {"branch_memory": one_branch}):
+    tight = {"branch_memory": one_branch}
+    for settings, kind in [
+        ({"drafts": False}, "cpu"),
+        ({}, "cpu"),
+        (tight, "cpu"),
+        (tight, "flash"),
+    ]:
         corrected = CorrectedModel(any_model, tokenizer, bundle=bundle, transfer=True, **settings)
-        responses = corrected.generate(PROMPTS[:3], max_new_tokens=COUNT)
+        with step_of(kind, corrected):
+            responses = corrected.generate(PROMPTS[:3], max_new_tokens=COUNT)
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 
 

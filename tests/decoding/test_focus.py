@@ -13,6 +13,7 @@ from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import get_family
 from tests import oracles, tiny
 from tests.decoding.test_equivalence import drafts_from  # noqa: F401
+from tests.runtime.simulated_gpu import step_of
 
 COUNT = 16
 # Two share their demonstration, one has too few items for its steps, and one has none.
@@ -58,12 +59,12 @@ def test_focus_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, tmp
     differs = [r.tokens != response for r, (_, response) in zip(plain, texts, strict=True)]
     assert differs == [True, True, True, False]
     bundle = tiny.bundle_with_focus(tmp_path, focus)
-    for drafts, padded in [(False, False), (True, False), (True, True)]:
+    for drafts, kind in [(False, "cpu"), (True, "cpu"), (True, "flash"), (True, "masked")]:
         corrected = CorrectedModel(
             any_model, tokenizer, bundle=bundle, transfer=True, drafts=drafts
         )
-        corrected._decoder.backbone.padded_attention = padded
-        responses = corrected.generate(PROBLEMS, **asked)
+        with step_of(kind, corrected):
+            responses = corrected.generate(PROBLEMS, **asked)
         assert [r.tokens for r in responses] == [response for _, response in texts]
         assert responses[3].focus.stood_aside == labels.NOT_STEPWISE
 

@@ -64,11 +64,13 @@ def test_a_finished_row_is_replaced_at_once(llama, tokenizer):
 
 
 @pytest.mark.slow
-def test_branches_are_dropped_and_rebuilt_within_their_budget(llama, tokenizer):
+@pytest.mark.parametrize("pooled", [False, True])
+def test_branches_are_dropped_and_rebuilt_within_their_budget(llama, tokenizer, pooled):
     roomy = CorrectedModel(llama, tokenizer, **TCR)
     expected = outcome(roomy)
     budget = roomy._decoder.backbone.cache_bytes(len(tokenizer.encode(PROMPTS[0])) + 20)
     tight = CorrectedModel(llama, tokenizer, branch_memory=budget, **TCR)
+    tight._decoder.backbone.on_accelerator = pooled
     assert outcome(tight) == expected
     work = tight._decoder.work
     assert work.peak_branch_bytes <= budget < roomy._decoder.work.peak_branch_bytes
@@ -103,8 +105,10 @@ def test_the_batch_is_sized_from_free_memory_and_real_lengths(llama, tokenizer, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gated", [False, True])
-def test_out_of_memory_halves_the_batch_and_changes_nothing(llama, tokenizer, monkeypatch, gated):
+@pytest.mark.parametrize(("gated", "pooled"), [(False, False), (True, False), (True, True)])
+def test_out_of_memory_halves_the_batch_and_changes_nothing(
+    llama, tokenizer, monkeypatch, gated, pooled
+):
     class Counting:
         def fires(self, step):
             assert step.state.setdefault("asked", 0) == step.position
@@ -113,6 +117,7 @@ def test_out_of_memory_halves_the_batch_and_changes_nothing(llama, tokenizer, mo
 
     corrected = CorrectedModel(llama, tokenizer, detector=Counting, **TCR)
     expected = outcome(corrected)
+    corrected._decoder.backbone.on_accelerator = pooled
     late = len(tokenizer.encode(PROMPTS[0])) + 8
 
     def too_large(spans):
@@ -132,12 +137,15 @@ def test_out_of_memory_with_one_row_is_an_error(llama, tokenizer, monkeypatch):
         outcome(corrected)
 
 
-@pytest.mark.parametrize("mode", ["base", "tcr", "sham", "rr", "dola"])
-def test_reading_back_from_the_device_does_not_grow_with_the_rows(
-    llama, tokenizer, monkeypatch, mode
+@pytest.mark.parametrize(
+    ("mode", "tau", "in_each_step"),
+    [("base", 0, 1), ("tcr", 99, 1), ("tcr", 0, 2), ("sham", 0, 2), ("rr", 0, 2), ("dola", 0, 2)],
+)
+def test_a_step_reads_from_the_device_once_and_once_more_to_correct(
+    llama, tokenizer, monkeypatch, mode, tau, in_each_step
 ):
-    corrected = CorrectedModel(llama, tokenizer, drafts=False, **TCR | {"mode": mode, "tau": 0})
-    corrected._decoder.backbone.padded_attention = True
+    corrected = CorrectedModel(llama, tokenizer, drafts=False, **TCR | {"mode": mode, "tau": tau})
+    corrected._decoder.backbone.on_accelerator = True
     reads = []
     for name in (
         "item",
@@ -159,7 +167,7 @@ def test_reading_back_from_the_device_does_not_grow_with_the_rows(
         return len(reads)
 
     count(["a"])
-    assert 5 <= count(list("abcdefgh")) == count(["a", "b"])
+    assert count(list("abcdefgh")) == count(["a", "b"]) == 5 * in_each_step
 
 
 def drafts_after(text):
@@ -168,7 +176,8 @@ def drafts_after(text):
     lengths = []
     for token in text:
         lengths.append(len(drafter.draft(lookup, 8)))
-        drafter.learn(lookup, [token])
+        drafter.add(lookup, [token])
+        drafter.learn()
         drafter.account(rows=16, fed=16, kept=16)
     return lengths
 

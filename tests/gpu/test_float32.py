@@ -11,7 +11,9 @@ from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.gates import parse_heads
 from tests import oracles, tiny
+from tests.decoding import test_focus
 from tests.decoding.test_equivalence import HEADS, PROMPTS, drafts_from  # noqa: F401
+from tests.decoding.test_focus import any_text_has_steps  # noqa: F401
 from tests.gpu import plain
 
 COUNT = 24
@@ -38,7 +40,7 @@ def check(model, tokenizer, prompts, drafts_from):  # noqa: F811
         passes = {}
         for way in [(1, False), (3, False), (3, True), (len(PROMPTS), True)]:
             corrected = CorrectedModel(model, tokenizer, drafts=way[1], **settings)
-            corrected._decoder.backbone.padded_attention = True
+            corrected._decoder.backbone.on_accelerator = True
             responses = corrected.generate(
                 PROMPTS, max_new_tokens=COUNT, batch_size=way[0], **asked
             )
@@ -76,6 +78,22 @@ def test_rescale_equals_the_uncached_oracle(model, prompts, check, tau, tmp_path
     expected = [oracles.rescale(model, p, scales, tau, COUNT, tiny.EOS) for p in prompts]
     assert_votes_matter(expected, record_property)
     check(expected, {"bundle": str(tmp_path), "combine": "rescale", "tau": tau, "transfer": True})
+
+
+@pytest.mark.usefixtures("any_text_has_steps")
+def test_focus_equals_the_uncached_oracle(model, tokenizer, drafts_from, tmp_path):  # noqa: F811
+    focus = tiny.random_focus(model.config.num_hidden_layers, model.config.num_attention_heads)
+    texts = test_focus.plain_responses(model, tokenizer, focus)
+    drafts_from([prompt + response for prompt, response in texts])
+    bundle = tiny.bundle_with_focus(tmp_path, focus)
+    for drafts in (False, True):
+        corrected = CorrectedModel(model, tokenizer, bundle=bundle, transfer=True, drafts=drafts)
+        corrected._decoder.backbone.on_accelerator = True
+        responses = corrected.generate(
+            test_focus.PROBLEMS, max_new_tokens=test_focus.COUNT, demonstrations=1
+        )
+        assert [r.tokens for r in responses] == [response for _, response in texts]
+        assert responses[0].focus.tokens > 0
 
 
 def test_dola_equals_the_uncached_oracle(model, prompts, check):

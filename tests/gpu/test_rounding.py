@@ -8,6 +8,7 @@ import torch
 from benchmarks.random_model import write_random_scales
 from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.focus import Part, label
 from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
@@ -24,14 +25,22 @@ def texts():
     return [row[: n + sum(STEPS)].tolist() for row, n in zip(drawn, PROMPT_LENGTHS, strict=True)]
 
 
+def labels(prompt_length):
+    """The question is the prompt's last 30 tokens, and an item or a step has 10."""
+    question = [label(Part.ITEM, 1 + n // 10) for n in range(29)]
+    response = [label(Part.STEP, 1 + n // 10) for n in range(sum(STEPS) + 1)]
+    return [label(Part.CONTEXT)] * (prompt_length - 30) + question + response
+
+
 @torch.no_grad()
-def cached_logits(model, gate):
+def cached_logits(model, gate, focus):
     backbone = Backbone(model)
-    backbone.padded_attention = True
-    runner = Runner(backbone, resume_layers=[2])
+    runner = Runner(backbone, resume_layers=[2], pooled=True)
     contexts = [
         runner.open(text, len(text), n) for text, n in zip(texts(), PROMPT_LENGTHS, strict=True)
     ]
+    for context, n in zip(contexts, PROMPT_LENGTHS, strict=True):
+        context.focus, context.labels = focus, labels(n)
     logits = [[] for _ in contexts]
     for turn in range(len(STEPS)):
         asked = []
@@ -56,9 +65,10 @@ def whole_logits(model, edit):
     return torch.cat(logits)
 
 
-@pytest.mark.parametrize("kind", ["intact", "knockout", "rescale"])
+@pytest.mark.parametrize("kind", ["intact", "knockout", "rescale", "focus"])
 def test_logits_are_as_exact_as_the_models_own(model, half_model, kind, tmp_path, record_property):
     scales = write_random_scales(model, tmp_path)
+    focus = tiny.random_focus(*scales.shape).to(model.device) if kind == "focus" else None
     gate, edit = {
         "intact": (None, lambda *_: nullcontext()),
         "knockout": (Gate("2:3"), lambda edited, _: oracles.columns_zeroed(edited, (2, 3))),
@@ -66,11 +76,15 @@ def test_logits_are_as_exact_as_the_models_own(model, half_model, kind, tmp_path
             rescaling(scales),
             lambda edited, prompt: oracles.rescaled(edited, scales, prompt),
         ),
+        "focus": (
+            None,
+            lambda edited, prompt: oracles.focused(edited, focus.to("cpu"), labels(len(prompt))),
+        ),
     }[kind]
     exact = whole_logits(model, edit)
     others = {
-        "ours in float32": cached_logits(model, gate),
-        "ours in bfloat16": cached_logits(half_model, gate),
+        "ours in float32": cached_logits(model, gate, focus),
+        "ours in bfloat16": cached_logits(half_model, gate, focus),
         "plain in bfloat16": whole_logits(half_model, edit),
     }
     errors = {name: float((other - exact).norm() / exact.norm()) for name, other in others.items()}

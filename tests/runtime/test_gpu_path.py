@@ -1,77 +1,176 @@
-"""What makes a pass quick on a GPU, counted on the CPU."""
+"""What makes a step quick on a GPU, counted on the CPU."""
+
+import random
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lm_eval_tcr.runtime import attention
+from lm_eval_tcr import CorrectedModel
+from lm_eval_tcr.runtime import graphs, pooled_attention
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import KVCache
 from lm_eval_tcr.runtime.gates import Gate, rescaling
+from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
+from tests.runtime.simulated_gpu import Cuda, Tape, simulated
+
+TCR = {"heads": "0:1+2:3+3:0", "selector": "ranked", "drafts": False}
 
 
-class Kernels(TorchDispatchMode):
-    """Counts the operations that are not views, each of which a GPU has to launch."""
+class Launches(TorchDispatchMode):
+    """Counts the operations that the host would launch: not views, and none inside a graph."""
 
     count = 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        self.count += not operation.is_view
+        self.count += not (operation.is_view or Tape.is_replaying)
         return operation(*arguments, **keywords or {})
 
 
-def padded_runner(model):
-    backbone = Backbone(model)
-    backbone.padded_attention = True
-    return Runner(backbone)
-
-
-@torch.no_grad()
-def kernels_in_a_step(model, rows, gate):
-    runner = padded_runner(model)
-    contexts = [runner.open([10 + row] * (8 + row), 30, 4) for row in range(rows)]
-    for asked in (None, gate):
-        runner.read([Query(context, asked, [len(context.tokens) - 1]) for context in contexts])
-    with Kernels() as kernels:
-        runner.read([Query(context, gate, [len(context.tokens) - 1]) for context in contexts])
-    return kernels.count
-
-
-@pytest.mark.parametrize("gate", [None, Gate("0:1")])
-def test_kernels_do_not_grow_with_the_rows(llama, gate):
-    assert kernels_in_a_step(llama, 8, gate) == kernels_in_a_step(llama, 2, gate) > 0
-
-
-def test_rescalings_kernels_do_not_grow_with_the_heads():
-    few, many = (
-        kernels_in_a_step(tiny.tiny_model("qwen2", num_attention_heads=n), 2, gate)
-        for n in (4, 8)
-        for gate in [rescaling(torch.full((4, n), 0.5))]
-    )
-    assert few == many
-
-
-@torch.no_grad()
-def test_short_and_long_spans_share_a_pass_and_read_nothing_unwritten(any_model, monkeypatch):
-    reserve = KVCache.reserve
-
-    def poisoned(cache, store, layer, like):
-        return (
-            store[layer] if layer in store else reserve(cache, store, layer, like).fill_(torch.nan)
+def launches_in_the_last_step(corrected, rows):
+    counts = []
+    with simulated(corrected._decoder.backbone, in_place=False), Launches() as launches:
+        corrected.generate(
+            [chr(ord("a") + row) * (1 + row % 2) for row in range(rows)],
+            max_new_tokens=7,
+            eos_token_id=[],
+            repetition_penalty=1.1,
+            on_text=lambda index, *_: index or counts.append(launches.count),
         )
+    return counts[-1] - counts[-2]
 
-    monkeypatch.setattr(KVCache, "reserve", poisoned)
-    runner, short = padded_runner(any_model), attention.SHORT_SPAN
+
+@pytest.mark.parametrize(
+    "settings", [{"mode": "base"}, {"tau": 0}, {"tau": 0, "scope": "token"}], ids=str
+)
+def test_launches_do_not_grow_with_the_rows(llama, tokenizer, settings):
+    corrected = CorrectedModel(llama, tokenizer, **TCR | settings)
+    assert launches_in_the_last_step(corrected, 5) == launches_in_the_last_step(corrected, 2) > 0
+
+
+def test_graphs_take_most_launches_from_the_host(llama, tokenizer, monkeypatch):
+    corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False, fast_linear=False)
+    captured = launches_in_the_last_step(corrected, 2)
+    monkeypatch.setattr(graphs, "SIZES", ())
+    assert captured < 0.6 * launches_in_the_last_step(corrected, 2)
+
+
+@torch.no_grad()
+def test_rescalings_launches_do_not_grow_with_the_heads():
+    def launches_with(heads):
+        runner = Runner(Backbone(tiny.tiny_model("qwen2", num_attention_heads=heads)), pooled=True)
+        context, gate = runner.open([5, 6, 7], 3, 2), rescaling(torch.full((4, heads), 0.5))
+        for asked in (None, gate):
+            runner.read([Query(context, asked, [2])])
+        with Launches() as launches:
+            runner.read([Query(context, gate, [2])])
+        return launches.count
+
+    assert launches_with(4) == launches_with(8)
+
+
+@pytest.mark.slow
+def test_a_thousand_steps_capture_each_layer_once_for_each_size(tokenizer, monkeypatch):
+    corrected = CorrectedModel(tiny.tiny_model("qwen2", layers=1), tokenizer, mode="base")
+    backbone, begun, begin = corrected._decoder.backbone, [], Cuda.begin
+    monkeypatch.setattr(Cuda, "begin", lambda cuda: begun.append(1) or begin(cuda))
+    prompts = [f"{n} pears. " * (1 + n % 9) for n in range(400)]
+    with simulated(backbone, in_place=False) as made:
+        corrected.generate(
+            prompts, batch_size=3, do_sample=True, eos_token_id=list(range(50)), max_new_tokens=60
+        )
+    assert corrected._decoder.work.passes > 1000
+    sizes = [size for _, (size, *_) in made[0].captured]
+    assert len(set(sizes)) == len(sizes) == len(begun) / 2 > 1
+    assert set(sizes) <= set(graphs.SIZES)
+
+
+def test_a_gate_with_an_offset_is_replayed(llama, tokenizer):
+    class Shifting:
+        def gates(self, step):
+            return [Gate("1:2", 0.5, [3.0] * 8), Gate("1:0+2:1")]
+
+        def choose(self, step, votes):
+            return votes[step.position % 2].token
+
+    corrected = CorrectedModel(llama, tokenizer, corrector=Shifting, tau=0)
+    (expected,) = corrected.generate("Alan got", max_new_tokens=10)
+    with simulated(corrected._decoder.backbone) as made:
+        (response,) = corrected.generate("Alan got", max_new_tokens=10)
+    assert oracles.triggers_of(response) == oracles.triggers_of(expected)
+    assert (1, (16, False, False)) in made[0].captured
+
+
+@pytest.mark.parametrize("fault", ["synchronizing", "other numbers"])
+def test_a_layer_that_cannot_be_captured_runs_eagerly_and_says_so(
+    llama, tokenizer, caplog, monkeypatch, fault
+):
+    corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False)
+    (expected,) = corrected.generate("Alan got", max_new_tokens=8)
+    if fault == "synchronizing":
+        mlp = llama.model.layers[0].mlp
+        forward = mlp.forward
+        mlp.forward = lambda hidden: forward(hidden) if hidden.isfinite().any() else hidden
+    else:
+        monkeypatch.setattr(Tape, "replay", lambda _: None)
+    with simulated(corrected._decoder.backbone):
+        assert corrected.generate("Alan got", max_new_tokens=8) == [expected]
+    assert caplog.text.count("without CUDA graphs") == 1
+    assert fault in caplog.text
+
+
+def test_a_users_hook_keeps_the_layers_from_being_captured(llama):
+    assert graphs.obstacle(Backbone(llama)) is None
+    llama.model.layers[2].mlp.register_forward_hook(lambda *_: None)
+    assert "hooks" in graphs.obstacle(Backbone(llama))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@torch.no_grad()
+def test_short_and_long_spans_share_a_pass_and_read_nothing_unwritten(
+    any_model, monkeypatch, in_place
+):
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda like, size: like.new_full(size, torch.nan)
+    )
+    runner, short = Runner(Backbone(any_model), pooled=True), pooled_attention.SHORT_SPAN
     texts = [list(range(n, 2 * n + 1)) for n in (3, short + 1, short, short + 9, 1)]
     contexts = [runner.open(text, 2 * short) for text in texts]
     for left_out in (1, 0):
         queries = [Query(c, None, [len(c.tokens) - left_out - 1]) for c in contexts]
-        logits = runner.backbone.logits(runner.read(queries)[:, -1])
+        with simulated(runner.backbone, in_place):
+            logits = runner.backbone.logits(runner.read(queries)[:, -1])
         expected = [oracles.next_logits(any_model, t[: len(t) - left_out]) for t in texts]
         torch.testing.assert_close(logits, torch.stack(expected), atol=1e-4, rtol=0)
     assert runner.work.passes == 2
+
+
+def test_caches_keep_their_contents_while_others_come_and_go(monkeypatch):
+    pool, draw, marks, repacks = KVPool(2, [1]), random.Random(0), {}, []
+    repack = KVPool._repack
+    monkeypatch.setattr(KVPool, "_repack", lambda *given: repacks.append(mark) or repack(*given))
+    stores = [pool.tensor(number, torch.zeros(1, 1)) for number in range(3)]
+    for mark in range(600):
+        if len(marks) == 48:
+            pool.remove(gone := draw.choice(list(marks)))
+            del marks[gone]
+        is_trunk = mark % 2 == 0
+        cache = KVCache(draw.randint(97, 103), first_layer=int(not is_trunk), is_trunk=is_trunk)
+        pool.add(cache)
+        marks[cache] = mark
+        views = [*cache.keys_values.values(), *cache.residuals.values()]
+        assert [len(view.fill_(mark)) for view in views] == [cache.capacity] * (1 + 2 * is_trunk)
+        stores = [pool.tensor(number, store) for number, store in enumerate(stores)]
+        for store in stores:
+            store[SCRATCH] = -1
+        for held, its_mark in marks.items() if mark % 20 == 0 else ():
+            assert (
+                torch.cat([*held.keys_values.values(), *held.residuals.values()]) == its_mark
+            ).all()
+    assert len(stores[1]) < 1.1 * 48 * 103
+    assert sum(mark > 48 for mark in repacks) < 100
 
 
 def test_cudnns_attention_is_off_during_a_pass_only(llama):
@@ -79,7 +178,7 @@ def test_cudnns_attention_is_off_during_a_pass_only(llama):
     llama.model.layers[0].register_forward_hook(
         lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
     )
-    runner = padded_runner(llama)
+    runner = Runner(Backbone(llama))
     runner.read([Query(runner.open([5, 6], 2), None, [1])])
     runner.backbone.uncached_logits([5, 6], [1])
     oracles.next_logits(llama, [5, 6])

@@ -37,12 +37,11 @@ def test_common_length(shared, first, second):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("pooled", [False, True])
 @torch.no_grad()
-def test_logits_after_small_passes_and_a_roll_back_past_the_window(any_model, padded):
+def test_logits_after_small_passes_and_a_roll_back_past_the_window(any_model, pooled):
     backbone = Backbone(any_model)
-    backbone.padded_attention = padded
-    runner = Runner(backbone, resume_layers=[1])
+    runner = Runner(backbone, resume_layers=[1], pooled=pooled)
     runner.pass_tokens = 7
     first = list(range(10, 60))
     second = first[:15] + list(range(100, 120))

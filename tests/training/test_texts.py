@@ -29,10 +29,8 @@ def gradients_both_ways(model, backbone, parameters):
     return parameters_to_vector(weight.grad for weight in parameters), expected
 
 
-@pytest.mark.parametrize("padded", [False, True], ids=["as on a CPU", "as on a GPU"])
-def test_gradients_are_those_of_whole_passes(any_model, padded):
+def test_gradients_are_those_of_whole_passes(any_model):
     backbone = Backbone(any_model)
-    backbone.padded_attention = padded
     parameters = [weight for weight in any_model.parameters() if weight.requires_grad]
     gradient, expected = gradients_both_ways(any_model, backbone, parameters)
     assert (gradient - expected).norm() < 1e-4 * expected.norm()
