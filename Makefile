@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO := $(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --log_samples
 
-.PHONY: demo test test-fast lint setup try-wheel
+.PHONY: demo test test-fast gpu lint setup try-wheel
 
 demo: $(READY)
 	$(DEMO) --output_path $(DEMO_RUN)/plain --model_args mode=base
@@ -21,6 +21,12 @@ test: $(READY)
 
 test-fast: $(READY)
 	PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+# On an idle GPU with 60 GB: all that needs one.
+gpu: $(READY)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 8 tests/gpu
+	TCR_TEST_7B=1 $(BIN)/python -m pytest tests/gpu -k 7b
+	$(BIN)/python -m benchmarks.gpu --only "hf at 64" "junk base" "junk tcr 3" undrafted
 
 lint: $(READY)
 	$(BIN)/ruff check .

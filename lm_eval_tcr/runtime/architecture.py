@@ -81,8 +81,6 @@ class Layout:
         self.layer_count = len(self.layers)
         self.head_count: int = self.config.num_attention_heads
         self.device: torch.device = model.device
-        # There, launching a kernel and waiting for a result cost more than a copy does.
-        self.on_accelerator = self.device.type != "cpu"
         types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
         if strange := set(types) - {"full_attention", "sliding_attention"}:
             raise unsupported(architecture, f"it has layers of type {min(strange)}")
@@ -96,6 +94,11 @@ class Layout:
                 )
         by_type = "layer_type" in inspect.signature(self._rotary.forward).parameters
         self._rotary_arguments = [(kind,) if by_type else () for kind in types]
+
+    @property
+    def on_accelerator(self) -> bool:
+        """There, launching a kernel and waiting for a result cost more than a copy does."""
+        return self.device.type != "cpu"
 
     @property
     def is_quantised(self) -> bool:

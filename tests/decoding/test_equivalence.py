@@ -97,7 +97,7 @@ def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope
             scope=scope,
             drafts=drafting,
         )
-        with step_of(kind, corrected):
+        with step_of(kind):
             responses = corrected.generate(
                 PROMPTS[:3], max_new_tokens=COUNT, repetition_penalty=penalty
             )
@@ -129,7 +129,7 @@ def test_rescale_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, t
         (tight, "flash"),
     ]:
         corrected = CorrectedModel(any_model, tokenizer, bundle=bundle, transfer=True, **settings)
-        with step_of(kind, corrected):
+        with step_of(kind):
             responses = corrected.generate(PROMPTS[:3], max_new_tokens=COUNT)
         assert [(r.tokens, oracles.triggers_of(r)) for r in responses] == expected
 

@@ -63,7 +63,7 @@ def test_focus_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, tmp
         corrected = CorrectedModel(
             any_model, tokenizer, bundle=bundle, transfer=True, drafts=drafts
         )
-        with step_of(kind, corrected):
+        with step_of(kind):
             responses = corrected.generate(PROBLEMS, **asked)
         assert [r.tokens for r in responses] == [response for _, response in texts]
         assert responses[3].focus.stood_aside == labels.NOT_STEPWISE

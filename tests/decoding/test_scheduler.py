@@ -65,12 +65,14 @@ def test_a_finished_row_is_replaced_at_once(llama, tokenizer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pooled", [False, True])
-def test_branches_are_dropped_and_rebuilt_within_their_budget(llama, tokenizer, pooled):
+def test_branches_are_dropped_and_rebuilt_within_their_budget(
+    llama, tokenizer, monkeypatch, pooled
+):
     roomy = CorrectedModel(llama, tokenizer, **TCR)
     expected = outcome(roomy)
     budget = roomy._decoder.backbone.cache_bytes(len(tokenizer.encode(PROMPTS[0])) + 20)
     tight = CorrectedModel(llama, tokenizer, branch_memory=budget, **TCR)
-    tight._decoder.backbone.on_accelerator = pooled
+    monkeypatch.setattr(Backbone, "on_accelerator", pooled)
     assert outcome(tight) == expected
     work = tight._decoder.work
     assert work.peak_branch_bytes <= budget < roomy._decoder.work.peak_branch_bytes
@@ -117,7 +119,7 @@ def test_out_of_memory_halves_the_batch_and_changes_nothing(
 
     corrected = CorrectedModel(llama, tokenizer, detector=Counting, **TCR)
     expected = outcome(corrected)
-    corrected._decoder.backbone.on_accelerator = pooled
+    monkeypatch.setattr(Backbone, "on_accelerator", pooled)
     late = len(tokenizer.encode(PROMPTS[0])) + 8
 
     def too_large(spans):
@@ -145,7 +147,7 @@ def test_a_step_reads_from_the_device_once_and_once_more_to_correct(
     llama, tokenizer, monkeypatch, mode, tau, in_each_step
 ):
     corrected = CorrectedModel(llama, tokenizer, drafts=False, **TCR | {"mode": mode, "tau": tau})
-    corrected._decoder.backbone.on_accelerator = True
+    monkeypatch.setattr(Backbone, "on_accelerator", True)
     reads = []
     for name in (
         "item",

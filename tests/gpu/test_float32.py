@@ -9,6 +9,7 @@ from benchmarks.random_model import write_random_scales
 from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import parse_heads
 from tests import oracles, tiny
 from tests.decoding import test_focus
@@ -17,6 +18,11 @@ from tests.decoding.test_focus import any_text_has_steps  # noqa: F401
 from tests.gpu import plain
 
 COUNT = 24
+
+
+@pytest.fixture(autouse=True)
+def _pooled_on_any_device(monkeypatch):
+    monkeypatch.setattr(Backbone, "on_accelerator", True)
 
 
 @pytest.fixture
@@ -40,7 +46,6 @@ def check(model, tokenizer, prompts, drafts_from):  # noqa: F811
         passes = {}
         for way in [(1, False), (3, False), (3, True), (len(PROMPTS), True)]:
             corrected = CorrectedModel(model, tokenizer, drafts=way[1], **settings)
-            corrected._decoder.backbone.on_accelerator = True
             responses = corrected.generate(
                 PROMPTS, max_new_tokens=COUNT, batch_size=way[0], **asked
             )
@@ -88,7 +93,6 @@ def test_focus_equals_the_uncached_oracle(model, tokenizer, drafts_from, tmp_pat
     bundle = tiny.bundle_with_focus(tmp_path, focus)
     for drafts in (False, True):
         corrected = CorrectedModel(model, tokenizer, bundle=bundle, transfer=True, drafts=drafts)
-        corrected._decoder.backbone.on_accelerator = True
         responses = corrected.generate(
             test_focus.PROBLEMS, max_new_tokens=test_focus.COUNT, demonstrations=1
         )

@@ -9,14 +9,36 @@ from torch.utils._pytree import tree_leaves
 
 from lm_eval_tcr.decoding import scheduler
 from lm_eval_tcr.runtime import flash, graphs
+from lm_eval_tcr.runtime.architecture import Layout
 
 READS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
 
 
+class Launches(TorchDispatchMode):
+    """Counts what the host would launch. A view is free, and a stand-in counts once."""
+
+    count = depth = 0
+
+    def __enter__(self):
+        Launches.count = 0
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        Launches.count += not (operation.is_view or Launches.depth)
+        return operation(*arguments, **keywords or {})
+
+
+@contextmanager
+def one_launch():
+    Launches.count, Launches.depth = Launches.count + 1, 1
+    try:
+        yield
+    finally:
+        Launches.depth = 0
+
+
 class Tape(TorchDispatchMode):
     """As a CUDA graph does, it writes nothing when it is captured, and keeps only addresses."""
-
-    is_replaying = False
 
     def __init__(self):
         super().__init__()
@@ -32,13 +54,12 @@ class Tape(TorchDispatchMode):
     def capture_end(self):
         self.__exit__(None, None, None)
 
+    @one_launch()
     def replay(self):
-        Tape.is_replaying = True
         for operation, arguments, keywords, result in self.operations:
             fresh = operation(*arguments, **keywords)
             for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
                 old.copy_(new)
-        Tape.is_replaying = False
 
 
 class _NoReads(TorchDispatchMode):
@@ -55,6 +76,7 @@ class Cuda:
         return Tape().__enter__()
 
 
+@one_launch()
 def plain_flash(query, stored, sequences, options):
     outputs, bounds = [], sequences.query_bounds.tolist()
     starts, counts = sequences.key_starts[options.layer].tolist(), sequences.key_counts.tolist()
@@ -72,7 +94,7 @@ def plain_flash(query, stored, sequences, options):
 
 
 @contextmanager
-def simulated(backbone, in_place=True):
+def simulated(in_place=True):
     """Yields the `LayerGraphs` of each decoding in the block."""
     made = []
 
@@ -81,15 +103,15 @@ def simulated(backbone, in_place=True):
         return made[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backbone, "on_accelerator", True)
+        patch.setattr(Layout, "on_accelerator", True)
         patch.setattr(scheduler, "graphs_for", graphs_for)
         patch.setattr(flash, "has_flash", lambda *_: in_place)
         patch.setattr(flash, "flash_attention", plain_flash)
         yield made
 
 
-def step_of(kind, corrected):
+def step_of(kind):
     """The CPU's own step, or the GPU's with either of its kinds of attention."""
     if kind == "cpu":
         return nullcontext()
-    return simulated(corrected._decoder.backbone, {"flash": True, "masked": False}[kind])
+    return simulated({"flash": True, "masked": False}[kind])

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.runtime import graphs, pooled_attention
@@ -14,24 +13,14 @@ from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
-from tests.runtime.simulated_gpu import Cuda, Tape, simulated
+from tests.runtime.simulated_gpu import Cuda, Launches, Tape, simulated
 
 TCR = {"heads": "0:1+2:3+3:0", "selector": "ranked", "drafts": False}
 
 
-class Launches(TorchDispatchMode):
-    """Counts the operations that the host would launch: not views, and none inside a graph."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        self.count += not (operation.is_view or Tape.is_replaying)
-        return operation(*arguments, **keywords or {})
-
-
-def launches_in_the_last_step(corrected, rows):
+def launches_in_the_last_step(corrected, rows, in_place=True):
     counts = []
-    with simulated(corrected._decoder.backbone, in_place=False), Launches() as launches:
+    with simulated(in_place), Launches() as launches:
         corrected.generate(
             [chr(ord("a") + row) * (1 + row % 2) for row in range(rows)],
             max_new_tokens=7,
@@ -45,16 +34,18 @@ def launches_in_the_last_step(corrected, rows):
 @pytest.mark.parametrize(
     "settings", [{"mode": "base"}, {"tau": 0}, {"tau": 0, "scope": "token"}], ids=str
 )
-def test_launches_do_not_grow_with_the_rows(llama, tokenizer, settings):
+@pytest.mark.parametrize("in_place", [True, False])
+def test_launches_do_not_grow_with_the_rows(llama, tokenizer, settings, in_place):
     corrected = CorrectedModel(llama, tokenizer, **TCR | settings)
-    assert launches_in_the_last_step(corrected, 5) == launches_in_the_last_step(corrected, 2) > 0
+    few, many = (launches_in_the_last_step(corrected, rows, in_place) for rows in (2, 5))
+    assert few == many > 0
 
 
 def test_graphs_take_most_launches_from_the_host(llama, tokenizer, monkeypatch):
     corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False, fast_linear=False)
     captured = launches_in_the_last_step(corrected, 2)
     monkeypatch.setattr(graphs, "SIZES", ())
-    assert captured < 0.6 * launches_in_the_last_step(corrected, 2)
+    assert captured < 0.5 * launches_in_the_last_step(corrected, 2)
 
 
 @torch.no_grad()
@@ -74,10 +65,10 @@ def test_rescalings_launches_do_not_grow_with_the_heads():
 @pytest.mark.slow
 def test_a_thousand_steps_capture_each_layer_once_for_each_size(tokenizer, monkeypatch):
     corrected = CorrectedModel(tiny.tiny_model("qwen2", layers=1), tokenizer, mode="base")
-    backbone, begun, begin = corrected._decoder.backbone, [], Cuda.begin
+    begun, begin = [], Cuda.begin
     monkeypatch.setattr(Cuda, "begin", lambda cuda: begun.append(1) or begin(cuda))
     prompts = [f"{n} pears. " * (1 + n % 9) for n in range(400)]
-    with simulated(backbone, in_place=False) as made:
+    with simulated(in_place=False) as made:
         corrected.generate(
             prompts, batch_size=3, do_sample=True, eos_token_id=list(range(50)), max_new_tokens=60
         )
@@ -97,7 +88,7 @@ def test_a_gate_with_an_offset_is_replayed(llama, tokenizer):
 
     corrected = CorrectedModel(llama, tokenizer, corrector=Shifting, tau=0)
     (expected,) = corrected.generate("Alan got", max_new_tokens=10)
-    with simulated(corrected._decoder.backbone) as made:
+    with simulated() as made:
         (response,) = corrected.generate("Alan got", max_new_tokens=10)
     assert oracles.triggers_of(response) == oracles.triggers_of(expected)
     assert (1, (16, False, False)) in made[0].captured
@@ -115,7 +106,7 @@ def test_a_layer_that_cannot_be_captured_runs_eagerly_and_says_so(
         mlp.forward = lambda hidden: forward(hidden) if hidden.isfinite().any() else hidden
     else:
         monkeypatch.setattr(Tape, "replay", lambda _: None)
-    with simulated(corrected._decoder.backbone):
+    with simulated():
         assert corrected.generate("Alan got", max_new_tokens=8) == [expected]
     assert caplog.text.count("without CUDA graphs") == 1
     assert fault in caplog.text
@@ -140,7 +131,7 @@ def test_short_and_long_spans_share_a_pass_and_read_nothing_unwritten(
     contexts = [runner.open(text, 2 * short) for text in texts]
     for left_out in (1, 0):
         queries = [Query(c, None, [len(c.tokens) - left_out - 1]) for c in contexts]
-        with simulated(runner.backbone, in_place):
+        with simulated(in_place):
             logits = runner.backbone.logits(runner.read(queries)[:, -1])
         expected = [oracles.next_logits(any_model, t[: len(t) - left_out]) for t in texts]
         torch.testing.assert_close(logits, torch.stack(expected), atol=1e-4, rtol=0)
