@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lm_eval_tcr.harness import register
     from lm_eval_tcr.pipelines.baseline.pipeline import train_baseline
     from lm_eval_tcr.pipelines.fit.pipeline import Fit, NothingToFitError
+    from lm_eval_tcr.pipelines.horizon.pipeline import measure_horizons
     from lm_eval_tcr.pipelines.inspect.pipeline import inspect_model
     from lm_eval_tcr.runs.horizons import Horizon, read_horizons
     from lm_eval_tcr.runtime.gates import Gate, Head
@@ -33,6 +34,7 @@ __all__ = [
     "Trigger",
     "Vote",
     "inspect_model",
+    "measure_horizons",
     "read_horizons",
     "register",
     "train_baseline",
@@ -46,6 +48,7 @@ _HOMES = {
     "harness": ("register",),
     "pipelines.baseline.pipeline": ("train_baseline",),
     "pipelines.fit.pipeline": ("Fit", "NothingToFitError"),
+    "pipelines.horizon.pipeline": ("measure_horizons",),
     "pipelines.inspect.pipeline": ("inspect_model",),
     "runs.horizons": ("Horizon", "read_horizons"),
     "runtime.gates": ("Gate", "Head"),

@@ -59,7 +59,7 @@ def check_requests(task: str, requests: Sequence[Any]) -> None:
 
 
 def _check_context(task: str, model: Any, prompts: list[Any], budget: int) -> None:
-    measured = _measure(model, prompts)
+    measured = measure(model, prompts)
     if measured is None:
         return
     context, longest = measured
@@ -76,7 +76,7 @@ def _check_context(task: str, model: Any, prompts: list[Any], budget: int) -> No
     )
 
 
-def _measure(model: Any, prompts: list[Any]) -> tuple[int, int] | None:
+def measure(model: Any, prompts: list[Any]) -> tuple[int, int] | None:
     """The context's length and the longest prompt's, where the back end counts tokens itself."""
     if not getattr(model, "tokenized_requests", True):
         return None

@@ -81,7 +81,7 @@ def evaluate(proceed: Callable[[], Any], /, lm: Any = None, task_dict: Any = Non
         stack.enter_context(backends.answering(lm))
         if "TcrLM" not in backends.class_names(lm):
             stack.enter_context(returning_completions(lm, tasks))
-            about = _weights(lm)
+            about = weights_of(lm)
         results = proceed()
     if results:
         results.update(about)
@@ -99,7 +99,7 @@ def _our_tasks(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def _weights(lm: Any) -> dict[str, str]:
+def weights_of(lm: Any) -> dict[str, str]:
     """A path doesn't say whether the model there was trained again."""
     if "HFLM" in backends.class_names(lm):
         from lm_eval_tcr.runtime.fingerprint import weights_digest

@@ -22,5 +22,9 @@ def estimate_tokens(trace: Iterable[TracedStep]) -> float:
     return total
 
 
+def estimate_text_tokens(text: str) -> int:
+    return math.ceil(MARGIN * len(_TOKEN.findall(text)))
+
+
 def token_budget(traces: Iterable[Iterable[TracedStep]]) -> int:
     return math.ceil(MARGIN * max(map(estimate_tokens, traces))) + SPARE_TOKENS

@@ -11,18 +11,19 @@ from lm_eval_tcr.alignment.verdict import checked_reader
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runs.columns import Columns, RowCompleter
-from lm_eval_tcr.runs.judging import Response, RowParser, Verdict, judge
+from lm_eval_tcr.runs.judging import Response, RowParser, Verdict, find_task, judge
 from lm_eval_tcr.runs.logs.finding import is_named_by_lm_eval
 from lm_eval_tcr.runs.logs.pooling import pool_run, tell_of_doubtful_scores
 from lm_eval_tcr.runs.logs.settings import own_rule
 from lm_eval_tcr.runs.rows import add_rows
 from lm_eval_tcr.runs.run import Notify, Run
-from lm_eval_tcr.storage import inspect_logs
+from lm_eval_tcr.storage import inspect_logs, searches
 from lm_eval_tcr.storage.chat import Generation
 from lm_eval_tcr.storage.lm_eval_logs import is_results
 from lm_eval_tcr.storage.openai_batches import is_batch_line, read_batch, read_requests
-from lm_eval_tcr.storage.records import BadRow, ColumnError, Record, split_records
+from lm_eval_tcr.storage.records import BadRow, ColumnError, Place, Record, split_records
 from lm_eval_tcr.storage.text_files import decoded, read_bytes
+from lm_eval_tcr.storage.work_folders import WorkFolder
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +63,16 @@ def read_runs_or_rows(
     requests: Path | None = None,
     reader: str | None = None,
 ) -> list[Run]:
-    """A file of rows becomes a run too, whose `skipped` names its bad rows."""
+    """A search's folder or a file of rows becomes a run too, whose `skipped` names bad rows."""
     reader = reader and checked_reader(reader)
     runs, has_options = [], requests or (columns or Columns()) != Columns()
     for path, name in zip(paths, _run_names(paths), strict=True):
         path = path.expanduser()
-        if (path.is_dir() or is_named_by_lm_eval(path)) and not has_options:
+        if (work := WorkFolder(path, searches.COMMAND)).is_started and not has_options:
+            runs.append(Run(name))
+            stored = searches.stored_responses(work)
+            add_rows(runs[-1], (search_verdict(*each, reader or "any") for each in stored))
+        elif (path.is_dir() or is_named_by_lm_eval(path)) and not has_options:
             runs += _annotated([pool_run(path, name, filter_name, reader=reader)], filter_name)
         else:
             run = Run(name)
@@ -77,6 +82,12 @@ def read_runs_or_rows(
             add_rows(run, verdicts)
             runs.append(run)
     return runs
+
+
+def search_verdict(path: Path, stored: searches.SearchResponse, reader: str) -> Verdict | BadRow:
+    place, task = Place(path, 1), find_task(stored.task)
+    response = Response(place, task, stored.question, stored.response, None, stored.id)
+    return _with_out_of_tokens(judge(replace(response, cut_off=stored.reached_limit), reader))
 
 
 def read_verdicts(
