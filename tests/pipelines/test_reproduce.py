@@ -27,6 +27,7 @@ from lm_eval_tcr.runs.cells import Cell, finished_cells
 from lm_eval_tcr.runs.reading import read_responses, read_runs
 from lm_eval_tcr.runs.reproduction import compute_report
 from lm_eval_tcr.storage.reproductions import LAYOUT_FILE, DecodingTime, Layout
+from lm_eval_tcr.survival import Share
 from tests import tiny
 from tests.harness.evaluation import evaluate
 
@@ -387,20 +388,35 @@ def test_the_reasoning_model_has_one_head_for_each_task(reproduce, tokenizer, tm
 @pytest.mark.parametrize(
     ("percent", "tried", "chosen"),
     [
-        (lambda hops: 100 - 4 * hops, [5, 6, 8], 8),
+        (lambda hops: 100 - 4 * hops, [5, 12], 12),
         (lambda hops: 70, [5], 5),
         (lambda hops: 20 if hops == 3 else 0, [5, 4, 3], 3),
-        (lambda hops: 90 if hops < 11 else 50 if hops == 11 else 0, [5, 6, 8, 12, 10, 11], 11),
-        (lambda hops: 90 if hops < 6 else 10, [5, 6], None),
+        (lambda hops: 90 if hops < 11 else 50 if hops == 11 else 0, [5, 12, 8, 9, 10, 11], 11),
+        (lambda hops: 90 if hops < 6 else 10, [5, 12, 9, 7, 6], None),
         (lambda hops: 0, [5, 4, 3, 2], None),
-        (lambda hops: 100, [5, 6, 8, 12, 16], None),
+        (lambda hops: 100, [5, 12, 16], None),
     ],
 )
 def test_the_hop_search(percent, tried, chosen):
-    asked = []
-    usable = range(2, 20).__contains__
-    assert hop_counts.search(5, usable, lambda n: asked.append(n) or percent(n)) == chosen
-    assert asked == tried
+    shares = []
+    while hops := hop_counts.next_trial(5, range(2, 20).__contains__, shares):
+        shares.append(Share(hops, percent(hops) / 100, 20))
+    assert ([share.hops for share in shares], hop_counts.in_range(shares)) == (tried, chosen)
+
+
+@pytest.mark.parametrize(
+    ("percents", "following", "chosen"),
+    [
+        ({5: 80, 6: 76, 8: 68}, None, 8),
+        ({5: 90, 6: 90, 8: 90, 12: 0, 10: 90}, 11, None),
+        ({5: 100, 6: 100, 8: 100, 12: 100, 16: 100}, None, None),
+        ({5: 0, 4: 0, 3: 0, 2: 0}, None, None),
+    ],
+)
+def test_the_first_releases_trials_lead_where_they_led(percents, following, chosen):
+    shares = [Share(hops, percent / 100, 25) for hops, percent in percents.items()]
+    assert hop_counts.next_trial(5, range(2, 20).__contains__, shares) == following
+    assert hop_counts.in_range(shares) == chosen
 
 
 @pytest.mark.slow
@@ -422,7 +438,7 @@ def test_hop_counts_come_from_validation_problems(reproduce, tmp_path, monkeypat
     monkeypatch.setattr(LoadedEvaluator, "decode", good_at_short_sums)
     done = reproduce(f"{options} --tasks moas,llc")
     assert splits == {
-        "validation": ["moas_2", "moas_3", "moas_4"],
+        "validation": ["moas_2", "moas_4"],
         "test": ["moas_4", "moas_2", "moas_6", "moas_8"],
     }
     assert "llc: no hop count in range" in done.stdout

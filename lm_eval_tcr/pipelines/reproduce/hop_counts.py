@@ -4,59 +4,54 @@ A fit's search reads gold solutions. This one decodes, since the tables score wh
 trial has few problems, so the share on the test problems can fall outside the range.
 """
 
-import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from lm_eval_tcr.harness.loaded_evaluator import LoadedEvaluator, TaskRequest
 from lm_eval_tcr.pipelines.hop_search import LADDER, first_hops
+from lm_eval_tcr.pipelines.horizon.search import likely_h50
 from lm_eval_tcr.pipelines.reproduce.settings import ReproduceSettings
 from lm_eval_tcr.pipelines.reproduce.task_sizes import TaskSizes
 from lm_eval_tcr.problems import Family, get_family
 from lm_eval_tcr.runs.run import CHAIN, OUT_OF_TOKENS
 from lm_eval_tcr.storage.reproductions import HopSearch, HopTrial
 from lm_eval_tcr.storage.work_folders import WorkFolder
+from lm_eval_tcr.survival import Share, horizon
 
 _LOWEST_PERCENT, _HIGHEST_PERCENT = 20, 70
 WANTED_RANGE = f"{_LOWEST_PERCENT}% to {_HIGHEST_PERCENT}%"
 
 
-def search(
-    start: int, is_usable: Callable[[int], bool], percent_right: Callable[[int], float]
-) -> int | None:
-    """The first hop count found with a share of right chains in the range, if there is one.
+def in_range(shares: Sequence[Share]) -> int | None:
+    percents = ((share.hops, round(100 * share.right, 6)) for share in shares)
+    return next(
+        (hops for hops, right in percents if _LOWEST_PERCENT <= right <= _HIGHEST_PERCENT), None
+    )
 
-    It climbs while the task is too easy, goes down while it is too hard, and halves the gap once
-    it has seen both.
+
+def next_trial(start: int, is_usable: Callable[[int], bool], shares: Sequence[Share]) -> int | None:
+    """Near the H50 that the trials suggest. None once one is in the range, or none is left to try.
+
+    It depends on the trials alone, and not on their order, so any release's can be taken up.
     """
-    too_easy, too_hard = 0, math.inf
-    candidates = [start, *(rung for rung in LADDER if rung > start), *range(start - 1, 0, -1)]
-    while (hops := next(filter(is_usable, candidates), None)) is not None:
-        percent = percent_right(hops)
-        if percent > _HIGHEST_PERCENT:
-            too_easy = hops
-        elif percent < _LOWEST_PERCENT:
-            too_hard = hops
-        else:
-            return hops
-        if too_hard == math.inf:
-            candidates = [rung for rung in LADDER if rung > too_easy]
-        else:
-            middle = (too_easy + too_hard) / 2 if too_easy else too_hard
-            between = range(too_easy + 1, int(too_hard))
-            candidates = sorted(between, key=lambda count: abs(count - middle))
-    return None
-
-
-class _MissingTrialError(Exception):
-    pass
+    if not shares:
+        rungs = (rung for rung in LADDER if rung > start)
+        return next(filter(is_usable, [start, *rungs, *range(start - 1, 0, -1)]), None)
+    if in_range(shares):
+        return None
+    too_easy = max((share.hops for share in shares if share.right > 0.5), default=0)
+    too_hard = min((share.hops for share in shares if share.right < 0.5), default=None)
+    rungs = (rung for rung in LADDER if rung > too_easy)
+    candidates = range(too_easy + 1, too_hard) if too_hard else rungs
+    guess = likely_h50(shares, horizon(shares, 0.5))
+    return next(filter(is_usable, sorted(candidates, key=lambda hops: abs(hops - guess))), None)
 
 
 @dataclass(frozen=True)
 class HopSearcher:
-    """Only the trials are stored. The search is replayed from them."""
+    """Only the trials are stored, and the search goes on from them."""
 
     settings: ReproduceSettings
     evaluator: LoadedEvaluator
@@ -69,23 +64,22 @@ class HopSearcher:
 
     def run(self, name: str, may_decode: bool = True) -> HopSearch | None:
         """None if a trial is missing, and it may not decode."""
-        family, trials = get_family(name), {}
+        family = get_family(name)
+        is_usable = cache(partial(self.sizes.is_usable, family))
 
-        def percent_right(hops: int) -> float:
-            task = f"{name}_{hops}"
-            unit = f"trials/{task}-{family.version}-{self.settings.trial_problems}"
-            if not self.work.has(unit):
-                if not may_decode:
-                    raise _MissingTrialError
-                self.work.write(unit, self._trial(family, hops))
-            trial = trials[task] = self.work.read(unit, HopTrial)
-            return 100 * trial.right / trial.problems
+        def unit(hops: int) -> str:
+            return f"trials/{name}_{hops}-{family.version}-{self.settings.trial_problems}"
 
-        try:
-            hops = search(self.start(name), partial(self.sizes.is_usable, family), percent_right)
-        except _MissingTrialError:
-            return None
-        return HopSearch(hops=hops, trials=trials)
+        while True:
+            stored = (n for n in range(1, family.max_hops + 1) if self.work.has(unit(n)))
+            trials = {hops: self.work.read(unit(hops), HopTrial) for hops in stored}
+            shares = [Share(hops, t.right / t.problems, t.problems) for hops, t in trials.items()]
+            if (hops := next_trial(self.start(name), is_usable, shares)) is None:
+                by_task = {f"{name}_{hops}": trial for hops, trial in trials.items()}
+                return HopSearch(hops=in_range(shares), trials=by_task)
+            if not may_decode:
+                return None
+            self.work.write(unit(hops), self._trial(family, hops))
 
     def _trial(self, family: Family, hops: int) -> HopTrial:
         # Another draw than the cells', which may be of this split too.
