@@ -1,6 +1,6 @@
 """Simulates models whose horizon is known, to measure `tcr horizon`'s coverage and token cost.
 
-python benchmarks/horizons.py [--runs 600]
+python benchmarks/horizons.py [--runs 500]
 """
 
 import argparse
@@ -112,7 +112,7 @@ def coverage(intervals: Sequence[Bounded], truth: float) -> Estimate:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=600)
+    parser.add_argument("--runs", type=int, default=500)
     runs, rng = parser.parse_args().runs, np.random.default_rng(0)
     print(
         "model | H50 | coverage: paper's grid | search | search's tokens | as a share of those of"

@@ -28,7 +28,7 @@ _CANDIDATES = 100
 # In log hops, for one problem. It narrows with more, so that bias stays small beside the noise.
 _WINDOW = 2.2
 # How far a true curve may bend from Weibull's: the spread of its second derivative over its first.
-_BEND = 0.5
+_BEND = 0.9
 _NEGLIGIBLE_SHARE, _FEWEST_FOLLOWED = 0.1, 5
 _LOG_RATIOS = np.linspace(-3, 3, 601)
 

@@ -14,6 +14,8 @@ _DESCENT = 0.75
 # slope that looked steep by luck would end the search early, with too narrow an interval.
 _BEYOND_END, _FARTHEST = 1.8, 1.6
 _GROWTH = 0.1
+# To stop on fewer problems is mostly luck. It holds at this precision, and fewer do at a coarser.
+_ENOUGH_PROBLEMS, _AT_PRECISION = 200, 0.2
 
 
 def likely_h50(shares: Sequence[Share], h50: Bounded) -> float:
@@ -59,11 +61,16 @@ class Search:
                 return min(inside, key=lambda hops: abs(hops - math.sqrt(low * high)))
         below, above = (sum(s.problems for s in shares if a < s.hops < b) for a, b in _sides(guess))
         end = low if below < above else high
-        step = min(max((end / guess) ** _BEYOND_END, 1 / _FARTHEST), _FARTHEST)
+        # A wide gap between the two sides would itself keep the interval wide.
+        farthest = min(_FARTHEST, (1 + self.precision) ** 1.5)
+        step = min(max((end / guess) ** _BEYOND_END, 1 / farthest), farthest)
         return self._allowed(math.floor(guess * step) if step < 1 else math.ceil(guess * step))
 
     def _is_settled(self, shares: Sequence[Share], h50: Bounded) -> bool:
         if math.isnan(h50.low):
+            return False
+        enough = _ENOUGH_PROBLEMS * min(1, _AT_PRECISION / self.precision) ** 2
+        if is_measured(h50.value) and sum(share.problems for share in shares) < enough:
             return False
         low, high = self._clipped(h50.low), self._clipped(h50.high)
         is_measured_between = min(shares).hops <= low and high <= max(shares).hops
