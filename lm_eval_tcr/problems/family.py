@@ -180,9 +180,10 @@ class Family:
     def read(self, question: str, *, exact: bool = False) -> Problem | None:
         """The problem that a question states, or None if it isn't one of this family's.
 
-        Any names, words and whole numbers may stand in it. Letter case, spacing, quote and dash
-        style, `$` signs and the prompt's labels are passed over. Unless `exact`, it may also have
-        a plain instruction around it, or be in one of the family's other wordings.
+        Any names, words and whole numbers may stand in it, unless the family refuses them. Letter
+        case, spacing, quote and dash style, `$` signs and the prompt's labels are passed over.
+        Unless `exact`, it may also have a plain instruction around it, or be in one of the
+        family's other wordings.
         """
         facts, yes_means = self.facts_of(question), None
         if facts is None:
@@ -199,9 +200,11 @@ class Family:
         """What a question in the template's words states, without solving it."""
         reader = self._question_reader  # a fault in building it is the pack's, and must show
         try:
-            return reader.read(question)
+            facts = reader.read(question)
         except PackError:
             return None
+        rewordings = self.question_rewordings
+        return None if facts and rewordings and rewordings.refuses(facts) else facts
 
     def token_budget(self, hops: int) -> int:
         """Room for a right response under any common tokeniser, with a margin."""

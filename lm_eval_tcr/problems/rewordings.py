@@ -7,6 +7,8 @@ that a new wording, which changes no problem, doesn't change the version that st
 - `either("a|b|")` stands for any of those texts; the last one here is empty.
 - A macro that also takes `answer` is a yes-or-no question: it asks whether the answer is that.
 - The macro `restated(text)` is no wording. It may rewrite a text that has other facts into one.
+- The macro `refused` is no wording either. It takes the facts, and prints something if the solver
+  would get them wrong, as when a word in a free slot changes the meaning. Then nothing is read.
 - A macro whose name starts with an underscore is only for the others to call.
 """
 
@@ -24,12 +26,19 @@ from lm_eval_tcr.problems.grammar import ANSWER
 from lm_eval_tcr.problems.questions import MAX_QUESTION_LENGTH, Facts, QuestionReader, plain
 from lm_eval_tcr.problems.slots import INTEGER, Kind
 
-_RESTATED = "restated"
+_RESTATED, _REFUSED = "restated", "refused"
 
 
 class Rewordings(NamedTuple):
     path: Path
     macros: Mapping[str, Macro]
+
+    def refuses(self, facts: Facts) -> bool:
+        if _REFUSED not in self.macros:
+            return False
+        macro = self.macros[_REFUSED]
+        with blame(self.path):
+            return bool(str(macro(**{name: facts[name] for name in macro.arguments})).strip())
 
 
 class RewordingReader:
@@ -42,7 +51,8 @@ class RewordingReader:
     ) -> None:
         macros = dict(rewordings.macros)
         self._path, self._fact_names = rewordings.path, set(examples[0])
-        self._restated = macros.pop(_RESTATED, None)
+        self._restated, self._refuses = macros.pop(_RESTATED, None), rewordings.refuses
+        macros.pop(_REFUSED, None)
         with blame(self._path):
             self._readers = [own, *(_reader(macro, kinds, examples) for macro in macros.values())]
 
@@ -57,7 +67,9 @@ class RewordingReader:
         for text, reader in itertools.product(texts, self._readers):
             # A macro may fail on facts that the sampler would never draw.
             with suppress(PackError), blame(self._path):
-                if facts := reader.read_loosely(text):
+                facts = reader.read_loosely(text)
+                # A restated text is the family's own work.
+                if facts and not (text is question and self._refuses(facts)):
                     asks = ANSWER in facts and ANSWER not in self._fact_names
                     return facts, facts.pop(ANSWER).lower() if asks else None
         return None

@@ -136,3 +136,29 @@ def test_a_users_family_adds_a_wording_and_keeps_its_version(tmp_path, monkeypat
 def test_a_faulty_wording_names_its_file(tmp_path, monkeypatch, old, new, cause):
     with pytest.raises(TcrError, match=rf"swaps\.questions\.jinja.*{cause}"):
         swaps(tmp_path / "pack", monkeypatch, WORDING.replace(old, new)).read(SWAP)
+
+
+FLIPS = "The coin is initially heads up. Then {} flips. Is the coin finally heads up or tails up?"
+FRUIT = (
+    "{}. How many fruit items are mentioned above? "
+    "Please think step-by-step to answer the question."
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "wording", "read", "refused"),
+    [
+        ("parity_nl", FLIPS, ["Mary Ann", "nora"], ["mary never", "Nobody", "Al Or Bo"]),
+        (
+            "objc",
+            FRUIT,
+            ["Li received 3 kiwis", "Li got 3 blueberries", "Li got 1 ripe tomato"],
+            ["Li ate 3 chairs", "Li got 3 chairs", "Li gave away 3 pears", "Li never got 3 pears"],
+        ),
+    ],
+)
+def test_words_that_fit_a_slot_but_change_the_question_are_refused(name, wording, read, refused):
+    family = get_family(name)
+    for words in (*read, *refused):
+        for question in (wording.format(words), "Solve this. " + wording.format(words)):
+            assert (family.read(question) is None) == (words in refused), question
