@@ -1,6 +1,7 @@
 """LLC in any wording: each letter beside its word, or all of them in a list."""
 
 import re
+from dataclasses import replace
 
 from lm_eval_tcr.alignment.claims import Claim, Working
 
@@ -11,15 +12,18 @@ LETTER = (
     r"(?P<bare>[a-z])(?=[,.;)]| ?\||$| and| \(| from| for)"
     r"|(?<!\w)(?P<stem>[a-z]{1,40})'(?P<bold>[a-z])'(?!\w)"
 )
-GAP = r"[,.]?'?(?:,? and |, ?| \+ | ?\n[-\u2022]? ?|[ -])'?"
+IN_LINE = r"[,.]?'?(?:,? and |,\s?| \+ |[ -])'?"
+NEW_LINE = r"[,.]?'?(?:,? and | ?\n[-\u2022]? ?)'?"
 ITEM = r"[a-z](?!\w| (?!and\b|respectively)[a-z]{2})|(?<=, ')[a-z]{2}(?=', |,' )"
-LIST = rf"(?:(?<!\w)'|(?<![\w']))[a-z](?:{GAP}(?:{ITEM})){{1,1000}}"
+ALONG = rf"(?:{IN_LINE}(?:{ITEM})){{1,1000}}"
+DOWN = rf"(?='?[,.]? ?\n)(?:{NEW_LINE}(?:{ITEM})(?!'?(?:, | \+ |-)'?[a-z]\b)){{1,1000}}"
+LIST = rf"(?:(?<!\w)'|(?<![\w']))[a-z](?:{DOWN}|{ALONG})"
 ITS_WORD = re.compile(
     r",?'? (?:\(?(?:from|for|of|in) (?:the )?(?:word |name )?|\()'?(\w[\w-]*)", re.I
 )
 NAMED_WORD = re.compile(r"letter (?:of|in) (?:the )?(?:\w+ )?'(\w+)'")
 ORDINAL = re.compile(r"\b(?:first|second|third|fourth|fifth|last) (?:word|name)\b")
-OTHER_TOPIC = re.compile(r"\b(?:first letter|example|instance|e\.g|not|spell(?:ed|ing))\b", re.I)
+OTHER_TOPIC = re.compile(r"\b(?:first letters?|example|instance|e\.g|not|spell(?:ed|ing))\b", re.I)
 NOT_LAST = re.compile(r"\b(?:starts?|begins?|to.last|penultimate)\b(?!.*\b(?:ends?|last)\b)", re.I)
 STRING = (
     r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives|forms?|answer)\b"
@@ -32,6 +36,7 @@ def follow(case):
     words = [word.lower() for word in case.facts.get("words", [])]
     if not words:
         return Working(unread=True)
+    case = replace(case, text=without_spelling(case, words))
     lists = [found for found in case.text.find(LIST) if is_on_topic(case, found)]
     listed = {at for found in lists for at in range(*found.span())}
     claims = list(pairs(case, words, listed))
@@ -47,6 +52,15 @@ def follow(case):
     ):
         return Working(unread=True)
     return Working([*claims, *strings(case, words)], leads=len(hops) == len(words))
+
+
+def without_spelling(case, words):
+    """With "g-a-r-d-e-n" as the word that it spells."""
+    runs = case.text.find(r"(?<![\w-])[a-z](?:-[a-z]\b){1,60}")
+    spelt = {*words} - {case.target}
+    runs = (run for run in runs if run[0].replace("-", "").lower() in spelt)
+    gaps = ((at, at + 1) for run in runs for at in range(run.start() + 1, run.end(), 2))
+    return case.text.replace(gaps, "")
 
 
 def letter_hops(claims):
@@ -90,6 +104,9 @@ def pairs(case, words, listed):
             at = words.index(word, due if word in words[due:] else 0)
             holds, span = plain[start:end].lower() == word[-1], case.text.span(start, end)
             if end - start == 1 or not case.target.startswith(plain[start:end].lower()) or source:
+                # If the right letter follows, as in "take 'n' and add 'e'", this may be another.
+                rest = case.text.after(end).lower() if case.answer == case.target else ""
+                is_clear &= f"'{word[-1]}'" not in rest
                 yield Claim(span, word[-1], holds, "letter", at + 1, is_clear)
             due = at + 1
 

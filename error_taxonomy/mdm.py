@@ -1,5 +1,6 @@
 """MDM in any wording: partial products of either factor, the distributive law, or a shortcut."""
 
+import re
 from itertools import accumulate
 from operator import mul
 
@@ -11,6 +12,7 @@ from lm_eval_tcr.alignment.claims import (
     check_loose_numbers,
     claim_of,
     places,
+    wrong_carries,
     wrong_digits,
 )
 
@@ -30,6 +32,7 @@ def follow(case):
     known = check_equations(case, working, factors, partials, cells)
     if case.answer != case.target or not all(claim.holds for claim in working.claims):
         working.claims += wrong_parts(case, orders)
+    working.claims += [*wrong_carries(case, "product"), *wrong_cells(case, factors)]
     if has_all_parts(case, orders):
         working.leads = True
         working.excused += right_headings(case, orders)
@@ -165,6 +168,21 @@ def odd_one_out(numbers, parts, scale, slot):
     wrong = list(misfits(order))
     fitting = len(nonzero) - sum(claim.slot == slot for claim in wrong)
     return wrong[:1] if fitting > (0 if len(order) == len(numbers) else len(nonzero) / 2) else []
+
+
+def wrong_cells(case, factors):
+    """The box method: a table with the places of one factor above it, and the other's beside it."""
+    parts, heads = {place for factor in factors for place in places(factor)}, []
+    for row in case.text.find(r"^\|.*\|$"):
+        cells = list(re.compile(r"\| ?(\d[\d,]{0,120}) ?(?=\|)").finditer(row.string, *row.span()))
+        values = [int(cell[1].replace(",", "")) for cell in cells]
+        if re.match(r"\| ?[*x]? ?\| ?\d", row[0]):
+            heads = values if parts.issuperset(values) else []
+        elif len(values) > len(heads) > 0 and values[0] in parts:
+            for cell, value, head in zip(cells[1:], values[1:], heads, strict=False):
+                if value != values[0] * head:
+                    span = case.text.span(*cell.span(1))
+                    yield Claim(span, str(values[0] * head), False, "product")
 
 
 def right_headings(case, orders):

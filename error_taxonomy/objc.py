@@ -1,8 +1,9 @@
 """ObjC in any wording: the counts added in any order, or by fruit, or by person."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
 from lm_eval_tcr.alignment.claims import Claim, Hop, Working, follow_steps, follow_sum, stated
 
@@ -41,6 +42,7 @@ def follow(case):
     working.excused = working.excused + reworded if len(reworded) == len(sentences) else []
     working.claims += [claim for claim in recalls if not claim.holds]
     working.claims += [*running_totals(case, sentences), *listed(case, sentences, by_fruit)]
+    working.claims += miscounted(case, sentences)
     return working
 
 
@@ -67,6 +69,22 @@ def recalled(case, sentences):
             yield Claim(case.text.span(*found.span(4)), str(right[0]), False, "count", sure=False)
 
 
+def miscounted(case, sentences):
+    """A count, as in "8 pears" or "Ben: 8 pears", that is neither a sentence's nor a subtotal."""
+    counts = defaultdict(list)
+    for s in sentences:
+        for name in (None, s["name"].lower()):
+            counts[name, s["fruit"].lower()].append(s["count"])
+    names, fruits = ("|".join({re.escape(s[key]) for s in sentences}) for key in ("name", "fruit"))
+    pattern = rf"(?:\b({names})(?::| -) )?(?<!= )(?<![\w.,])(\d{{1,9}}) ({fruits})\b(?! so far| in)"
+    running = {*accumulate(s["count"] for s in sentences)}
+    counts = {key: [*each, *accumulate(each), 0] for key, each in counts.items()}
+    for found in case.text.find(pattern):
+        right, count = counts.get((found[1] and found[1].lower(), found[3].lower())), int(found[2])
+        if right and count not in right and (found[1] or count not in running):
+            yield Claim(case.text.span(*found.span(2)), str(right[0]), False, "count", sure=False)
+
+
 def running_totals(case, sentences):
     total, hops = 0, []
     for sentence in sentences:
@@ -82,8 +100,7 @@ def listed(case, sentences, by_fruit):
     """A list of the things to count. It may hold things that the question doesn't ask for."""
     entries = list(case.text.find(ENTRY))
     are_added = any(len(e.left.terms) == len(entries) for e in case.arithmetic.equations)
-    if case.answer == case.target and not are_added:
-        return
+    is_wrong = case.answer != case.target
     asked = case.question.lower()
     for found in entries:
         form = "" if found["entry"] else "2"
@@ -92,7 +109,12 @@ def listed(case, sentences, by_fruit):
         if singles and count not in (*singles, by_fruit[noun]):
             span = case.text.span(*found.span(f"count{form}"))
             yield Claim(span, str(by_fruit[noun]), False, "count", sure=False)
-        elif not singles and count and is_another_thing(noun, asked, sentences):
+        elif (
+            (is_wrong or are_added)
+            and not singles
+            and count
+            and is_another_thing(noun, asked, sentences)
+        ):
             yield Claim(
                 case.text.span(*found.span(f"entry{form}")), "", False, "fruit", sure=are_added
             )

@@ -7,7 +7,7 @@ from lm_eval_tcr.alignment.claims import Claim, Hop, Working, follow_steps, stat
 OTHER = {"heads": "tails", "tails": "heads"}
 FLIP = r"\b(?:flip|turn|revers|toss)\w*"
 NO_FLIP = r"n't|\b(?:not|no|nothing|never|neither|leaves?|left|skips?|pass(?:es)?|keeps?|without)\b"
-ACTION = re.compile(rf"(?P<denied>(?:{NO_FLIP})(?: (?:to )?{FLIP})?)|{FLIP}", re.I)
+ACTION = re.compile(rf"(?P<denied>(?:{NO_FLIP})(?: (?:to )?{FLIP})?)|{FLIP}|(?<=\| )yes\b", re.I)
 DENIED = r"(?:not|n't|no longer)(?: be| still| showing| facing){0,2} "
 JUST_DENIED = re.compile(rf"{DENIED}$")
 CLAUSE_END = re.compile(r"[,;:(|\u2192=]| - |\b(?:so|and|but|leaving|keeping)\b")
@@ -37,6 +37,13 @@ FLIP_COUNT = (
     rf"|(?:number of|total|count of)(?: \w+)? flips(?: is|:| =) "
     rf"(?:[\d +]{{1,999}}= )?{COUNT}(?! ?\+)"
 )
+TOTAL = re.compile(r"\btotal|there (?:are|were)|number of", re.I)
+WAS_FLIPPED = re.compile(r"\b(?:been|was|is(?! flipped once)) flipped", re.I)
+PARTIAL = re.compile(
+    r"\b(?:so far|non|not|if|by|people|net|effective\w*|matters?|left|remain\w*|cancel\w*)\b|n't",
+    re.I,
+)
+ODD_OR_EVEN = r"\b(\d{1,4})(?: times| flips)?(?:,? \(?which)? is (?:an )?(?P<value>odd|even)\b"
 REASON = r"\b(?:since|because|after|when|once|given|as|means?|meaning|so|therefore|thus|hence|if)\b"
 # How prose says that there are no flips, one or two.
 FEW_FLIPS = (
@@ -64,8 +71,17 @@ def follow(case):
             span, right = case.text.span(start.start, start.end), case.facts["start"]
             working.claims.append(Claim(span, right, start.value == right, "start", 0))
     flips = sum(not hop.idle for hop in hops)
-    count = flip_count(case, flips)
-    working.claims += [count] if count else []
+    count = flip_count(case, flips, mentions)
+    if count and count.holds and sum(claim.slot != "start" for claim in working.claims) == 1:
+        # The only side is the conclusion, and not that of the person who was named last.
+        working.claims = [claim for claim in working.claims if claim.holds or claim.sure]
+    working.claims += [*filter(None, [count]), *odd_or_even(case)]
+    # With heads as 0 and tails as 1, "1 + 1 = 0" is right.
+    working.excused += [
+        right.span
+        for left, right, *_ in case.arithmetic.equations
+        if right.value in (0, 1) and left.value % 2 == right.value != left.value
+    ]
     is_prose = len(hops) <= 4 and is_explained(case, flips, name)
     if (
         is_prose and case.answer == case.target
@@ -109,20 +125,26 @@ def sides(case):
             yield side._replace(sure=bool(PRESENT.search(before)) and not DOUBTFUL.search(before))
 
 
-def flip_count(case, flips):
+def flip_count(case, flips, mentions):
     """The right count, if it is stated. Another may be of one person, or of the flips so far."""
     claims = []
     for found in case.text.find(FLIP_COUNT):
         word, span = found[found.lastindex].lower(), case.text.span(*found.span(found.lastindex))
         sentence = case.text.before(found.start()) + case.text.after(found.start())
-        is_total = re.search(
-            r"\btotal|there (?:are|were)|number of|(?:been|was) flipped", sentence, re.I
-        )
-        is_partial = re.search(r"\b(?:so far|non|not|if|by|people)\b|n't", sentence, re.I)
+        is_last = not mentions or mentions[-1].start < found.start()
+        is_total = TOTAL.search(sentence) or (is_last and WAS_FLIPPED.search(sentence))
         holds = (int(word) if word.isdigit() else COUNTS.get(word)) == flips
-        if holds or (is_total and not is_partial):
+        if holds or (is_total and not PARTIAL.search(sentence)):
             claims.append(Claim(span, str(flips), holds, "action"))
     return next((claim for claim in claims if claim.holds), claims[-1] if claims else None)
+
+
+def odd_or_even(case):
+    for said in stated(case, ODD_OR_EVEN, "", lambda found: ("even", "odd")[int(found[1]) % 2]):
+        if case.text.plain[said.start : said.end].lower() != said.value:
+            yield Claim(
+                case.text.span(said.start, said.end), said.value, False, "flip.side", sure=False
+            )
 
 
 def is_explained(case, flips, name):

@@ -14,7 +14,9 @@ from lm_eval_tcr.alignment.thinking import visible_start
 from lm_eval_tcr.alignment.verdict import FirstError, Status, checked_reader
 from lm_eval_tcr.problems import Problem
 
-_LIST_ITEM = re.compile(r"^[ #*]{0,8}(?:step \d{1,5}|\d{1,5}[.)] |[-*\u2022] )", re.I | re.M)
+_LIST_ITEM = re.compile(
+    r"^[ #*]{0,8}(?:step \d{1,5}|\d{1,5}[.)] |[-*\u2022=] |\| ?\w)", re.I | re.M
+)
 _EQUATION = re.compile(r"(?<![\d,])(\d[\d,]{0,40}(?: ?[-+*x] ?\d[\d,]{0,40}){1,1000}) ?= ?-?\d")
 _BARE_SUM = str.maketrans("x", "*", " ,")
 _SENTENCE = re.compile(r"[^\W\d_]{1,30} [^\W\d_]{1,30}[^\n.!?]{0,400}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
 from lm_eval_tcr.alignment import answers_cues as cues
@@ -170,7 +171,10 @@ class Search:
             if cues.EQUATION.fullmatch(text):
                 return False
         if isinstance(self.values, Letters):
-            return bool(cues.OUTCOME.search(text)) or ("+" in text and "=" in text)
+            gives = sentence is self.sentences[-1] and cues.GIVES.search(text)
+            return bool(gives or cues.OUTCOME.search(text)) or ("+" in text and "=" in text)
+        if sentence is self.sentences[-1] and self._ends_the_working(text):
+            return True
         if cues.CARRIES_ON.match(text) or cues.INSTRUCTS.match(text):
             return False
         if cues.ASSERTS.search(text):
@@ -181,6 +185,22 @@ class Search:
                 return sentence.after_gap or (len(self.sentences) == 2 and " now " not in text)
         is_a_sum = "=" in text and "total" not in text
         return bool(cues.OUTCOME.search(text)) and not is_a_sum
+
+    def _ends_the_working(self, last: str) -> bool:
+        """Whether the last sentence is an equation that shows itself to be the last."""
+        above = [sentence.text for sentence in self.sentences[:-1]]
+        if last.startswith("result: ") or cues.SO_THE_RESULT.search(last):
+            is_first = not any("result" in text for text in above)
+            return is_first and sum("=" in text for text in above) > 1
+        # Lines that start with "=" lead from the question's sum down to two terms.
+        steps = list(takewhile(lambda text: text.startswith("="), reversed(above)))
+        if not (cues.CONTINUED.fullmatch(last) and self.operands and 0 < len(steps) < len(above)):
+            return False
+        asked, rest = (
+            cues.DIGITS.findall(text.replace(",", ""))
+            for text in (above[-len(steps) - 1], steps[0])
+        )
+        return self.operands <= set(asked) and len(rest) == 2
 
     def _declared(self, position: int, text: str) -> str | None:
         if claim := cues.IS_THE_ANSWER.search(text):
@@ -215,6 +235,8 @@ class Search:
         """The value in the first clause that has one, passing over conditions and asides."""
         text = cues.LEADING_CLAUSE.sub("", cues.CONDITION.sub("", cues.ASIDE.sub("", text)))
         clauses = cues.NEXT_CLAUSE.split(text)
+        if all(map(cues.EQUATION.fullmatch, clauses[:-1])) and "=" in clauses[-1] and "; " in text:
+            clauses = clauses[-1:]  # The others are steps on the way.
         for guess in (False, True) if announced else (False,):
             for clause in clauses:
                 if (value := self.values.within(clause, guess)) is not None:
@@ -245,7 +267,7 @@ class Search:
         if self._may_be_a_label(position) or before.endswith(":"):
             return None
         if self.values.within(before, False) == value:
-            return value if sentence.after_gap or sentence.text.endswith(".") else None
+            return value if sentence.after_gap or sentence.text.endswith((".", ">")) else None
         # After a plan, or as one of the question's numbers, it starts the next sum.
         starts_a_sum = cues.NOT_A_CLAIM.match(before) or value in self.operands
         return value if sentence.after_gap and not starts_a_sum else None

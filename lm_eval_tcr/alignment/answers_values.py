@@ -50,11 +50,12 @@ class Integers:
     _ANYWHERE = re.compile(rf"(?<![\w.,])({_SIGN})({_DIGITS})")
     _WELL_FORMED = re.compile(r"(\d+|\d{1,3}(?:[, _]\d{3})+|\d{1,2}(?:,\d\d)+,\d{3})(?:\.(\d+))?")
     _DOTTED = re.compile(r"\d{1,3}(?:\.\d{3}){2,}")
-    # What shows that a number is only a part of an expression, a guess or a longer number.
+    # What shows that a number is only a part of an expression, a guess or a longer number, or
+    # that it counts something else.
     _GOES_ON = re.compile(
         r"\)? ?(?:[-+*/^=x] ?(?:[\d(-]|$)|\u2026|,$|(?:or|and|to) -?\d"
         r"|(?:plus|minus|times|hundred|thousand|[mb]illion)\b)|[a-z]| \d"
-        r"|(?:, -?\d{1,80}){1,80}\.?$"
+        r"|(?:, -?\d{1,80}){1,80}\.?$| (?:(?:different|distinct|unique) )?(?:kinds|types) of\b"
     )
 
     def alone(self, text: str) -> str | None:
@@ -99,13 +100,16 @@ class Letters:
     _LINKED = re.compile(rf"{_LINK}{_FILLER}(?: (?:the|a)(?: \w{{1,15}})? (?:word|string):?)? ")
     # A word of the question, or one letter of a list, is quoted too.
     _MENTION = re.compile(
-        r"(?:\b(?:(?:of|from|(?<!result )(?<!results )(?<!resulting )in)(?: the word)?"
+        r"(?:\b(?:(?:(?<!output )(?<!result )(?<!answer )(?<!string )of|from"
+        r"|(?<!result )(?<!results )(?<!resulting )in)(?: the word)?"
         r"|phrase|words|names?)|[\"'],?(?: and| \+)?|letter(?: of .{1,40})? is) $"
     )
+    _HAS_A_SOURCE = re.compile(r"[\"'][a-z],?[\"'] \(?(?:from|for|of|in) ")
     _ORDINARY = re.compile(
         r"the|a|that|this|it|not|as|correct|right|wrong|incorrect|follows|below|obtained|formed"
         r"|complete|done|unknown|empty|concatenated|combined|joined|together|them|letters?"
     )
+    _LABELLED = re.compile(r"(?:[a-z]+ )?(?:concatenat|combin|join|result)[a-z ]{0,20}: [a-z]{2,}")
     _PROSE = re.compile(rf"{_ORDINARY.pattern}|answer|final|your|here|sure|known?")
     _SHORT_WORD = re.compile(
         r"the|and|but|for|not|you|are|was|can|has|see|let|get|all|one|two|now|yes"
@@ -140,11 +144,19 @@ class Letters:
             last = quotes[-1]
             if clause[last.end() :].strip(" ,+") in ("'", '"') or "+" in clause[last.end() :]:
                 return None
+            if self._HAS_A_SOURCE.match(clause, last.start()):
+                return None
             if not self._MENTION.search(clause[max(0, last.start() - 60) : last.start()]):
                 return self.alone(last[0])
             return self.alone(tail) if announced and clause.endswith(".") else None
         if not tail.startswith(("'", '"')) and (value := self.alone(tail)):
-            is_whole = announced or tail.endswith((".", "!"))
+            is_spelt = clause.endswith(f"{' + '.join(value)} = {value}") and len(value) > 2
+            is_whole = (
+                announced
+                or is_spelt
+                or tail.endswith((".", "!"))
+                or self._LABELLED.fullmatch(clause)
+            )
             return value if is_whole and not self._ORDINARY.fullmatch(value) else None
         before_link = quotes and links and quotes[-1].end() + 1 == links[-1].start()
         if before_link and re.match(r"the (?:final )?(?:answer|result)", tail):

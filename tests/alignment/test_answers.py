@@ -460,3 +460,21 @@ def test_work_grows_linearly_on_loops(unit, kind):
 
 def test_an_accent_that_is_stored_apart_stays_on_its_letter():
     assert read_answer("The answer is 'e\u0308v'.", "letters") == "\u00ebv"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "answer"),
+    [
+        ("Joining the 'n' from Ben, and the 'y' from Amy, will give you 'ny'.", "letters", "ny"),
+        ("Joining starts with the 'n' from Ben, and the", "letters", None),
+        ("They are 'n' and 'y'. Joining them results in the output of 'ny'.", "letters", "ny"),
+        ("Ben: n\nAmy: y\nConcatenated: **ny**", "letters", "ny"),
+        (STEPS + "**Return value: 2**", "integer", "2"),
+        (STEPS + "There are 4 kinds of fruit, and 25 items in total.", "integer", None),
+        ("17 + 48 = 65; 65 - 25 = 40", "integer", "40"),
+        ("(17 + 48) - 25 + 9\n= 65 - 25 + 9\n= 40 + 9\n= 49", "integer", "49"),
+        ("(17 + 48) - 25 + 9\n= 65 - 25 + 9\n= 40", "integer", None),
+    ],
+)
+def test_a_part_of_the_working_is_not_taken_for_the_answer(text, kind, answer):
+    assert read_answer(text, kind, question="17 + 48 - 25 + 9 = ?") == answer

@@ -11,8 +11,8 @@ from lm_eval_tcr.alignment.claims.arithmetic import (
     check_loose_numbers,
     claim_of,
 )
-from lm_eval_tcr.alignment.claims.digits import places, wrong_digits
-from lm_eval_tcr.alignment.claims.steps import Hop, follow_steps, stated
+from lm_eval_tcr.alignment.claims.digits import places, wrong_carries, wrong_digits
+from lm_eval_tcr.alignment.claims.steps import Hop, Stated, follow_steps, stated
 from lm_eval_tcr.alignment.claims.sums import follow_sum
 from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
 
@@ -20,6 +20,7 @@ __all__ = [
     "Case",
     "Claim",
     "Hop",
+    "Stated",
     "Working",
     "asked_expression",
     "check",
@@ -29,5 +30,6 @@ __all__ = [
     "follow_sum",
     "places",
     "stated",
+    "wrong_carries",
     "wrong_digits",
 ]

@@ -120,6 +120,21 @@ def follow_arithmetic(case: Case) -> Working:
     return Working(leads=reached and given <= used | {0}, unread=not reached)
 
 
+def _with_a_gap(digits: str) -> set[str]:
+    return {f"{digits[:at]}_{digits[at + 1 :]}" for at in range(len(digits))}
+
+
+def _misquotes(case: Case, known: Collection[Value]) -> bool:
+    """Whether an expression with no value has a number of the question with one digit changed."""
+    given = {gap for n in re.findall(r"\d{3,60}", case.question) for gap in _with_a_gap(n)}
+    found = case.arithmetic
+    worked = {abs(n.value) for e in found.equations for n in (*e.left.numbers, *e.right.numbers)}
+    sizes = {abs(n.value) for expression in found.expressions for n in expression.numbers}
+    # A round number may be a part of one.
+    strange = (size for size in sizes - worked if size % 10 and size not in known)
+    return any(given & _with_a_gap(written(size)) for size in strange)
+
+
 def check_loose_numbers(
     case: Case, working: Working, known: Iterable[Value], milestones: Collection[Value]
 ) -> None:
@@ -127,6 +142,7 @@ def check_loose_numbers(
     found = case.arithmetic
     sides = [*found.expressions, *(side for e in found.equations for side in (e.left, e.right))]
     seen = {abs(value) for value in (*known, *milestones)}
+    working.unread |= _misquotes(case, seen)
     seen |= {abs(part.value) for side in sides for part in (*side.terms, *side.numbers)}
     seen |= {abs(side.value) for side in sides}
     seen |= {abs(part.value) for side in sides for n in side.numbers for part in n.addends}
@@ -136,7 +152,7 @@ def check_loose_numbers(
     origin = {number.span: first[number.value] for number in numbers}
     slips = [claim for claim in working.claims if not (claim.holds or claim.sure)]
     true = {claim.expected for claim in working.claims if claim.holds}
-    true.update(re.findall(r"\d+", case.question))
+    true.update(re.findall(r"\d+", case.question), map(written, milestones))
     known_true = {number.span for number in numbers if written(number.value) in true}
     working.claims += [
         slip._replace(span=origin[slip.span])

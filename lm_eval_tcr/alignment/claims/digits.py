@@ -1,13 +1,26 @@
-"""Follows a sum that is worked digit by digit, from the units up."""
+"""Follows arithmetic that is worked digit by digit, from the units up."""
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from lm_eval_tcr.alignment.claims.arithmetic import claim_of
 from lm_eval_tcr.alignment.claims.equations import Equation
 from lm_eval_tcr.alignment.claims.working import Case, Claim
 
 DIGIT_LIMIT = 20  # A digit that has borrowed stays below this.
+_WRITE_AND_CARRY = (
+    r"(?:=|\bis|\bto|\bgives) (?P<total>\d{1,3})(?P<gap>[^\d]{1,30}?)\b(?:write|put)(?: down)?"
+    r"(?: the)? (?P<digit>\d)\b[^\d\n]{1,30}?\bcarry(?: over)?(?: the)? (?P<carry>\d{1,2})\b"
+)
+_CARRY_IN = (
+    r"(?:\bplus|\+|\badd(?:ing)?) (?:the )?"
+    r"(?:(\d{1,2}) \(?carr(?:ied|y\))|carr(?:ied|y of) (\d{1,2})\b)"
+)
+_PLACE_NAMES = (
+    *("(?:ones|units)", "tens", "hundreds", "thousands", "ten.thousands", "hundred.thousands"),
+    *("millions", "ten.millions", "hundred.millions"),
+)
 
 
 def places(number: int) -> list[int]:
@@ -62,3 +75,53 @@ def wrong_digits(case: Case, terms: Sequence[int], slot: str) -> Iterator[Claim]
                 yield wrong[0]
             return
         carry = (sum(digits) + carry) // 10
+
+
+def wrong_carries(case: Case, slot: str | None = None) -> Iterator[Claim]:
+    """What is written down or carried, where that doesn't follow from the column's total."""
+    if any(case.text.find("carr[yi]")):
+        for found, group, expected, sure in (*_splits(case), *_carries_in(case), *_by_place(case)):
+            span = case.text.span(*found.span(group))
+            yield Claim(span, str(expected), False, slot, sure=sure)
+
+
+_Slip = tuple[re.Match[str], int | str, int, bool]  # where, the right value, and whether it's sure
+
+
+def _splits(case: Case) -> Iterator[_Slip]:
+    """As in "= 32, write 2 and carry 3". The last carry may have been added in silence."""
+    carried = 0
+    for found in case.text.find(_WRITE_AND_CARRY):
+        total, digit, carry = (int(found[name]) for name in ("total", "digit", "carry"))
+        if 10 * carry + digit not in (total, total + carried):
+            sure = not re.search("carr|plus|add", found["gap"], re.I)
+            if digit in (total % 10, (total + carried) % 10):
+                yield found, "carry", total // 10, sure
+            elif carry == total // 10:
+                yield found, "digit", total % 10, sure and carried > 0
+        carried = carry
+
+
+def _carries_in(case: Case) -> Iterator[_Slip]:
+    """As in "plus 3 carried". Since the last such words, there must be a source for that 3."""
+    since = None
+    for found in case.text.find(_CARRY_IN):
+        group = found.lastindex or 0
+        above, _, line = (case.text.plain[since : found.start()] if since else "").rpartition("\n")
+        totals = [int(number) for number in re.findall(r"\b\d{1,3}\b", above)]
+        is_next = len(above) < 80 and line.count("=") < 2 and "carr" not in above.lower()
+        if totals and is_next and int(found[group]) not in (0, *(total // 10 for total in totals)):
+            yield found, group, totals[-1] // 10, True
+        since = found.end()
+
+
+def _by_place(case: Case) -> Iterator[_Slip]:
+    """A list of the result's digits, as in "Ones: 6", "Tens: 7 (with 1 carried)"."""
+    digits = case.target.lstrip("-")[::-1]
+    lines = (rf"^(?:[-\u2022] )?{name}: (\d)(?: \(.{{0,40}})?$" for name in _PLACE_NAMES)
+    if not 2 < len(digits) <= len(_PLACE_NAMES):
+        return
+    for found in case.text.find("\n".join(islice(lines, len(digits)))):
+        wrong = [at for at, digit in enumerate(digits) if found[at + 1] != digit]
+        if wrong and wrong[0] and "carr" in found[0].lower():
+            yield found, wrong[0] + 1, int(digits[wrong[0]]), True

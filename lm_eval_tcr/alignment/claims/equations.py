@@ -53,23 +53,27 @@ _RULE = re.compile(r"\+? ?[-=_\u2014\u2500]{3,}")
 _IS_PART = re.compile(
     r"(?:[\w\]%^_!]|\d[.,:]|[ (]\.|\d ?[<>] ?|\\[a-z]+ ?|\u2260 +|\b[b-z] "
     r"|(?:\d|%|\b(?:half|third|quarter|twice|percent|digits?|average|mean|root|square|value))"
-    r" (?:(?:of|in|to|from|by|than) )?|\b(?:times|by|between) )\Z",
+    r" (?:(?:of|in|to|from|by|than) )?|\b(?:times|by|between|minus) )\Z",
     re.I,
 )
 _RUNS_ON = re.compile(
     r"[a-zA-Z%!\u2026\u00b2\u00b3\\]|[:,]\d|\.\.| ?\?| \d|,? \(?(?:r|rem\w*|with (?:a )?rem\w+|%"
     r"|more|less|fewer|short|digits?|tens|hundreds?|thousands?|[mb]illion|dozen|percent|[ap]\.?m"
-    r"|is (?:wrong|incorrect|false|not)|was (?:wrong|incorrect|a)|times|plus|minus|and \d+/)\b"
+    r"|is (?:wrong|incorrect|false|not)|was (?:wrong|incorrect|a)|times|plus|minus|and \d+/"
+    r"|below|under|negative|in (?:size|magnitude|absolute))\b"
 )
 _NOT_ASSERTED = re.compile(
     r"\b(?:if(?! (?:we|you|I)\b)|whether|suppose|said|wrote|thought|earlier|instead of|not$"
+    r"|(?:mistake|error|wrong|tempting) (?:is |would be )?to"
     r"|estimat\w+|approx\w*|roughly|round\w*)\b",
     re.I,
 )
 _OTHER_SYSTEM = re.compile(
     r"mod(?:ulo)?\b|\b(?:base|binary|nines|digital root|digit sum|o'clock)\b", re.I
 )
-_BY_DIGITS = re.compile(r"\b(?:carr|borrow|column|place|ones|units|tens|hundreds|thousands)", re.I)
+_BY_DIGITS = re.compile(
+    r"\b(?:carr|borrow|column|place|digit|ones|units|tens|hundreds|thousands)", re.I
+)
 _IN_HUNDREDTHS = re.compile(r"%|cent|penn|dime|nickel|quarter|dollar", re.I)
 
 

@@ -16,7 +16,7 @@ from lm_eval_tcr.problems.grammar import ANSWER, Slot
 from lm_eval_tcr.problems.loading import read_source, run_source
 
 # Raise this when a change in this folder changes verdicts. It is part of each task's version.
-REVISION = 1
+REVISION = 2
 
 
 class Checks(NamedTuple):

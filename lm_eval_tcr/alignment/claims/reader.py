@@ -44,10 +44,6 @@ def read_claims(
     """Without a family, only equations are checked, and no chain is called correct."""
     response = response[: _own_end(response)]
     text = Text.of(response)
-    # The reader of answers may find none, or take one letter of the working for it.
-    is_doubtful = answer is None or (answer.isalpha() and len(answer) == 1)
-    if is_doubtful and visible_start(response) is not None and _ends_on(text, target):
-        answer = target
     case = Case(question, facts, target, answer, text)
     working = Working(unread=True)
     if family:
@@ -64,8 +60,11 @@ def read_claims(
         status = "error"
     elif is_right and working.leads and not (standing or working.unread):
         status = "correct"
-    elif answer is None and claims and not (standing or working.unread or working.leads):
-        status = "off_template" if target in text.plain.replace(",", "").lower() else "incomplete"
+    elif answer is None and claims and not (standing or working.unread):
+        # Where the target is written, the response may have concluded in words that weren't read.
+        may_be_done = working.leads or target in text.plain.replace(",", "").lower()
+        if working.stops or visible_start(response) is None or not may_be_done:
+            status = "incomplete"
     error, taken_back = (
         claim and _as_error(family, claim, response)
         for claim in (first, next(iter(retracted), None))

@@ -10,7 +10,8 @@ SECOND_THOUGHT = re.compile(
     r"\b(?:wait|actually|oops|hold on|mistake|error|wrong|incorrect|correction|sorry|I mean"
     r"|should (?:be|have)|not (?:right|correct)|mis(?:calculat|count|read)\w+|scratch that"
     r"|re-?(?:do|check|calculat|comput|count)\w*|double-check\w*|start over)"
-    r"|[,.?] no[,.]",
+    # "Is it in range? No." is a step of the working, so a value or a restatement must follow.
+    r"|, no,|[,.?] no[,.] (?=-?\d[\d,]*(?:[.,]|$| [-+*] )|(?:it|that|this)(?:'s| is)(?! not|n't))",
     re.I,
 )
 _AT_ONCE = 60  # "66, no, 65" corrects a value without stating the claim again.

@@ -17,6 +17,7 @@ _MOST_AT_ONCE = 2  # A value that follows more changes than this has no working.
 _HEDGE = re.compile(
     r"\?|\b(?:if(?! we)|whether|had|unless|suppose|for example|vice versa|either|otherwise)\b", re.I
 )
+_CUT_OFF = re.compile(r"[- |(=>\u2192]*\Z")
 _CONCLUSION = re.compile(
     r"(?:\n|[.!] )[^\n.]{0,60}?\b(?:final (?!op|ent|ste|it|stu|ele)|answer|returns?\b|in total"
     r"|at the end|after (?:all|these|\w+ing (?:through )?all))",
@@ -39,6 +40,7 @@ class Stated(NamedTuple):
     slot: str
     value: str
     sure: bool = True
+    written_at: tuple[int, ...] = ()  # its own offsets, if it was moved to follow its item
 
 
 def stated(
@@ -79,9 +81,16 @@ def follow_steps(
     """`mentions` are of the items, in the order of the text. Each value is of the one before it."""
     changes = [index for index, hop in enumerate(hops) if not hop.idle]
     passes = [found for found in _passes(case, hops, mentions, values) if found.claims]
-    whole = [p for p in passes if max(p.places) >= max(changes, default=0) and not p.lost]
+    whole = []
+    for found in passes:
+        is_whole = max(found.places) >= max(changes[-1:], default=0) and not found.lost
+        whole += [found] if is_whole else []
+        # On the way to a right answer, a real slip is made good. A misread route stays wrong.
+        if case.answer == case.target and (found.wrong_slots or not is_whole):
+            found.claims = [claim._replace(sure=False) for claim in found.claims]
     if not whole:
-        return Working(passes[0].claims if passes else [], unread=True)
+        stops = bool(passes) and _stops_on_its_way(case, passes[-1])
+        return Working(passes[0].claims if passes else [], unread=not stops, stops=stops)
     best = whole[0]
     # A single step that goes nowhere is more likely an example of the rules.
     claims = [claim for p in passes if p is best or p.steps > 1 for claim in p.claims]
@@ -89,6 +98,13 @@ def follow_steps(
     leads = unchecked <= _MOST_AT_ONCE and best.steps >= min(2, len(changes))
     is_one_by_one = len(passes) == 1 and unchecked <= 1 and best.steps <= len(hops)
     return Working(claims, leads, unread=not leads, excused=best.mentions if is_one_by_one else [])
+
+
+def _stops_on_its_way(case: Case, last: _Pass) -> bool:
+    """Whether the text ends, with no answer, soon after a run of right steps."""
+    is_sound = not last.lost and last.unchecked <= 1 and all(c.holds for c in last.claims)
+    rest = case.text.origins[-1] - last.claims[-1].span[1]
+    return case.answer is None and is_sound and rest < _LONGEST_STEP / 4
 
 
 def _passes(
@@ -184,9 +200,12 @@ def _check(
             slots.count(value.slot) == 1 and len(between) < 60 and not re.search(r"\d", between)
         )
         holds = value.value == expected
+        is_old = at > 0 and value.value == hops[at - 1].values[value.slot]
+        if is_old and not holds and _CUT_OFF.match(case.text.plain, value.end):
+            continue  # The new value was about to follow.
         # A real slip is carried into the next step, and a misreading isn't.
         sure = value.sure and changes <= 1 and (is_plain or value.slot in current.wrong_slots)
-        span = case.text.span(value.start, value.end)
+        span = case.text.span(*value.written_at or (value.start, value.end))
         current.claims.append(Claim(span, expected, holds, slot, at + 1, sure))
     current.wrong_slots = {v.slot for v in said if v.value != hops[at].values[v.slot]}
     current.steps += 1

@@ -5,10 +5,17 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, takewhile
 
 from lm_eval_tcr.alignment.claims.arithmetic import check, check_loose_numbers, claim_of
-from lm_eval_tcr.alignment.claims.digits import DIGIT_LIMIT, places, spell_answer, wrong_digits
+from lm_eval_tcr.alignment.claims.digits import (
+    DIGIT_LIMIT,
+    places,
+    spell_answer,
+    wrong_carries,
+    wrong_digits,
+)
 from lm_eval_tcr.alignment.claims.equations import Equation, Trust
 from lm_eval_tcr.alignment.claims.expressions import Expression, Term, Value, written
 from lm_eval_tcr.alignment.claims.text import Span
+from lm_eval_tcr.alignment.claims.totals import carried_slip
 from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS
 
@@ -30,18 +37,26 @@ def follow_sum(
     ledger = _Ledger(case, terms, {*subtotals, *by_sign}, operand, previous, sign)
     for equation in case.arithmetic.equations:
         ledger.enter(equation)
-    working = Working([*ledger.claims, *wrong_digits(case, terms, operand)])
+    working = Working([*ledger.claims, *wrong_digits(case, terms, operand), *wrong_carries(case)])
     working.excused = [] if ledger.unused else ledger.sound
     right = case.answer == case.target
     by_columns = spell_answer(case)
     if not (by_columns and right):
         working.claims += [c for c, on_route in ledger.faults.items() if on_route or not right]
+    if not right and all(claim.holds for claim in working.claims):
+        working.claims += carried_slip(case, terms)
     reached = case.answer in set(map(written, ledger.results))
     listed = len(ledger.stated) == len(terms) > 2
     working.leads = by_columns or (listed and right) or (reached and (right or not ledger.unused))
     if ledger.totals[-1] not in ledger.results:
         working.answer_slot = LESS_HOPS if reached and ledger.unused else None
-    check_loose_numbers(case, working, ledger.valid, [*ledger.totals[1:], *by_sign])
+    # A number near a later total may only carry a slip that wasn't found.
+    due = [
+        *ledger.totals[1 : max(len(ledger.stated), ledger.taken) + 2],
+        ledger.totals[-1],
+        *by_sign,
+    ]
+    check_loose_numbers(case, working, [*ledger.valid, *ledger.totals], due)
     return working
 
 

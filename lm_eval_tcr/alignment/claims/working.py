@@ -46,6 +46,7 @@ class Working:
     claims: list[Claim] = field(default_factory=list)
     leads: bool = False  # The claims, true or not, lead from the whole question to the answer.
     unread: bool = False  # It states a value that could not be checked.
+    stops: bool = False  # It is followed up to the end of the text, and isn't finished.
     answer_slot: str | None = "answer"  # for a wrong answer after claims that all hold
     # What is right on this route, though the template or the general checks would blame it.
     excused: list[Span] = field(default_factory=list)

@@ -10,6 +10,8 @@ from lm_eval_tcr.alignment.scores import scores_of, task_version
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.loading import load_family
+from lm_eval_tcr.runs.judging import Response, find_task, judge
+from lm_eval_tcr.storage.records import Place
 from tests.alignment.claims.routes import ROUTES
 
 SUM = get_family("moas").read("17 + 48 - 25 = ? Please think step-by-step.")
@@ -25,7 +27,8 @@ def test_the_template_speaks_first():
     error = result.error
     assert (result.reader, error.name, error.hop) == ("claims", "local_calculation", 2)
     assert (error.expected, error.found) == ("65", "66")
-    assert sum(scores_of(SUM.family, result).values()) == 1
+    scores = scores_of(SUM, result)
+    assert (scores.pop("hops_right"), sum(scores.values())) == (1, 1)
     with pytest.raises(TcrError, match="any or template"):
         align(SUM, SLIP, reader="claims")
 
@@ -89,3 +92,19 @@ def test_degenerate_text_is_no_error(name):
     nested = "*".join([f"({product} + 1)"] * 9)
     for text in ("(" * 999, "1" * 5000, "1 / 0 = 2", "9^9^9^9 = 2", f"{nested} = 2", "exit() = 2"):
         assert align(problem, f"Well, {text}.").error is None
+
+
+def test_a_product_of_many_factors_is_checked_though_no_solver_states_it():
+    def verdict(text):
+        return judge(
+            Response(Place(Path(), 1), find_task("mdm"), "3 * 4 * 5 * 6 =", text, "360", None)
+        )
+
+    assert verdict("3 * 4 = 12, 12 * 5 = 60, 60 * 6 = 360. The answer is 360.").status == "correct"
+    error = verdict("3 * 4 = 12, 12 * 5 = 65, 65 * 6 = 390. The answer is 390.").error
+    assert (error.name, error.expected, error.found) == ("local_calculation", "60", "65")
+
+
+def test_a_table_or_a_run_of_equals_signs_counts_as_steps():
+    for working in ("| 48 | 65 |\n| 25 | 40 |", "17 + 48 - 25\n= 65 - 25\n= 40"):
+        assert align(SUM, f"{working}\n\nThe answer is 40.").has_steps

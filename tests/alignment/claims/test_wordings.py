@@ -1,4 +1,9 @@
-"""Each response of `wordings.txt` gets its status, and its error is where the marks are."""
+"""Each response in `wordings/` gets its status, and its error is where the marks are.
+
+They are in the manner of well-known models, and were written and labelled by a model.
+"@@" gives a task and its question (or its facts, or Big-GSM's target). "@" gives the status of the
+response below it. Guillemets mark the first error, or the one that is taken back.
+"""
 
 import json
 import re
@@ -9,11 +14,12 @@ import pytest
 from lm_eval_tcr.runs.judging import Response, find_task, judge
 from lm_eval_tcr.storage.records import Place
 
-PATH = Path(__file__).with_name("wordings.txt")
+PATH = Path(__file__).with_name("wordings")
 
 
 def examples():
-    for block in re.split(r"^@@ ", PATH.read_text("utf-8"), flags=re.M)[1:]:
+    text = "".join(path.read_text("utf-8") for path in sorted(PATH.iterdir()))
+    for block in re.split(r"^@@ ", text, flags=re.M)[1:]:
         heading, *parts = re.split(r"\n@ (\w+)\n", block.removesuffix("\n"))
         for status, marked in zip(parts[::2], parts[1::2], strict=True):
             name, _, asked = heading.partition(" ")
@@ -28,6 +34,7 @@ def test_the_verdict(name, asked, status, marked):
     verdict = judge(Response(Place(PATH, 1), task, str(question), text, target, None))
     span = (marked.index("«"), marked.index("»") - 1) if "«" in marked else None
     spans = [e and (e.start, e.end) for e in (verdict.error, verdict.alignment.retracted)]
+    assert verdict.answer_correct or verdict.status != "correct"
     if status == "retracted":
         assert (verdict.status, spans) == ("correct", [None, span])
     else:
