@@ -11,7 +11,13 @@ from lm_eval.tasks._index import Entry, Kind
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families, parse_task
-from lm_eval_tcr.problems.discovery import locations, paper_tasks, suggest_task, tasks_in_range
+from lm_eval_tcr.problems.discovery import (
+    built_in_pack,
+    locations,
+    paper_tasks,
+    suggest_task,
+    tasks_in_range,
+)
 from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG
 
 logger = logging.getLogger(__name__)
@@ -26,6 +32,12 @@ def is_ours(name: object) -> bool:
         return False
     parts = re.fullmatch(r"(.+)_-?[0-9]+", name)
     return name == BIG_GSM or (parts is not None and _is_family(parts[1]))
+
+
+def is_shipped(name: str) -> bool:
+    """A task, range or tag of the built-in pack. A user's family may share a name with lm-eval."""
+    family = re.sub(r"_[0-9]+(\.\.[0-9]+)?$", "", name)
+    return name in (BIG_GSM, PAPER_TAG) or locations()[0].get(family) == built_in_pack()
 
 
 def _is_family(name: str) -> bool:

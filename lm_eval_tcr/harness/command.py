@@ -1,13 +1,16 @@
-"""What changes in the `lm_eval` command: short errors, and the batch size of `tcr-hf`."""
+"""What changes in the `lm_eval` command: short errors, a quick start, and `tcr-hf`'s batch size."""
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 
 MODEL_NAME = "tcr-hf"
 _NOT_FOUND = "Tasks not found: "
+# Whether the `TaskManager` that is being made needs none of lm-eval's own tasks.
+only_our_tasks = ContextVar("only_our_tasks", default=False)
 
 
 def execute(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +48,19 @@ def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
     if config.model == MODEL_NAME and "version" in config.model_args:
         config.metadata = without_version(config.metadata)
     return config
+
+
+def process_tasks(original: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Indexing lm-eval's thousands of task files takes longer than all else at the start."""
+    from lm_eval_tcr.harness.catalogue import is_shipped
+
+    listed = [config.tasks] if isinstance(config.tasks, str) else config.tasks
+    are_ours = all(isinstance(t, str) and all(map(is_shipped, t.split(","))) for t in listed)
+    before = only_our_tasks.set(are_ours and not config.include_path)
+    try:
+        return original(config, *args, **kwargs)
+    finally:
+        only_our_tasks.reset(before)
 
 
 def as_dict(arguments: str | dict[str, Any] | None) -> dict[str, Any]:

@@ -112,6 +112,8 @@ def _add_tasks() -> None:
     from lm_eval.tasks.manager import TaskManager
 
     def initialise(original: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
+        if command.only_our_tasks.get():
+            kwargs["include_defaults"] = False
         original(manager, *args, **kwargs)
         try:
             from lm_eval_tcr.harness.catalogue import attach
@@ -143,6 +145,7 @@ def _extend_command() -> None:
         from lm_eval.config.evaluate_config import EvaluatorConfig
 
         _wrap(EvaluatorConfig, "from_cli", command.from_cli, needs=("namespace",))
+        _wrap(EvaluatorConfig, "process_tasks", command.process_tasks)
         return command.execute(original, *args, **kwargs)
 
     _wrap(HarnessCLI, "execute", execute)
