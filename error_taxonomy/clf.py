@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from lm_eval_tcr.alignment.claims import Claim, Hop, Working, follow_steps, stated
+from lm_eval_tcr.alignment.claims import Claim, Hop, Working, claim_of, follow_steps, stated
 
 DOTS = r"\.\.?/|(?<=')\.\.?(?=')"
 # An entry that is only compared with, as in "is not '../'", is not the one at hand.
@@ -54,6 +54,8 @@ def follow(case):
     working = follow_steps(case, hops, mentions, depths)
     if not working.leads and (listed := trail(case, hops)):
         return Working(listed, leads=True)
+    if not working.claims and (counted := by_kind(case, depth)):
+        return Working(counted, leads=True)
     groups = [mention.start for mention in mentions if is_several(case, mention)]
     if groups and not working.leads:
         before = [
@@ -79,6 +81,23 @@ def trail(case, hops):
                 for hop, span in enumerate(spans, first)
             ]
     return []
+
+
+def by_kind(case, depth):
+    """The folders entered less those left, unless the log tries to leave the root."""
+    logs = case.facts["logs"]
+    ups = logs.count("../")
+    downs = len(logs) - ups - logs.count("./")
+    equations = case.arithmetic.equations
+    if downs - ups != depth or len(equations) != 1 or len(equations[0].left.terms) != 2:
+        return []
+    entered, left = equations[0].left.terms
+    if left.sign > 0 or (entered.value != downs and left.value != -ups):
+        return []
+    return [
+        claim_of(entered, downs, "entry", sure=False),
+        claim_of(left, -ups, "entry", sure=False),
+    ]
 
 
 def is_several(case, mention):

@@ -1,6 +1,7 @@
 """NumS in any wording: whether each range holds the query time, and the count after it."""
 
 import re
+from bisect import bisect_left
 
 from lm_eval_tcr.alignment.claims import Claim, Hop, Stated, Working, follow_steps, stated
 
@@ -37,6 +38,9 @@ LEADING = re.compile(
 )
 LAST_CELL = r"\| ?(?:yes|no|true|false|[\u2705-\u274c]).{0,60}\| ?(?P<value>\d{1,6}) ?\|$"
 COMPARED = r"(?<![\d.])\d{1,9} ?<= ?(?P<value>\d{1,9}) ?<= ?\d"
+LIST_OF_THOSE_WITHIN = (
+    r"(?:^|(?<=\. ))[^.\n\[(]{0,60}?\b(?:contain|within|includ|satisf|active|busy)[^.\n]{0,9999}"
+)
 COUNT = (
     r"\bcount\b(?:[^.\n\d]{0,30}?|[^.\n]{0,30}?(?:[^-+]=|\u2192|to) ?)"
     r"(?<!by )(?<!\+= )(?<!\+)(?<!\+ )(?<!from )"
@@ -69,6 +73,8 @@ def follow(case):
     if case.answer == case.target and len(wrong) == 1 and not counts:
         # One wrong verdict would change the answer, so this one may be of half the condition.
         working.claims = [claim._replace(sure=False) for claim in working.claims]
+    if case.answer == case.target and not wrong and lists_those_within(case, hops, mentions):
+        working.leads, working.unread = True, False
     # Indices may count from 1, and "count: 1 (+1)" gives the new count where the old one is due.
     indexed = {case.text.span(*found.span()) for found in case.text.find(INDEXED)}
     working.excused = [span for span in working.excused if span in indexed]
@@ -76,6 +82,17 @@ def follow(case):
         case.text.span(*found.span()) for found in case.text.find(r"\d{1,9} \(\+ ?1\)")
     ]
     return working
+
+
+def lists_those_within(case, hops, mentions):
+    """As in "The ranges that contain 5 are [2, 7] and [4, 5]"."""
+    within = sorted(hop.item for hop in hops if not hop.idle)
+    for found in case.text.find(LIST_OF_THOSE_WITHIN):
+        first, last = (bisect_left(mentions, (at,)) for at in found.span())
+        listed = sorted(mention.value for mention in mentions[first:last])
+        if within and listed == within and not re.search(NO, found[0], re.I):
+            return True
+    return False
 
 
 def verdict_before(case, mention):
