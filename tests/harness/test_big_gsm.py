@@ -41,7 +41,7 @@ def test_the_prompt_and_targets(path):
         'Problem:\nHow many grains?\nReason step by step, and end with "The answer is N."'
         "\n\nAnswer:\n"
     )
-    assert (results["versions"]["big_gsm"], results["n-shot"]["big_gsm"]) == ("1+claims1", 0)
+    assert (results["versions"]["big_gsm"], results["n-shot"]["big_gsm"]) == ("1+claims2", 0)
 
 
 def test_false_equations_are_counted_unless_the_reader_is_the_template(path):
