@@ -40,7 +40,7 @@ class Estimate:
         return f"{value} ({' to '.join(ends)})" if ends else value
 
 
-def wilson(share: float, problems: int) -> Interval:
+def wilson(share: float, problems: float) -> Interval:
     """For a mean of scores from 0 to 1, whose variance is at most that of a coin's."""
     weight = _Z**2 / problems
     margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4)

@@ -77,7 +77,7 @@ class LifeTable:
     @cached_property
     def still_right(self) -> Array:
         """Kaplan and Meier's estimate, after each place."""
-        return np.cumprod(1 - self.error_rates)
+        return np.cumprod(1 - self.error_rates, dtype=np.float64)
 
     def share(self, hops: int) -> Share | None:
         """It takes a censored chain to go on as the others did. None if too few others went on."""

@@ -103,8 +103,12 @@ class Asker:
         """Calls `keep` once for each. A server is asked again only what it has not answered."""
         waiting = {index: batch.requests[index] for index in indices}
 
+        with backends.answering(self._lm):
+            backends.check_requests(batch.task.task_name, list(waiting.values()))
+            think_end = backends.think_end()  # The hooks hide it while the back end answers.
+
         def receive(index: int, response: str | None) -> None:
-            prompt, think_end = waiting[index].args[0], backends.think_end()
+            prompt = waiting[index].args[0]
             marked = with_unfinished_thinking_marked(prompt, response or "", think_end)
             keep(index, batch.task.scored_part(marked))
             del waiting[index]
@@ -115,12 +119,10 @@ class Asker:
 
         pauses = list(PAUSES)
         with (
-            backends.answering(self._lm),
             returning_completions(self._lm, {batch.task.task_name}),
             # A back end shows each response to its cache as soon as it has it.
             patch.object(self._lm, "cache_hook", SimpleNamespace(add_partial=add_partial)),
         ):
-            backends.check_requests(batch.task.task_name, list(waiting.values()))
             while asked := dict(waiting):
                 try:
                     responses = self._lm.generate_until(list(asked.values()))

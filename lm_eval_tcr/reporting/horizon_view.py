@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,8 @@ TITLE = "Horizons"
 
 
 def horizon_section(horizons: Sequence[Horizon], charts: bool = False) -> Section:
-    blocks: list[Block] = [_summary(horizons)]
+    notes = _notes(horizons)
+    blocks: list[Block] = [replace(_summary(horizons), notes=notes)]
     if rows := [
         [pair.first.family, pair.second.run, pair.first.run, _factor(pair.h50), _factor(pair.h80)]
         for pair in ratios(horizons)
@@ -28,12 +30,15 @@ def horizon_section(horizons: Sequence[Horizon], charts: bool = False) -> Sectio
         caption = "One run's horizons over another's, where both are inside the measured range."
         header = ["family", "run", "over", "H50", "H80"]
         blocks.append(Table("horizon-ratios", caption, header, [[*row] for row in rows]))
+    return Section(TITLE, [*blocks, *notes, *(_charts(horizons)[:1] if charts else ())])
+
+
+def _notes(horizons: Sequence[Horizon]) -> list[str]:
     subjects = defaultdict(list)
     for horizon in horizons:
         for note in horizon.notes():
             subjects[note].append(f"{horizon.family} in {horizon.run}")
-    blocks += [f"{', '.join(names)}: {note}" for note, names in subjects.items()]
-    return Section(TITLE, blocks + (_charts(horizons)[:1] if charts else []))
+    return [f"{', '.join(names)}: {note}" for note, names in subjects.items()]
 
 
 def write_horizons(horizons: Sequence[Horizon], folder: Path) -> None:
@@ -140,7 +145,8 @@ def _charts(horizons: Sequence[Horizon]) -> list[Block]:
         Chart(
             "horizons",
             "The share right at each length, and H50 below, with 95% intervals. A dotted line "
-            "there is how far the censored responses could move H50.",
+            "there is how far the censored responses could move H50. Over ten lengths are "
+            "shown as dots, sized by their problems, with the fitted curve.",
             partial(of_horizons.horizons, horizons),
         )
     ]

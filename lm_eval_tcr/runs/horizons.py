@@ -110,6 +110,12 @@ class Horizon:
                 "One hop count can't give a horizon, since the early hops of a long problem need "
                 "not be as easy as a short problem. Add other hop counts."
             )
+            for length in self.lengths:
+                if past := [row["hop"] for row in length.by_hop() if row["still_right"] <= 0.5]:
+                    yield (
+                        f"In problems of {length.hops} hops, half of the chains had failed by hop "
+                        f"{min(past[0], length.hops)}. That is not H50."
+                    )
         if self.responses[RIGHT] + self.censored == self.responses.total():
             yield "No error was seen, so nothing shows where it stops. Add longer problems."
         elif not self.responses[RIGHT]:
@@ -238,6 +244,8 @@ def read_horizons(
 def horizons_of(runs: Sequence[Run], metric: str | None = None) -> list[Horizon]:
     """By family, and then in the order of the runs. A run is told of each task that is left out."""
     horizons = []
+    if len({task_run.reader for run in runs for task_run in run.tasks.values()} - {None}) > 1:
+        runs[-1].notify("warning: the tasks were scored by different readers. Give --reader.")
     for run in runs:
         families: dict[str, dict[int, TaskRun]] = defaultdict(dict)
         for task, task_run in run.tasks.items():

@@ -37,6 +37,8 @@ def fate_of(sample: Sample, hops: int, metric: str) -> Fate:
 
 
 def _fate_of_chain(sample: Sample, hops: int) -> Fate:
+    if sample.status is None:  # Without its question, it could be found wrong but never right.
+        return Fate(UNREADABLE, 0)
     alignment = sample.verdict.alignment if isinstance(sample.verdict, Verdict) else None
     done = alignment.hops_right if alignment else 0
     if error := sample.error:

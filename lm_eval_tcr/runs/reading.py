@@ -65,21 +65,22 @@ def read_runs_or_rows(
 ) -> list[Run]:
     """A search's folder or a file of rows becomes a run too, whose `skipped` names bad rows."""
     reader = reader and checked_reader(reader)
+    of_rows = reader or "any"
     runs, has_options = [], requests or (columns or Columns()) != Columns()
     for path, name in zip(paths, _run_names(paths), strict=True):
         path = path.expanduser()
         if (work := WorkFolder(path, searches.COMMAND)).is_started and not has_options:
             runs.append(Run(name))
             stored = searches.stored_responses(work)
-            add_rows(runs[-1], (search_verdict(*each, reader or "any") for each in stored))
+            add_rows(runs[-1], (search_verdict(*each, of_rows) for each in stored), of_rows)
         elif (path.is_dir() or is_named_by_lm_eval(path)) and not has_options:
             runs += _annotated([pool_run(path, name, filter_name, reader=reader)], filter_name)
         else:
             run = Run(name)
             verdicts = read_verdicts(
-                path, run.notify, columns=columns, requests=requests, reader=reader or "any"
+                path, run.notify, columns=columns, requests=requests, reader=of_rows
             )
-            add_rows(run, verdicts)
+            add_rows(run, verdicts, of_rows)
             runs.append(run)
     return runs
 

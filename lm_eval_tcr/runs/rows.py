@@ -9,14 +9,16 @@ from lm_eval_tcr.storage.lm_eval_logs import UNFILTERED
 from lm_eval_tcr.storage.records import BadRow
 
 
-def add_rows(run: Run, verdicts: Iterable[Verdict | BadRow]) -> None:
+def add_rows(run: Run, verdicts: Iterable[Verdict | BadRow], reader: str) -> None:
     """Each goes under its question's hop count, even where its row names only the family."""
     for verdict in verdicts:
         if isinstance(verdict, BadRow):
             run.skipped.append(str(verdict))
             continue
         task = verdict.problem.task if verdict.problem else verdict.task
-        task_run = run.tasks.setdefault(task, TaskRun(UNFILTERED, [UNFILTERED], {}, {}))
+        task_run = run.tasks.setdefault(
+            task, TaskRun(UNFILTERED, [UNFILTERED], {}, {}, reader=reader)
+        )
         task_run.samples.append(_sample(verdict))
 
 

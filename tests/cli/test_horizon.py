@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -8,9 +9,13 @@ from typer.testing import CliRunner
 from lm_eval_tcr import TcrError, read_horizons
 from lm_eval_tcr.cli.main import build_app
 from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.reporting.run_view import run_sections
 from lm_eval_tcr.runs.horizons import horizons_of
-from lm_eval_tcr.runs.reading import read_runs
+from lm_eval_tcr.runs.lengths import fate_of
+from lm_eval_tcr.runs.reading import read_runs, search_verdict
+from lm_eval_tcr.runs.rows import add_rows
 from lm_eval_tcr.runs.run import Run
+from lm_eval_tcr.storage.searches import SearchResponse
 from tests.reporting.written_runs import number_of, undrawn, write_run
 
 NULL = {"hops": None, "ci": [None, None]}
@@ -77,8 +82,11 @@ def test_rows_and_a_run_give_the_horizon(steady, tmp_path):
     logged = write_run(tmp_path / "run", STEADY, ["moas_3", "moas_6", "moas_12"], count=40)
     assert entry(logged)["h50"] == found["h50"] == read_horizons(steady)[0].to_json()["h50"]
 
-    # Scores that tell no hop, and those of a task that is not ours, give the same.
     (unplaced,) = read_runs([logged])
+    (section,) = (s for s in run_sections([unplaced], None, False) if s.title == "Horizons")
+    assert found["text"]["h50"] in section.blocks[0].rows[0]
+
+    # Scores that tell no hop, and those of a task that is not ours, give the same.
     for sample in (sample for task in unplaced.tasks.values() for sample in task.samples):
         sample.error = sample.verdict = None
     foreign = Run("foreign", {f"other_{name}": task for name, task in unplaced.tasks.items()})
@@ -94,6 +102,7 @@ def test_long_problems_do_not_stand_in_for_short_ones(tmp_path):
     assert found["length_effect"]["ci"][0] > 1 and "harder" in found["notes"][-1]
     alone = entry(rows(tmp_path / "long.jsonl", harder, [12]))
     assert alone["h50"] == NULL and "One hop count" in alone["notes"][0]
+    assert "failed by hop 3. That is not H50." in alone["notes"][1]
 
 
 def test_errors_in_the_conclusion_count(tmp_path):
@@ -137,6 +146,23 @@ def test_what_cannot_be_said(tmp_path, answer, count, text, note):
     found = entry(path)
     assert (found["h50"], found["text"]["h50"]) == (NULL, text)
     assert note in run(path).stdout
+
+
+def test_a_model_that_stops_by_itself_is_wrong_and_not_censored():
+    problem = get_family("moas").draw(4, 0)
+    stored = problem.row() | {"response": cut_after(problem.solution, 2)}
+    for reached, fate in {False: "stopped_early", True: "cut_off", None: "cut_off"}.items():
+        run = Run("run")
+        response = SearchResponse(**stored, reached_limit=reached)
+        add_rows(run, [search_verdict(Path(), response, "any")], "any")
+        assert fate_of(run.tasks["moas_4"].samples[0], 4, "chain_correct") == (fate, 3)
+
+
+def test_a_slip_under_an_unreadable_question_is_censored_like_the_rest(steady, tmp_path):
+    row = {"task": "moas_3", "question": "?", "response": "2 + 2 = 5. So it is 5.", "target": "4"}
+    path = tmp_path / "rows.jsonl"
+    path.write_text(steady.read_text("utf-8") + json.dumps(row), "utf-8")
+    assert entry(path)["points"][0]["censored"]["unreadable"] == 1
 
 
 def test_two_runs_their_ratio_and_the_files(steady, tmp_path):

@@ -96,6 +96,15 @@ def test_it_keeps_to_its_budget_and_goes_on_with_a_larger_one(tmp_path, capsys):
         assert "The budget is spent" in capsys.readouterr().err
 
 
+def test_hf_and_tcr_hf_give_the_same_responses(saved_model, tmp_path):
+    options = {"gen_kwargs": {"max_gen_toks": 4}, "demonstrations": 0, "budget": 150}
+    for name, mode in {"hf": {}, "tcr-hf": {"mode": "base"}}.items():
+        arguments = {"pretrained": saved_model, "device": "cpu", "dtype": "float32"} | mode
+        measure_horizons(name, "moas_3..9", tmp_path / name, model_args=arguments, **options)
+    plain, ours = (path.read_text("utf-8") for path in tmp_path.glob("*/responses.jsonl"))
+    assert plain == ours and '"reached_limit": true' in plain
+
+
 def test_it_keeps_to_the_context(tmp_path):
     model = Scripted()
     model.max_length, model.tok_encode = 500, str.split

@@ -165,7 +165,7 @@ class _FamilySearch:
 
     def _complete(self, planned: Round, batch: Batch | None = None) -> None:
         """Asks what the folder lacks of a round, unless it is now out of range, and judges it."""
-        task, work = self._task(planned.hops), self._work
+        task, work, reader = self._task(planned.hops), self._work, self._settings.reader
         indices = range(planned.first, planned.first + planned.count)
         missing = [index for index in indices if not work.has(response_unit(task, index))]
         if missing and planned.hops in self._hops:
@@ -173,7 +173,7 @@ class _FamilySearch:
             self._asker.ask(batch, missing, partial(self._keep, batch))
         for unit in filter(work.has, (response_unit(task, index) for index in indices)):
             stored = work.read(unit, SearchResponse)
-            add_rows(self._run, [search_verdict(work.file(unit), stored, self._settings.reader)])
+            add_rows(self._run, [search_verdict(work.file(unit), stored, reader)], reader)
 
     def _keep(self, batch: Batch, index: int, response: str) -> None:
         doc = batch.requests[index].doc

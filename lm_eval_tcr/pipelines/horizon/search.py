@@ -12,7 +12,7 @@ _SMALLEST_CLIMB, _LARGEST_CLIMB = 1.5, 2.5
 _DESCENT = 0.75
 # It measures beyond the interval's ends, but at most this factor from the estimate. Closer in, a
 # slope that looked steep by luck would end the search early, with too narrow an interval.
-_BEYOND_END, _FARTHEST = 1.8, 1.6
+_BEYOND_END, _FARTHEST = 1.8, 1.35
 _GROWTH = 0.1
 # To stop on fewer problems is mostly luck. It holds at this precision, and fewer do at a coarser.
 _ENOUGH_PROBLEMS, _AT_PRECISION = 200, 0.2

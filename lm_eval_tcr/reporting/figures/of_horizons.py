@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,9 +13,11 @@ from lm_eval_tcr.reporting.figures import style
 from lm_eval_tcr.reporting.sections import METRIC_TITLES
 from lm_eval_tcr.runs.horizons import Horizon
 from lm_eval_tcr.runs.run import ANSWER
+from lm_eval_tcr.survival import horizon as horizon_at
 from lm_eval_tcr.survival import is_measured
 
-_MOST_CURVES = 6
+_MOST_CURVES, _MOST_JOINED = 6, 10
+_LEVELS = [tenths / 10 for tenths in range(1, 10)]
 
 
 def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
@@ -25,13 +29,7 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
         members = [horizon for horizon in horizons if horizon.family == family]
         for row, horizon in enumerate(members):
             look = style.series(runs.index(horizon.run))
-            shares = {n.hops: n.answers if answers else n.right for n in horizon.lengths}
-            if points := [(hops, *share.numbers) for hops, share in shares.items() if share]:
-                hops, values, low, high = zip(*points, strict=True)
-                axes.plot(
-                    hops, values, markersize=3, lw=1.2, label=style.label(horizon.run), **look
-                )
-                axes.vlines(hops, low, high, color=look["color"], lw=0.8, alpha=0.6)
+            _plot_shares(axes, horizon, answers, look)
             if not answers:
                 _mark_h50(axes, horizon, row, look["color"])
         metric = ANSWER if answers else members[0].metric
@@ -48,6 +46,25 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
         axes.set(ylim=(-3 if answers else -5 - 6 * len(members), 103), yticks=range(0, 101, 25))
     style.legend(figure)
     return figure
+
+
+def _plot_shares(axes: Axes, horizon: Horizon, answers: bool, look: dict[str, Any]) -> None:
+    """Many lengths have few problems each, so they get dots by their number, and the fit."""
+    shares = ((n, n.answers if answers else n.right) for n in horizon.lengths)
+    if not (points := [(n.hops, n.problems, *share.numbers) for n, share in shares if share]):
+        return
+    hops, problems, values, low, high = np.array(points).T
+    line: dict[str, Any] = look | {"label": style.label(horizon.run), "linewidth": 1.2}
+    if len(points) <= _MOST_JOINED:
+        axes.plot(hops, values, markersize=3, **line)
+        axes.vlines(hops, low, high, color=look["color"], lw=0.8, alpha=0.6)
+        return
+    axes.scatter(hops, values, 30 * problems / problems.max(), alpha=0.5, lw=0, **look)
+    chance, levels = horizon.guessing, [] if answers else _LEVELS
+    fit = {level: horizon_at(horizon.shares, level, chance).value for level in levels}
+    curve = {100 * (chance + (1 - chance) * y): x for y, x in fit.items() if is_measured(x)}
+    line.update(marker="")
+    axes.plot(list(curve.values()), list(curve), **line)
 
 
 def _mark_h50(axes: Axes, horizon: Horizon, row: int, colour: str) -> None:
