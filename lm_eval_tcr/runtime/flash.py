@@ -3,6 +3,7 @@
 It takes 16-bit numbers on a recent GPU, and neither a bias nor a soft cap.
 """
 
+import logging
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ import torch
 
 from lm_eval_tcr.runtime.attention import Options, causal_mask, masked_attention
 from lm_eval_tcr.runtime.memory import is_out_of_memory, upload
+
+logger = logging.getLogger(__name__)
 
 # The kernel computes this many queries of a head together, however few there are.
 _TILE = 128
@@ -85,11 +88,13 @@ def has_flash(
     if device.type != "cuda" or dtype.itemsize != 2:
         return False
     try:
-        return all(_agrees(device, dtype, heads, key_heads, dim, *case) for case in CASES)
+        if all(_agrees(device, dtype, heads, key_heads, dim, *case) for case in CASES):
+            return True
     except (AttributeError, RuntimeError, TypeError) as error:
         if is_out_of_memory(error):
             raise
-        return False
+    logger.warning("FlashAttention doesn't work here, so decoding uses slower attention.")
+    return False
 
 
 def _agrees(

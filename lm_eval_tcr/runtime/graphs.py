@@ -125,6 +125,7 @@ class LayerGraphs:
         self._call_layer, self._cuda = call_layer, cuda
         self.captured: dict[tuple[int, Hashable], _Captured] = {}
         self._calls: Counter[tuple[int, Hashable]] = Counter()
+        # The layers and the shapes of which a replay has been compared with a call.
         self._checked: set[Hashable] = set()
         self._has_failed = False
         # What all graphs read and write, and the tensor that each buffer was last filled from.
@@ -188,11 +189,11 @@ class LayerGraphs:
                 None if inputs.scales is None else self._buffers["scales"][:, :size],
                 None if inputs.offsets is None else self._buffers["offsets"][:, :size],
             )
-            if shape in self._checked:
+            if self._checked >= {layer, shape}:
                 self.captured[key] = self._capture(layer, padded)
             else:
                 self.captured[key] = self._capture_and_check(layer, padded, inputs)
-                self._checked.add(shape)
+                self._checked |= {layer, shape}
         except (RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise

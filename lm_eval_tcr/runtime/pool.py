@@ -109,8 +109,8 @@ class KVPool:
                 self.starts[cache][number] = start
                 store.lend(cache, start)
                 start += cache.capacity
-        if torch.cuda.is_initialized() and self.starts:
-            torch.cuda.empty_cache()  # Nothing else could use the old tensors' blocks.
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # Nothing else could use the blocks of old tensors or graphs.
 
     def _moved(
         self, number: int, old: torch.Tensor, caches: list[KVCache], size: int

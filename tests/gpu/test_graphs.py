@@ -68,13 +68,11 @@ def test_flash_attention_reads_the_pool_in_place(device, dtype, shape):
         assert flash._agrees(torch.device(device), dtype, *shape, *case), case
 
 
-@pytest.mark.parametrize("warned", [True, False])
-def test_a_layer_that_waits_for_the_gpu_runs_eagerly(device, tokenizer, caplog, warned):
+def test_a_layer_that_waits_for_the_gpu_runs_eagerly(device, tokenizer, caplog):
     model = tiny.tiny_model("llama").to(device)
     corrected = CorrectedModel(model, tokenizer, mode="base", drafts=False)
     expected = corrected.generate(PROMPTS, max_new_tokens=12)
-    # Only the first layer is tried before its capture.
-    mlp = model.model.layers[0 if warned else 2].mlp
+    mlp = model.model.layers[2].mlp
     forward = mlp.forward
     mlp.forward = lambda hidden: forward(hidden) if hidden.isfinite().any() else hidden
     assert corrected.generate(PROMPTS, max_new_tokens=12) == expected

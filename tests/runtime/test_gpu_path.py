@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel
-from lm_eval_tcr.runtime import graphs, pooled_attention
+from lm_eval_tcr.runtime import flash, graphs, pooled_attention
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import KVCache
 from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
-from tests.runtime.simulated_gpu import Cuda, Launches, Tape, simulated
+from tests.runtime.simulated_gpu import Cuda, Launches, Tape, plain_flash, simulated
 
 TCR = {"heads": "0:1+2:3+3:0", "selector": "ranked", "drafts": False}
 
@@ -101,7 +101,7 @@ def test_a_layer_that_cannot_be_captured_runs_eagerly_and_says_so(
     corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False)
     (expected,) = corrected.generate("Alan got", max_new_tokens=8)
     if fault == "synchronizing":
-        mlp = llama.model.layers[0].mlp
+        mlp = llama.model.layers[2].mlp
         forward = mlp.forward
         mlp.forward = lambda hidden: forward(hidden) if hidden.isfinite().any() else hidden
     else:
@@ -110,6 +110,16 @@ def test_a_layer_that_cannot_be_captured_runs_eagerly_and_says_so(
         assert corrected.generate("Alan got", max_new_tokens=8) == [expected]
     assert caplog.text.count("without CUDA graphs") == 1
     assert fault in caplog.text
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_check_of_flash_attention_sees_keys_that_are_one_slot_off(monkeypatch, shift):
+    def shifted(query, stored, *rest):
+        return plain_flash(query, stored[shift:], *rest)
+
+    monkeypatch.setattr(flash, "flash_attention", shifted)
+    for case in flash.CASES:
+        assert flash._agrees(torch.device("cpu"), torch.bfloat16, 4, 2, 16, *case) == (shift == 0)
 
 
 def test_a_users_hook_keeps_the_layers_from_being_captured(llama):
