@@ -24,7 +24,7 @@ SMALLER = {
     "objc_4": TASK,
     "--limit 8": "--limit 2 --num_fewshot 0 --gen_kwargs max_gen_toks=4",
     "--budget 10": "--budget 0.001 --demonstrations 0",
-    "--budget 20": "--problems 8 --heads 3 --scales 12 --demonstrations 0",
+    "--budget 20": "--problems 8 --heads 3 --scales 12 --focus 2 --demonstrations 0",
 }
 MODULES = {"lm_eval": "lm_eval", "tcr": "lm_eval_tcr"}
 

@@ -35,6 +35,8 @@ def test_focus_joins_a_bundle_and_is_its_default_only_if_it_wins(
     assert CorrectedModel(llama, tokenizer, bundle=out, tau=1).settings["combine"] == "rescale"
     assert load_bundle(out).scale_tensor().equal(load_bundle(scaled).scale_tensor())
     assert (load_bundle(out).focus_tensors().scales != 1).all()
+    with pytest.raises(TcrError, match="has other weights"):
+        CorrectedModel(tiny.tiny_model("llama", seed=1), tokenizer, bundle=out)
 
 
 @pytest.mark.slow

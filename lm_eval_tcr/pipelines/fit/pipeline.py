@@ -122,7 +122,10 @@ class Fit:
         if given := self._given_bundle:
             paths = (given.folder / name for name in (_CARD, fits.FitFile.NAME))
             files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-            return self._write_bundle(BundleContents.of(given), files, [])
+            contents = BundleContents.of(given)
+            # The paper's bundles go by the model's name, but focus suits only these weights.
+            contents.tensors.setdefault(FINGERPRINT, sample_weights(self._prompted.backbone.model))
+            return self._write_bundle(contents, files, [])
         asked, kinds = self._settings, self._settings.selectors
         settings = {name: value for name, value in self._identity.items() if name != "weights"}
         settings |= {"loss": asked.loss, "held_out": asked.held_out}
@@ -274,6 +277,7 @@ class Fit:
             files[report.NAME], figures["focus"] = report.to_bytes(indent=1), report.to_json()
             trained = [*trained, self._focus.name]
         if self._work.leads:
+            (self._work.out / fits.FocusFile.NAME).unlink(missing_ok=True)
             self._work.write_results(files | bundle.files())
         # An empty unit, at which the other processes wait until this bundle is written.
         self._work.write_once(f"bundles/{digest(*trained)}", dict)
