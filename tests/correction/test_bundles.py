@@ -44,8 +44,9 @@ def test_a_fitted_bundle_ships_whole_and_is_for_todays_tasks(name):
     bundle = load_bundle(name)
     assert len(bundle.tensors("probe")["weight"]) == len(bundle.heads)
     assert bundle.tensors("fingerprint")
+    assert (bundle.combine, bundle.focus_tensors().scales.shape) == ("focus", bundle.shape)
     if name == "smollm2-360m":
-        assert (bundle.combine, bundle.tensors("scales")["scales"].shape) == ("by-family", (32, 15))
+        assert (bundle.rule_with_trigger, bundle.scale_tensor().shape) == ("by-family", (32, 15))
     assert sum(path.stat().st_size for path in bundle.folder.iterdir()) < 5e6
     versions = json.loads((bundle.folder / "fit.json").read_bytes())["settings"]["task versions"]
     assert versions == {name: family.version for name, family in families().items()}
@@ -53,7 +54,8 @@ def test_a_fitted_bundle_ships_whole_and_is_for_todays_tasks(name):
 
 def test_smollm_gets_its_bundle(smollm):
     settings = CorrectedModel(*smollm).settings
-    assert (settings["bundle"], settings["selector"]) == ("smollm2-135m", "probe")
+    assert (settings["bundle"], settings["combine"]) == ("smollm2-135m", "focus")
+    assert CorrectedModel(*smollm, combine="majority").settings["selector"] == "probe"
     for mode in ("tcr", "sham", "rr"):
         corrected = CorrectedModel(*smollm, mode=mode, tau=0)
         (response,) = corrected.generate("17 + 48 =", max_new_tokens=2)

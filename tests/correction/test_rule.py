@@ -47,7 +47,7 @@ def written(corrected, budget=10):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, ("by-family", 0.5, 0.1)),
+        ({"combine": "by-family"}, ("by-family", 0.5, 0.1)),
         ({"tau": 1}, ("by-family", 1, 1)),
         ({"scales_tau": 1}, ("by-family", 0.5, 1)),
         ({"votes": 3}, ("majority", 0.5, None)),
@@ -77,9 +77,11 @@ def test_a_threshold_that_would_be_ignored_is_refused():
 @pytest.mark.parametrize(
     ("given", "phrases"),
     [
-        ({}, ["by-family (ours, not the paper's)", "smollm2-360m prefers it", "0.1", "0.5"]),
+        ({}, ["focus (ours, not the paper's)", "smollm2-360m prefers it", "no trigger"]),
+        ({"combine": "by-family"}, ["by-family (ours, not the paper's)", "0.1", "0.5"]),
+        ({"tau": 1}, ["by-family", "`tau`, which needs a trigger", "use focus"]),
         ({"combine": "majority"}, ["majority (the paper's)", "you gave combine=majority"]),
-        ({"votes": 3}, ["majority (the paper's)", "`votes`, which changed", "use by-family"]),
+        ({"votes": 3}, ["majority (the paper's)", "`votes`, which changed", "use focus"]),
         ({"scope": "context"}, ["`scope`, which changed"]),
         ({"scope": "token"}, ["the paper's, but with our scope=token"]),
         ({"selector": "probe"}, ["`selector`, which changed"]),

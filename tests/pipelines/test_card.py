@@ -3,8 +3,8 @@
 import pytest
 
 from lm_eval_tcr.correction.bundles import load_bundle
-from lm_eval_tcr.pipelines.fit.card import card
-from lm_eval_tcr.storage.fits import FitFile
+from lm_eval_tcr.pipelines.fit.card import card, with_focus
+from lm_eval_tcr.storage.fits import FitFile, FocusFile
 
 
 def fit_of(name):
@@ -13,7 +13,9 @@ def fit_of(name):
 
 @pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m"])
 def test_a_shipped_card_is_that_of_its_fit(name):
-    assert (load_bundle(name).folder / "README.md").read_text("utf-8") == card(fit_of(name))
+    folder = load_bundle(name).folder
+    expected = with_focus(card(fit_of(name)), FocusFile.read(folder / FocusFile.NAME))
+    assert (folder / "README.md").read_text("utf-8") == expected
 
 
 def test_a_gain_a_null_result_and_harm_are_told_apart():
