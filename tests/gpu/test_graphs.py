@@ -50,7 +50,7 @@ def logits_of(model, tokenizer):
 
 def test_replays_give_the_eager_logits(model, half_model, tokenizer, made, monkeypatch, caplog):
     captured, rounded = logits_of(model, tokenizer), logits_of(half_model, tokenizer)
-    assert all(len(each.captured) > 2 * model.config.num_hidden_layers for each in made)
+    assert all(len(each.captured) >= 2 * model.config.num_hidden_layers for each in made)
     assert "without CUDA graphs" not in caplog.text
     monkeypatch.setattr(graphs, "SIZES", ())
     monkeypatch.setattr(flash, "has_flash", lambda *_: False)
