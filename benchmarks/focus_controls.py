@@ -15,8 +15,8 @@ import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.teacher_forcing import ForcedText, TeacherForcing
-from lm_eval_tcr.decoding.labels import label_text
 from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.rows import label_text
 from lm_eval_tcr.pipelines.fit.focus_stage import training_styles
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import Family, Problem
@@ -44,6 +44,10 @@ class Study:
     batches: Batches
     # Multiplies the rates of the scales, LoFiT and LoRA, so that they can be tuned on validation.
     rate: float
+
+    @property
+    def styles(self) -> list[PromptStyle]:
+        return training_styles(self.prompted, self.batches[0][0])
 
 
 def forced(prompted: PromptedModel, focus: Focus | None = None) -> Likeliest:
@@ -98,7 +102,7 @@ class OneBiasTrainer(FocusTrainer):
 
 
 def trained_focus(kind: type[FocusTrainer], study: Study) -> Likeliest:
-    trainer = kind(study.prompted, study.batches, training_styles(study.prompted))
+    trainer = kind(study.prompted, study.batches, study.styles)
     trainer.run(study.work, kind.__name__, "Training")
     with torch.no_grad():
         return forced(study.prompted, trainer.focus())
@@ -118,7 +122,7 @@ class EditTrainer(SolutionTrainer):
         penalty: Callable[[], torch.Tensor] | None = None,
     ) -> None:
         groups = [group._replace(rate=group.rate * study.rate)]
-        super().__init__(study.prompted, groups, study.batches, training_styles(study.prompted))
+        super().__init__(study.prompted, groups, study.batches, study.styles)
         self._edit, self._penalty = edit, penalty
         self.run(study.work, f"{name}-{study.rate}", "Training")
 

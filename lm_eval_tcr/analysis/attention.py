@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.decoding.labels import label_text
+from lm_eval_tcr.decoding.rows import label_text
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.focus import Focus, Part, is_focused, relations
 from lm_eval_tcr.runtime.hooks import hooked

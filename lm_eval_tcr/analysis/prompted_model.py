@@ -9,9 +9,10 @@ from typing import Any
 
 from lm_eval_tcr.decoding.decoder import Decoder
 from lm_eval_tcr.decoding.policy import Policy
-from lm_eval_tcr.decoding.prompting import PromptStyle, response_tokens
+from lm_eval_tcr.decoding.prompting import PromptStyle, end_of_turn, response_tokens
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.request import Request
+from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.token_ends import stops_short
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.prompts import STOP
@@ -85,12 +86,20 @@ class PromptedModel:
     def ending_tokens(self, request: Request, problem: Problem) -> list[int]:
         """The token after a solution: a chat turn's end, or a line break unless it has one."""
         if self.style.chat:
-            end = self.vocabulary.tokenizer.eos_token_id
-            return [] if end is None else [end]
+            return end_of_turn(self.vocabulary)
         tokens = self.solution_tokens(request, problem)
         if self.vocabulary.text(tokens[-1]).endswith("\n"):
             return []
         return self.tokens_after(request, f"{problem.solution}\n{STOP[0]}")[len(tokens) :][:1]
+
+    def why_focus_stands_aside(self, problem: Problem) -> str | None:
+        """In the gold solution. None if it acts to the end."""
+        request = self.request(problem)
+        row = Row(request, self.vocabulary, (), labelled=True)
+        for token in self.solution_tokens(request, problem):
+            row.push(token)
+        use = row.response().focus
+        return use.stood_aside if use else None
 
     def tokens_that_begin(self, text: str, shortest: int = 1) -> list[int]:
         """All tokens that `text` starts with, but for those that cut a number or a gap short."""

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from lm_eval_tcr.alignment.progress import Progress
+from lm_eval_tcr.alignment.thinking import left_open
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import get_family
@@ -13,6 +14,8 @@ from lm_eval_tcr.runtime.focus import Part, label
 NO_TEMPLATE = "the prompt is not one of a family's problems"
 NOT_STEPWISE = "step k does not use item k in this family"
 OTHER_WORDS = "the question is not in the template's words"
+NO_ITEMS = "the question has no items"
+THINKS = "the model thinks first"
 LEFT_TEMPLATE = "the response left the template"
 TOO_MANY_STEPS = "the response has more steps than the question has items"
 
@@ -33,6 +36,11 @@ class ResponseLabeller:
             reason = LEFT_TEMPLATE if progress.left_template else TOO_MANY_STEPS
             return replace(self, progress=None, aside=reason)
         return ResponseLabeller(None if progress.concluded else progress, self.items)
+
+    @property
+    def aside_at_the_end(self) -> str | None:
+        """A response that ends in an opening of its own has never found the template."""
+        return LEFT_TEMPLATE if self.progress and self.progress.prose else self.aside
 
     @property
     def label(self) -> int:
@@ -56,21 +64,16 @@ def label_prompt(request: Request, vocabulary: Vocabulary) -> tuple[list[int], R
     items, start = find_items(family, request.question), request.prompt.rfind(request.question)
     if items is None or start < 0:
         return unlabelled, ResponseLabeller(None, aside=OTHER_WORDS)
+    if not items:
+        return unlabelled, ResponseLabeller(None, aside=NO_ITEMS)
+    if request.think_end or left_open(request.prompt):
+        return unlabelled, ResponseLabeller(None, aside=THINKS)
     labeller = ResponseLabeller(Progress(family.grammar), max(item.number for item in items))
     ends = vocabulary.token_ends(request.prompt, request.tokens)
     starts = [item.start for item in items]
     labels = [_label_at(end - 1 - start, items, starts, labeller.items) for end in ends]
     labels[0], labels[-1] = label(Part.NONE), labeller.label
     return labels, labeller
-
-
-def label_text(request: Request, vocabulary: Vocabulary, response: list[int]) -> list[int]:
-    """For the prompt and a response that is given, such as a gold solution."""
-    labels, labeller = label_prompt(request, vocabulary)
-    for token in response:
-        labeller = labeller.feed(vocabulary.text(token))
-        labels.append(labeller.label)
-    return labels
 
 
 def _label_at(at: int, items: list[Item], starts: list[int], count: int) -> int:

@@ -14,6 +14,10 @@ from lm_eval_tcr.problems.prompts import STOP, chat_messages, plain_prompt
 
 DEFAULT_MAX_NEW_TOKENS = 256
 _ANY_QUESTION, _ANY_ANSWER = "A question?", "An answer."
+_ANY_TURNS = [
+    {"role": "user", "content": _ANY_QUESTION},
+    {"role": "assistant", "content": _ANY_ANSWER},
+]
 _demonstrations = lru_cache(maxsize=32)(Family.demonstrations)
 
 
@@ -126,17 +130,21 @@ def mid_text_tokens(vocabulary: Vocabulary, text: str) -> tuple[int, ...]:
     return ()
 
 
+def end_of_turn(vocabulary: Vocabulary) -> list[int]:
+    """The token that the chat template puts after an answer, which need not be the EOS token."""
+    answered = vocabulary.tokenizer.apply_chat_template(_ANY_TURNS, tokenize=False)
+    return vocabulary.encode(answered.rpartition(_ANY_ANSWER)[2].lstrip(" "))[:1]
+
+
 def _before_an_answer(tokenizer: Any) -> tuple[str, str]:
     """How a chat prompt ends, and the space that the template adds before an answer, if any."""
     if not tokenizer.chat_template:
         return "", ""
-    turns = [
-        {"role": "user", "content": _ANY_QUESTION},
-        {"role": "assistant", "content": _ANY_ANSWER},
-    ]
     try:
-        asked = tokenizer.apply_chat_template(turns[:1], tokenize=False, add_generation_prompt=True)
-        answered = tokenizer.apply_chat_template(turns, tokenize=False)
+        asked = tokenizer.apply_chat_template(
+            _ANY_TURNS[:1], tokenize=False, add_generation_prompt=True
+        )
+        answered = tokenizer.apply_chat_template(_ANY_TURNS, tokenize=False)
     except jinja2.TemplateError:
         return "", ""
     ending = asked.rpartition(_ANY_QUESTION)[2]

@@ -125,7 +125,7 @@ class Row:
         if not labellers:
             return None
         focused = sum(labeller.progress is not None for labeller in labellers[:-1])
-        return FocusUse(focused, labellers[-1].aside)
+        return FocusUse(focused, labellers[-1].aside_at_the_end)
 
     def _append(self, token: int) -> None:
         state = self._next_state(self.states[-1], token)
@@ -190,3 +190,8 @@ class Row:
             if not state.place.guide.next_chars:
                 state.stop_reason = "template"
         return state
+
+
+def label_text(request: Request, vocabulary: Vocabulary, response: list[int]) -> list[int]:
+    """For the prompt and a response that is given, such as a gold solution, as decoding would."""
+    return Row(request, vocabulary, (), labelled=True).labels_with(response, 0)

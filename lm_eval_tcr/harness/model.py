@@ -97,6 +97,7 @@ class TcrLM(CheckedHFLM):
         if self.world_size == 1:
             self._record()
         _warn_of_limits(distinct, responses)
+        _warn_of_standing_aside(distinct, responses)
         return [scored_text(self, job, responses[job.key]) for job in jobs]
 
     def _respond(self, jobs: list[Job], quiet: bool) -> dict[str, Response]:
@@ -215,4 +216,15 @@ def _warn_of_limits(jobs: list[Job], responses: dict[str, Response]) -> None:
         logger.warning(
             "%s: %d responses reached the token limit. --gen_kwargs max_gen_toks=N raises it.",
             *(task, count),
+        )
+
+
+def _warn_of_standing_aside(jobs: list[Job], responses: dict[str, Response]) -> None:
+    totals = Counter(job.instance.task_name for job in jobs)
+    uses = ((job.instance.task_name, responses[job.key].focus) for job in jobs)
+    aside = Counter((task, use.stood_aside) for task, use in uses if use and use.stood_aside)
+    for (task, reason), count in aside.items():
+        logger.warning(
+            "%s: focus stood aside in %d of %d responses, because %s.",
+            *(task, count, totals[task], reason),
         )

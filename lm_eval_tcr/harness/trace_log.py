@@ -1,6 +1,7 @@
 """The responses of a run: their counts for the results file, and the trace file."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -46,17 +47,18 @@ class TraceLog:
                     "Make room or name another place, and run the command again."
                 ) from None
 
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, Any]:
         lines = self._lines[self._counted_from :]
         triggers = [trigger for line in lines for trigger in line.triggers]
-        counts = {
+        counts: dict[str, Any] = {
             "responses": len(lines),
             "tokens": sum(len(line.tokens) for line in lines),
             "triggers": len(triggers),
             "changed": sum(trigger.changed for trigger in triggers),
         }
-        if uses := [line.focus for line in lines if line.focus]:
-            counts["stood_aside"] = sum(use.stood_aside is not None for use in uses)
+        if any(line.focus for line in lines):
+            aside = (line.task for line in lines if line.focus and line.focus.stood_aside)
+            counts["stood_aside"] = dict(Counter(aside))
         return counts
 
 

@@ -25,13 +25,14 @@ class Item(NamedTuple):
 
 
 def find_items(family: Family, question: str) -> list[Item] | None:
-    """In the question's order. None unless the question is exactly in the template's words."""
+    """In the question's order. None unless the question is in the template's words."""
     if (facts := family.facts_of(question)) is None:
         return None
     for name in stepwise_lists(family):
         facts[name] = [_marked(item, f"{name}:{n}") for n, item in enumerate(facts[name], 1)]
     written = str(family.question_macro(**facts)).strip()
-    if _MARK.sub("", written) != question:
+    # Reading makes quotes and dashes plain, which moves no character.
+    if len(_MARK.sub("", written)) != len(question):
         return None
     values: list[tuple[str, Item]] = []
     removed = 0
@@ -42,7 +43,7 @@ def find_items(family: Family, question: str) -> list[Item] | None:
             values[-1] = values[-1][0], values[-1][1]._replace(stop=at)
         elif not values or (values[-1][0], values[-1][1].number) != (mark[1], int(mark[2])):
             values.append((mark[1], Item(int(mark[2]), at, at)))
-    return _with_their_words(question, [item for _, item in values]) or None
+    return _with_their_words(question, [item for _, item in values])
 
 
 @cache
@@ -55,21 +56,23 @@ def stepwise_lists(family: Family) -> tuple[str, ...]:
 
 def _is_stepwise(name: str, examples: list[Problem]) -> bool:
     """Some field of item k is always printed in step k, and not just because all steps print it."""
-    items: list[dict[str, Any]] = []
-    printed: list[set[str]] = []
+    solutions: list[tuple[list[dict[str, Any]], list[set[str]]]] = []
     for problem in examples:
         steps = [step for step in problem.trace if step.stage == problem.family.grammar.loop]
         listed = problem.facts[name]
         if not isinstance(listed, list | tuple) or len(listed) != len(steps):
             return False
-        items += [item if isinstance(item, dict) else {"": item} for item in listed]
-        printed += [{text for text, slot in step.pieces() if slot} for step in steps]
+        items = [item if isinstance(item, dict) else {"": item} for item in listed]
+        solutions.append((items, [{text for text, slot in s.pieces() if slot} for s in steps]))
 
     def always_printed(field: str, shift: int) -> bool:
-        pairs = zip(items, printed[shift:], strict=False)
-        return all(str(item.get(field)) in texts for item, texts in pairs)
+        return all(
+            str(item.get(field)) in texts
+            for items, printed in solutions
+            for item, texts in zip(items, printed[shift:], strict=False)
+        )
 
-    fields = {field for item in items for field in item}
+    fields = {field for items, _ in solutions for item in items for field in item}
     return any(always_printed(field, 0) and not always_printed(field, 1) for field in fields)
 
 

@@ -44,6 +44,7 @@ def read_head_maps(folder: Path) -> HeadMaps:
     if _is_inspection(folder):
         return InspectionFile.read(_required(folder / InspectionFile.NAME, "inspect"))
     work = WorkFolder(folder, "fit")
+    check_has_scans(work)
     _required(work.file("locate"), "fit")
     if (folder / _BUNDLE).is_file():
         model = BundleFile.read(folder / _BUNDLE).model
@@ -51,6 +52,13 @@ def read_head_maps(folder: Path) -> HeadMaps:
         _required(work.file("model"), "fit")
         model = work.read("model", ScannedModel).model
     return FitScans(model, work.read("locate", dict[str, HeadRoles]))
+
+
+def check_has_scans(fit: WorkFolder) -> None:
+    if fit.is_started and fit.record().settings.get("bundle"):
+        raise TcrError(
+            f"The fit in {fit.out} only added focus, and scanned no heads. Leave it out."
+        )
 
 
 def _is_inspection(folder: Path) -> bool:

@@ -50,6 +50,8 @@ def _annotated(runs: list[Run], filter_name: str | None) -> list[Run]:
         for rule in dict.fromkeys(filter(None, rules.values())):
             tasks = ", ".join(task for task in rules if rules[task] == rule)
             run.notify(f"{tasks} had {rule}, which is not the paper's rule.")
+        if aside := _stood_aside(run):
+            run.notify(f"Focus stood aside, and decoding was plain from there on, in {aside}.")
         if any(task_run.guided for task_run in run.tasks.values()):
             run.notify("Its fixed text was written for it, which is not the paper's protocol.")
             run.name += " (guided)"
@@ -89,6 +91,14 @@ def search_verdict(path: Path, stored: searches.SearchResponse, reader: str) -> 
     place, task = Place(path, 1), find_task(stored.task)
     response = Response(place, task, stored.question, stored.response, None, stored.id)
     return _with_out_of_tokens(judge(replace(response, cut_off=stored.reached_limit), reader))
+
+
+def _stood_aside(run: Run) -> str:
+    counts = {
+        task: sum(e.config.tcr.get("stood_aside", {}).get(task, 0) for e in task_run.evaluations)
+        for task, task_run in run.tasks.items()
+    }
+    return ", ".join(f"{count} responses of {task}" for task, count in counts.items() if count)
 
 
 def read_verdicts(

@@ -18,10 +18,10 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.decoding.labels import label_text
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.decoding.request import Request
-from lm_eval_tcr.problems import Problem, parse_task
+from lm_eval_tcr.decoding.rows import label_text
+from lm_eval_tcr.problems import Family, Problem, parse_task
 from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.caches import Context
 from lm_eval_tcr.runtime.focus import OFFSETS, QUERY_PARTS, TABLE_SHAPE, Focus, Part
@@ -128,11 +128,11 @@ def curriculum(tasks: Sequence[str], count: int, seed: int) -> list[Problem]:
     Short problems teach most of the table at a fraction of the cost.
     """
     rng = random.Random(f"{seed}/focus")
+    ranges = [(family, _shortest(family, hops), hops) for family, hops in map(parse_task, tasks)]
     plan = []
     for index in range(count):
         grown = min(1, (index + 1) / (_GROWING_SHARE * count))
-        for family, longest in map(parse_task, tasks):
-            shortest = min(longest, _SHORTEST)
+        for family, shortest, longest in ranges:
             most = round(shortest + grown * (longest - shortest))
             plan.append((family, rng.randint(max(shortest, most // 4), most)))
     # A task with too few problems repeats them.
@@ -141,3 +141,9 @@ def curriculum(tasks: Sequence[str], count: int, seed: int) -> list[Problem]:
         for (family, hops), times in Counter(plan).items()
     }
     return [next(drawn[task]) for task in plan]
+
+
+def _shortest(family: Family, longest: int) -> int:
+    """A family may have so few short problems that none is in the training split."""
+    counts = range(_SHORTEST, longest)
+    return next((hops for hops in counts if family.has_problems(hops, 1, "train")), longest)

@@ -51,13 +51,16 @@ def test_a_bundle_without_focus_is_refused(llama, tokenizer, tmp_path):
 
 
 def test_plain_decoding_is_never_silent(llama, tokenizer, bundle, caplog):
-    prompts = ["Any text", get_family("mdm").draw(2, 0)]
+    prompts = ["Any text", get_family("mdm").draw(2, 0), get_family("llc").draw(2, 0)]
     CorrectedModel(llama, tokenizer, bundle=bundle).generate(prompts, max_new_tokens=1)
     assert "Focus stands aside in mdm and text that has no template" in caplog.text
+    assert "Focus acts in llc, but was not trained" in caplog.text
 
 
 @pytest.mark.slow
-def test_the_trace_and_the_results_say_where_focus_stood_aside(saved_model, bundle, tmp_path):
+def test_the_trace_and_the_results_say_where_focus_stood_aside(
+    saved_model, bundle, tmp_path, caplog
+):
     trace = tmp_path / "trace.jsonl"
     arguments = f"pretrained={saved_model},bundle={bundle},trace={trace}"
     asked = {"limit": 2, "gen_kwargs": "max_new_tokens=1"}
@@ -66,4 +69,5 @@ def test_the_trace_and_the_results_say_where_focus_stood_aside(saved_model, bund
     uses = {line["task"]: line["focus"] for line in lines}
     assert uses["llc_2"] == {"tokens": 1, "stood_aside": None}
     assert uses["mdm_2"]["stood_aside"] == "step k does not use item k in this family"
-    assert results["config"]["tcr"]["stood_aside"] == 2
+    assert results["config"]["tcr"]["stood_aside"] == {"mdm_2": 2}
+    assert "mdm_2: focus stood aside in 2 of 2 responses, because step k" in caplog.text

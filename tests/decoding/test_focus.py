@@ -9,6 +9,7 @@ from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.alignment.progress import Progress
 from lm_eval_tcr.decoding import labels
 from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.rows import label_text
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 from lm_eval_tcr.problems import get_family
 from tests import oracles, tiny
@@ -42,7 +43,7 @@ def plain_responses(model, tokenizer, focus):
     texts = []
     for problem in PROBLEMS:
         request = PromptStyle(demonstrations=1).request(tokenizer, problem)
-        labels_of = partial(labels.label_text, request, Vocabulary(tokenizer))
+        labels_of = partial(label_text, request, Vocabulary(tokenizer))
         response = oracles.focus(model, request.tokens, focus, labels_of, COUNT, tiny.EOS)
         texts.append((list(request.tokens), response))
     return texts

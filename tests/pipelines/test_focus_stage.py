@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, Fit, TcrError
+from lm_eval_tcr.alignment.progress import Progress
 from lm_eval_tcr.analysis.attention import attention_to_items
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.correction.bundles import load_bundle
@@ -83,3 +85,20 @@ def test_a_large_bias_takes_all_of_one_heads_attention(llama, tokenizer):
     torch.testing.assert_close(after[2, 1], torch.eye(3))
     torch.testing.assert_close(after[:2], before[:2])
     assert before[2, 1].diagonal().max() < 0.5
+
+
+def test_problems_that_overflow_the_context_are_left_out(llama, tokenizer, scaled, tmp_path):
+    problem, style = get_family("llc").draw(4, 0), PromptStyle(demonstrations=0)
+    request = style.request(tokenizer, problem)
+    llama.config.max_position_embeddings = len(request.tokens) + request.max_new_tokens
+    fit = Fit(
+        llama, tokenizer, tmp_path / "out", bundle=scaled, tasks="llc_4", focus=8, demonstrations=0
+    )
+    assert fit.focus()["tasks"] == ["llc_4"]
+    assert 0 < fit.focus()["problems"] < 8
+
+
+def test_a_family_whose_right_solutions_lose_focus_is_refused(llama, tokenizer, monkeypatch):
+    monkeypatch.setattr(Progress, "feed", lambda this, _: replace(this, left_template=True))
+    with pytest.raises(TcrError, match="in a right solution of llc, because the response left"):
+        focus_tasks(PromptedModel(llama, tokenizer), FitSettings.of({"focus_tasks": "llc_3"}))

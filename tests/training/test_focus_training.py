@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.decoding.labels import label_text
 from lm_eval_tcr.decoding.prompting import PromptStyle
+from lm_eval_tcr.decoding.rows import label_text
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.training import focus

@@ -46,10 +46,18 @@ class Focused(Rule):
             for family in families
             if family is None or not stepwise_lists(get_family(family))
         }
-        if not unsuited:
-            return None
-        return (
-            f"Focus stands aside in {' and '.join(sorted(unsuited))}, so decoding there is plain. "
-            "It needs a task whose step k uses item k of its question. combine=majority, the "
-            "paper's vote, acts on any text."
-        )
+        trained = self.bundle.focus.families if self.bundle and self.bundle.focus else []
+        unseen = set(filter(None, families)) - unsuited - set(trained)
+        sentences = []
+        if unsuited:
+            sentences.append(
+                f"Focus stands aside in {' and '.join(sorted(unsuited))}, so decoding there is "
+                "plain. It needs a task whose step k uses item k of its question. "
+                "combine=majority, the paper's vote, acts on any text."
+            )
+        if unseen:
+            sentences.append(
+                f"Focus acts in {' and '.join(sorted(unseen))}, but was not trained or validated "
+                "there. Compare it with mode=base."
+            )
+        return " ".join(sentences) or None

@@ -1,7 +1,7 @@
 """The stage that trains focus, adds it to a bundle, and makes it the default if it validates."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.pipelines.fit.settings import FitSettings
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
-from lm_eval_tcr.problems import Family, get_family, parse_task
+from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
 from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.problems.prompts import STOP
 from lm_eval_tcr.storage.bundles import FOCUS, TrainedFocus
@@ -24,7 +24,10 @@ from lm_eval_tcr.storage.text_files import write_whole
 from lm_eval_tcr.training.focus import FocusTrainer, curriculum
 from lm_eval_tcr.training.trainer import loss_curve
 
+logger = logging.getLogger(__name__)
+
 LONGEST_BY_DEFAULT = 30
+_TRIED = 8
 # A task is validated at this share of the longest problems that it was trained on.
 _VALIDATED_SHARE = 1 / 3
 _FEWEST_VALIDATED, _MOST_VALIDATED = 2, 100
@@ -42,7 +45,8 @@ class FocusStage:
 
     @property
     def name(self) -> str:
-        return f"focus/{digest(self.tasks, self.problems)[:12]}"
+        versions = [get_family(name).version for name in self._longest()]
+        return f"focus/{digest(self.tasks, self.problems, versions)[:12]}"
 
     def train(self) -> SolutionTraining:
         return self.work.compute_once(self.name, self._train, SolutionTraining)
@@ -61,8 +65,12 @@ class FocusStage:
         return candidate.changed(combine=combine), report
 
     def _train(self) -> SolutionTraining:
-        batches = [[problem] for problem in curriculum(self.tasks, self.problems, self.seed)]
-        trainer = FocusTrainer(self.prompted, batches, training_styles(self.prompted))
+        problems = curriculum(self.tasks, self.problems, self.seed)
+        styles = training_styles(self.prompted, problems[0])
+        styled = list(map(self.prompted.in_style, styles))
+        # The longest may overflow a short context, in a style or with words that weren't tried.
+        batches = [[problem] for problem in problems if all(_fits(s, problem) for s in styled)]
+        trainer = FocusTrainer(self.prompted, batches, styles)
         trainer.run(self.work, f"{self.name}-checkpoint", "Training focus")
         weights = {name: weight.detach() for name, weight in vars(trainer.focus()).items()}
         self.work.write_tensors(self.name, weights)
@@ -117,8 +125,8 @@ def focus_tasks(prompted: PromptedModel, settings: FitSettings) -> list[str]:
     A hop count that is left open is the family's longest usual one, up to `LONGEST_BY_DEFAULT`.
     """
     named = settings.focus_hops or {
-        name: []
-        for name in settings.hops
+        name: hop_counts if settings.bundle else []
+        for name, hop_counts in settings.hops.items()
         if name not in settings.held_out and stepwise_lists(get_family(name))
     }
     tasks = []
@@ -126,24 +134,43 @@ def focus_tasks(prompted: PromptedModel, settings: FitSettings) -> list[str]:
         family = get_family(name)
         for hops in hop_counts:
             prompted.request(family.draw(hops, 0))  # It is refused now if it doesn't fit.
-        tasks += [f"{name}_{hops}" for hops in hop_counts or [_longest_usual(prompted, family)]]
+        hop_counts = hop_counts or [_longest_usual(prompted, family)]
+        if fault := _fault_of(prompted, family, min(max(hop_counts), family.demo_hops[-1])):
+            if settings.focus_tasks:
+                raise TcrError(f"{fault} Leave it out of focus_tasks.")
+            logger.warning("%s It is left out of focus's training.", fault)
+        else:
+            tasks += [f"{name}_{hops}" for hops in hop_counts]
     return tasks
 
 
+def _fault_of(prompted: PromptedModel, family: Family, hops: int) -> str | None:
+    problems = (family.draw(hops, seed) for seed in range(_TRIED))
+    for problem in filter(partial(_fits, prompted), problems):
+        if reason := prompted.why_focus_stands_aside(problem):
+            return f"Focus stands aside in a right solution of {family.name}, because {reason}."
+    return None
+
+
 def _longest_usual(prompted: PromptedModel, family: Family) -> int:
-    for hops in range(min(LONGEST_BY_DEFAULT, max(family.hop_counts)), 1, -1):
-        with suppress(TcrError):  # It doesn't fit the model's context.
-            prompted.request(family.draw(hops, 0))
-            return hops
-    return 1
+    longest = min(LONGEST_BY_DEFAULT, max(family.hop_counts))
+    return next((n for n in range(longest, 1, -1) if _fits(prompted, family.draw(n, 0))), 1)
 
 
-def training_styles(prompted: PromptedModel) -> list[PromptStyle]:
+def _fits(prompted: PromptedModel, problem: Problem) -> bool:
+    """False if the model's context or its chat template refuses the prompt."""
+    try:
+        prompted.request(problem)
+    except TcrError:
+        return False
+    return True
+
+
+def training_styles(prompted: PromptedModel, example: Problem) -> list[PromptStyle]:
     """Half in the fit's own style. The rest keep focus from leaning on that one prompt."""
-    style = prompted.style
-    has_chat = bool(prompted.vocabulary.tokenizer.chat_template)
-    other = replace(style, chat=has_chat and not style.chat)
-    shown = style.demonstrations
+    style, shown = prompted.style, prompted.style.demonstrations
+    other = replace(style, chat=not style.chat)
+    other = other if _fits(prompted.in_style(other), example) else style
     fewer = replace(style, demonstrations=min(shown, max(1, shown // 2)))
     return [style, style, style, other, other, fewer]
 

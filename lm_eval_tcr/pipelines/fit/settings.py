@@ -139,13 +139,15 @@ class FitSettings(PromptOptions):
         What is trained is stored under the name of its selector, loss or scales, so those can.
         """
         names = {"tasks", "preset", "budget", "problems", "source", "scan", "heads", "seed"}
+        # Focus is stored under the versions of its own families.
+        names_in_use = {} if self.bundle else self.hops
         return {
             **self.model_dump(include=names),
             **self.prompt_style().to_json(),
             **self.model_dump(
                 include={"gen_kwargs", "max_new_tokens", "bundle"}, exclude_none=True
             ),
-            "task versions": {name: get_family(name).version for name in self.hops},
+            "task versions": {name: get_family(name).version for name in names_in_use},
         }
 
     def run_responses(self) -> Iterator[tuple[Problem, str]]:

@@ -126,8 +126,9 @@ class _Inspection:
         if self.bundle:
             hops, seed = max(self.plan.hops), self.settings.seed
             problems = self.family.problems(hops, focus_stage.PROBLEMS, "validation", seed)
-            given = self.prompted, self.work, self.bundle, problems, self.attending
-            report["focus"] = focus_stage.focused_attention(*given)
+            if followed := [p for p in problems if not self.prompted.why_focus_stands_aside(p)]:
+                given = self.prompted, self.work, self.bundle, followed, self.attending
+                report["focus"] = focus_stage.focused_attention(*given)
         return InspectionFile.model_validate(report)
 
     def _bundle_with_focus(self) -> Bundle | None:

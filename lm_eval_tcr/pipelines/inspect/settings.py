@@ -14,6 +14,7 @@ from lm_eval_tcr.pipelines.settings import (
     family_and_hops,
 )
 from lm_eval_tcr.problems import Family
+from lm_eval_tcr.runs.head_maps import check_has_scans
 from lm_eval_tcr.storage.work_folders import WorkFolder
 
 DEFAULT_BUDGET = 12.0
@@ -44,6 +45,8 @@ class InspectSettings(PromptOptions):
             raise TcrError(f"{family.name} has no error type {kind}. Choose from: {numbers}.")
         if settings.fit and not WorkFolder(settings.fit, "fit").is_started:
             raise TcrError(f"{settings.fit} has no work/fit.json. Name the --out of a tcr fit.")
+        if settings.fit:
+            check_has_scans(WorkFolder(settings.fit, "fit"))
         return settings
 
     @property

@@ -87,6 +87,8 @@ class Methods:
         if method in ("ours", "focus"):
             # A setting of the vote would bring the paper's rule back.
             unset = dict.fromkeys({"votes", "scope"} & set(settings.model_args))
+            if method == "focus":  # It has no trigger.
+                unset |= {"entropy": "raw", "scales_tau": None}
             combine = self.bundle and self.bundle.rule_with_trigger if method == "ours" else method
             return {"mode": "tcr", "combine": combine} | heads | unset
         if head := settings.task_heads.get(cell.family):
