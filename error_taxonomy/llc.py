@@ -8,7 +8,7 @@ from lm_eval_tcr.alignment.claims import Claim, Working
 # "I" and "a" are words too, so a letter without quotes needs a cue before it and a pause after.
 LETTER = (
     r"(?<!\w)'(?P<quoted>[a-z]{1,3})[,.]?'(?!\w)"
-    r"|(?:\b(?:is|are|with|in|letters?|and|so) |, (?=. f)|[:=|\u2192(\u2022-] ?|^)"
+    r"|(?:\b(?:is|are|with|in|letters?|and|so) |, (?=. [f(])|[:=|\u2192(\u2022-] ?|^)"
     r"(?P<bare>[a-z])(?=[,.;)]| ?\||$| and| \(| from| for)"
     r"|(?<!\w)(?P<stem>[a-z]{1,40})'(?P<bold>[a-z])'(?!\w)"
 )
@@ -17,13 +17,17 @@ NEW_LINE = r"[,.]?'?(?:,? and | ?\n[-\u2022]? ?)'?"
 ITEM = r"[a-z](?!\w| (?!and\b|respectively)[a-z]{2})|(?<=, ')[a-z]{2}(?=', |,' )"
 ALONG = rf"(?:{IN_LINE}(?:{ITEM})){{1,1000}}"
 DOWN = rf"(?='?[,.]? ?\n)(?:{NEW_LINE}(?:{ITEM})(?!'?(?:, | \+ |-)'?[a-z]\b)){{1,1000}}"
-LIST = rf"(?:(?<!\w)'|(?<![\w']))[a-z](?:{DOWN}|{ALONG})"
+LIST = rf"(?:(?<!\w)'(?:[a-z](?=[a-z](?:', '|,' ')))?|(?<![\w']))[a-z](?:{DOWN}|{ALONG})"
+ARTICLE = re.compile(r"(?<![\w'])an? (?='[a-zA-Z][,.]?'|[A-Z]\b)")
 ITS_WORD = re.compile(
     r",?'? (?:\(?(?:from|for|of|in) (?:the )?(?:word |name )?|\()'?(\w[\w-]*)", re.I
 )
+ONE_LETTER = re.compile(r"\b[a-z]\b")
 NAMED_WORD = re.compile(r"letter (?:of|in) (?:the )?(?:\w+ )?'(\w+)'")
 ORDINAL = re.compile(r"\b(?:first|second|third|fourth|fifth|last) (?:word|name)\b")
-OTHER_TOPIC = re.compile(r"\b(?:first letters?|example|instance|e\.g|not|spell(?:ed|ing))\b", re.I)
+OTHER_TOPIC = re.compile(
+    r"\b(?:first letters?|(?<!this )(?:example|instance)|e\.g|not|spell(?:ed|ing))\b", re.I
+)
 NOT_LAST = re.compile(r"\b(?:starts?|begins?|to.last|penultimate)\b(?!.*\b(?:ends?|last)\b)", re.I)
 STRING = (
     r"(?:\b(?:current\w*|so far|running|result|string|now have|get|gives|forms?|answer)\b"
@@ -36,8 +40,12 @@ def follow(case):
     words = [word.lower() for word in case.facts.get("words", [])]
     if not words:
         return Working(unread=True)
-    case = replace(case, text=without_spelling(case, words))
-    lists = [found for found in case.text.find(LIST) if is_on_topic(case, found)]
+    case = replace(case, text=without_spelling(case, words).sub(ARTICLE, ""))
+    lists = [
+        found
+        for found in case.text.find(LIST)
+        if is_on_topic(case, found) or "".join(ONE_LETTER.findall(found[0].lower())) == case.target
+    ]
     listed = {at for found in lists for at in range(*found.span())}
     claims = list(pairs(case, words, listed))
     due, hops = claims[::-1], set()  # The hops are those whose letter has been stated.
@@ -88,15 +96,21 @@ def pairs(case, words, listed):
         if found["bold"]:
             named = [word for word in words if word[:-1] == found["stem"].lower()]
         stranger = NAMED_WORD.search(before)
-        if not is_on_topic(case, found):
+        word = source[1].lower() if source else named[-1] if named else None
+        # An example or a question may hold a step, but only a right one can be told to be one.
+        if not (is_on_topic(case, found) or (word and word[-1] == plain[start:end].lower())):
             continue
-        if stranger and stranger[1] not in words and not (named or source):
+        if "both " in before and {w[-1] for w in named} == {plain[start:end].lower()}:
+            hops = [hop for hop, w in enumerate(words, 1) if w in named]
+            yield from (
+                Claim(case.text.span(start, end), word[-1], True, "letter", h) for h in hops
+            )
+        elif stranger and stranger[1] not in words and not (named or source):
             at = start - len(before)
             span = case.text.span(at + stranger.start(1), at + stranger.end(1))
             yield Claim(span, words[due % len(words)], False, "word", due + 1, sure=False)
         elif source or named or ORDINAL.search(before):
             is_clear = bool(source) or len(set(named)) == 1
-            word = source[1].lower() if source else named[-1] if named else None
             if word is None or not (
                 is_clear or re.search(rf"{re.escape(word)}\b.{{0,30}}$", before)
             ):
@@ -115,9 +129,8 @@ def in_list(case, found, words, done):
     items = list(re.compile(r"\b[a-z]{1,2}\b", re.I).finditer(case.text.plain, *found.span()))
     written, right = "".join(item[0] for item in items).lower(), case.target
     is_spelling = written in words or (len(written) > 2 and written in "".join(words))
-    if (is_spelling and written != right) or any(
-        item[0].lower() in words for item in items[1:] if item[0][1:]
-    ):
+    has_a_word = any(item[0].lower() in words for item in items if item[0][1:])
+    if (is_spelling and written != right) or has_a_word:
         return []
     if done == len(words) and written not in right[:-1]:  # Then it is the concatenation.
         span = case.text.span(items[0].start(), items[-1].end())

@@ -30,19 +30,21 @@ def follow(case):
     cells = {core(a * b) for a in places(factors[0]) for b in places(factors[-1])}
     working = Working()
     known = check_equations(case, working, factors, partials, cells)
-    if case.answer != case.target or not all(claim.holds for claim in working.claims):
-        working.claims += wrong_parts(case, orders)
+    is_suspect = case.answer != case.target or not all(claim.holds for claim in working.claims)
+    working.claims += [claim for claim in wrong_parts(case, orders) if claim.sure or is_suspect]
     working.claims += [*wrong_carries(case, "product"), *wrong_cells(case, factors)]
     if has_all_parts(case, orders):
         working.leads = True
         working.excused += right_headings(case, orders)
-    working.leads = working.leads or is_set_out(case, orders)
+    products = list(accumulate(factors, mul))
+    is_listed = len(factors) > 2 and {n.value for n in case.numbers}.issuperset(products[1:])
+    working.leads = working.leads or is_listed or is_set_out(case, orders)
     working.answer_slot = "answer" if case.target in map(str, known) else "total"
     # Just to name the parts, as in "223 by 900, then by 10", is some working.
     parts = {place for _, split in orders for place in places(split) if place > 9} - set(factors)
     working.claims += [claim_of(n, n.value) for n in case.numbers if n.value in parts][:1]
     shifted = [core(value) * 10**shift for value in (*known, *partials) for shift in range(9)]
-    check_loose_numbers(case, working, [*shifted, *cells], [*partials, *accumulate(factors, mul)])
+    check_loose_numbers(case, working, [*shifted, *cells], [*partials, *products])
     return working
 
 
@@ -72,7 +74,8 @@ def check_equations(case, working, factors, partials, cells):
         subtotals = list(accumulate(latest[::-1]))
         cores |= set(map(core, subtotals))
         known |= set(subtotals[1:4]) - {int(case.target)}
-        if case.answer != case.target:
+        is_due = right.value in partials or str(right.value) == case.target
+        if case.answer != case.target or (is_due and not claim.holds):
             strange = [number for number in left.numbers if not is_known(number)]
             working.claims += miscopies(strange[:1], factors, [*factors, *subtotals, *latest])
         if left.is_number or all(any(map(is_known, t.factors or [t])) for t in left.terms):
@@ -130,6 +133,9 @@ def multipliers(case, whole):
 def wrong_parts(case, orders):
     """A multiplier or an addend that spoils what is otherwise a list of the partial products."""
     sums = [*case.arithmetic.expressions, *(e.left for e in case.arithmetic.equations)]
+    subtotals = {
+        e.left.span for e in case.arithmetic.equations if str(e.right.value) != case.target
+    }
     for added in [s for s in sums if str(s.value) == case.target and len(s.terms) > 2][:1]:
         yield from wrong_digits(case, [int(term.value) for term in added.terms], "part")
     for whole, split in orders:
@@ -139,7 +145,8 @@ def wrong_parts(case, orders):
         yield from digits
         for added in [] if digits else sums:
             if added.value != whole * split and added.terms == added.numbers:
-                yield from odd_one_out(added.terms, places(split), whole, "part")
+                for claim in odd_one_out(added.terms, places(split), whole, "part"):
+                    yield claim._replace(sure=claim.sure and added.span not in subtotals)
 
 
 def is_split(number, parts):
@@ -158,7 +165,9 @@ def odd_one_out(numbers, parts, scale, slot):
             right = scale * (part if is_shifted else core(part))
             if number.value not in (right, core(part) if scale == 1 else right):
                 kind = "shifted" if core(number.value) == core(right) else slot
-                yield claim_of(number, right, kind, sure=False)
+                # Among three or more partial products, each is a multiple of the whole factor.
+                sure = len(numbers) == len(order) > 2 and number.value % (scale or 1) != 0
+                yield claim_of(number, right, kind, sure=sure)
 
     nonzero = [part for part in parts if part]
     orders = [o for o in (parts, nonzero, parts[::-1], nonzero[::-1]) if 1 < len(o) <= len(numbers)]
@@ -167,6 +176,7 @@ def odd_one_out(numbers, parts, scale, slot):
     order = min(orders, key=lambda order: (len(order) != len(numbers), len([*misfits(order)])))
     wrong = list(misfits(order))
     fitting = len(nonzero) - sum(claim.slot == slot for claim in wrong)
+    wrong = [claim._replace(sure=claim.sure and fitting > 1 == len(wrong)) for claim in wrong]
     return wrong[:1] if fitting > (0 if len(order) == len(numbers) else len(nonzero) / 2) else []
 
 

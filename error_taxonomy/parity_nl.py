@@ -49,7 +49,8 @@ REASON = r"\b(?:since|because|after|when|once|given|as|means?|meaning|so|therefo
 FEW_FLIPS = (
     r"\b(?:neither|no one|nobody|none|no flip\w*)\b",
     r"\b(?:only|odd number)\b",
-    r"\b(?:twice|both|again|back|original|even number|second (?:flip|time)|restor\w+|cancel\w*)\b",
+    r"\b(?:twice|both|again|once more|back|original|even number|second (?:flip|time)|restor\w+"
+    r"|cancel\w*)\b",
 )
 
 

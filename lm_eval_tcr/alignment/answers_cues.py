@@ -45,7 +45,7 @@ NEXT_CLAUSE = re.compile(
     r",? (?=(?:which|because|since|for|when|where|while|after|given|if|but|although|out of)\b)"
     r"|; (?!then)|, (?=(?:as|with|not|and (?:the|there|it|this))\b)"
 )
-ASIDE = re.compile(r" \((?=[^()]*[a-z+*,])[^()]*\)(?! ?[-+*=])")
+ASIDE = re.compile(r" \((?=[^()]*[a-z+*,])[^()]*\)(?! ?[-+*=])|, for (?:example|instance)\b.*")
 CONDITION = re.compile(
     r" (?:(?:when|where) (?:the )?[a-z_]+(?: time)? is|(?:when|where|at|for|with) [a-z_]+ =)"
     r" \d+\b(?! ?[-+*])"

@@ -238,9 +238,13 @@ class Search:
         if all(map(cues.EQUATION.fullmatch, clauses[:-1])) and "=" in clauses[-1] and "; " in text:
             clauses = clauses[-1:]  # The others are steps on the way.
         for guess in (False, True) if announced else (False,):
-            for clause in clauses:
-                if (value := self.values.within(clause, guess)) is not None:
-                    return value
+            found = (self.values.within(clause, guess) for clause in clauses)
+            values = (value for value in found if value is not None)
+            if (value := next(values, None)) is None:
+                continue
+            if isinstance(self.values, Letters) and len(value) == 1:  # It may lead up to a string.
+                return self.values.quoted_string(values, text) or value
+            return value
         return None
 
     def _on_its_own(self, position: int, sentence: Sentence) -> str | None:

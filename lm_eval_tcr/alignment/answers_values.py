@@ -1,7 +1,7 @@
 """Finds and normalises a value of each kind of answer, in lower-case text without markup."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -104,7 +104,9 @@ class Letters:
         r"|(?<!result )(?<!results )(?<!resulting )in)(?: the word)?"
         r"|phrase|words|names?)|[\"'],?(?: and| \+)?|letter(?: of .{1,40})? is) $"
     )
-    _HAS_A_SOURCE = re.compile(r"[\"'][a-z],?[\"'] \(?(?:from|for|of|in) ")
+    _IS_EXPLAINED = re.compile(
+        r"[\"'](?:[a-z],?[\"'] \(?(?:from|for|of|in)|[a-z ]+[\"'] (?:means|refers|implies)) "
+    )
     _ORDINARY = re.compile(
         r"the|a|that|this|it|not|as|correct|right|wrong|incorrect|follows|below|obtained|formed"
         r"|complete|done|unknown|empty|concatenated|combined|joined|together|them|letters?"
@@ -144,7 +146,7 @@ class Letters:
             last = quotes[-1]
             if clause[last.end() :].strip(" ,+") in ("'", '"') or "+" in clause[last.end() :]:
                 return None
-            if self._HAS_A_SOURCE.match(clause, last.start()):
+            if self._IS_EXPLAINED.match(clause, last.start()):
                 return None
             if not self._MENTION.search(clause[max(0, last.start() - 60) : last.start()]):
                 return self.alone(last[0])
@@ -162,6 +164,11 @@ class Letters:
         if before_link and re.match(r"the (?:final )?(?:answer|result)", tail):
             return self.alone(quotes[-1][0])
         return None
+
+    def quoted_string(self, values: Iterable[str], text: str) -> str | None:
+        """The first of several letters that is in quotes, and is no word of the question."""
+        quoted = {self.alone(quote[0]) for quote in self._QUOTED.finditer(text)} - self._asked
+        return next((value for value in values if len(value) > 1 and value in quoted), None)
 
 
 class Choices:

@@ -48,7 +48,7 @@ _UNIT = re.compile(r" [a-z]+")
 _REMARKS = _compiled(
     (r"(?<=\d) ?\((?:carr\w+|[a-z' ]{0,20}(?:place|digit|column))\)", ""),
     (rf"(?<=\d) ?\((?=[^()]{{0,40}}[a-z])[^()=\n]{{1,40}}\){_OPERATOR_AHEAD}", REMARK),
-    (rf"(?<=\d)(?: {_NO_UNIT}[a-z]{{2,20}}){{1,3}}{_OPERATOR_AHEAD}", REMARK),
+    (rf"(?<=\d)(?! {_EQUALS} -\d)(?: {_NO_UNIT}[a-z]{{2,20}}){{1,3}}{_OPERATOR_AHEAD}", REMARK),
 )
 _LINKS = _compiled(
     (rf"\b(?:add(?:ing)?|plus){_NEXT} {_SOLE_OPERAND}", "+"),

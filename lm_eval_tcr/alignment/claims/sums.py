@@ -19,6 +19,8 @@ from lm_eval_tcr.alignment.claims.totals import carried_slip
 from lm_eval_tcr.alignment.claims.working import Case, Claim, Working
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS
 
+_MOST_PARTS = 8
+
 
 def follow_sum(
     case: Case,
@@ -34,7 +36,8 @@ def follow_sum(
     `subtotals` are sums that a response may use without working them out.
     """
     by_sign = sum(t for t in terms if t > 0), sum(t for t in terms if t < 0)
-    ledger = _Ledger(case, terms, {*subtotals, *by_sign}, operand, previous, sign)
+    parts = _as_added(case, terms)
+    ledger = _Ledger(case, parts, {*subtotals, *by_sign}, operand, previous, sign)
     for equation in case.arithmetic.equations:
         ledger.enter(equation)
     working = Working([*ledger.claims, *wrong_digits(case, terms, operand), *wrong_carries(case)])
@@ -44,7 +47,7 @@ def follow_sum(
     if not (by_columns and right):
         working.claims += [c for c, on_route in ledger.faults.items() if on_route or not right]
     if not right and all(claim.holds for claim in working.claims):
-        working.claims += carried_slip(case, terms)
+        working.claims += carried_slip(case, parts)
     reached = case.answer in set(map(written, ledger.results))
     listed = len(ledger.stated) == len(terms) > 2
     working.leads = by_columns or (listed and right) or (reached and (right or not ledger.unused))
@@ -56,8 +59,25 @@ def follow_sum(
         ledger.totals[-1],
         *by_sign,
     ]
-    check_loose_numbers(case, working, [*ledger.valid, *ledger.totals], due)
+    check_loose_numbers(case, working, [*terms, *ledger.valid, *ledger.totals], due)
+    if len(parts) > len(terms):
+        working.claims = [claim._replace(hop=None) for claim in working.claims]
     return working
+
+
+def _as_added(case: Case, terms: Sequence[int]) -> list[int]:
+    """The terms, with 589 as 500 and 89, or 600 and -11, where the response adds it that way."""
+    steps = [e for e in case.arithmetic.equations if len(e.left.terms) == 2 and e.right.is_number]
+    given, splits = {abs(term) for term in terms}, dict[int, list[int]]()
+    for at, step in enumerate(steps):
+        total, parts = step.left.terms[0].value, []
+        for left, right, *_ in steps[at : at + _MOST_PARTS]:
+            if left.terms[0].value != total or abs(left.terms[1].value) in given:
+                break
+            total, parts = right.value, [*parts, left.terms[1].value]
+            if parts[0] % 10 == 0:
+                splits.setdefault(sum(parts), parts)
+    return [terms[0], *(part for term in terms[1:] for part in splits.pop(term, [term]))]
 
 
 class _Ledger:
@@ -99,7 +119,7 @@ class _Ledger:
         values = [term.value for term in left.terms]
         taken = self._taken_after(values)
         is_negated = not self._are_valid(left.terms, 1) and self._are_valid(left.terms, -1)
-        fault = None if taken or is_negated else self._fault(left, right)
+        fault = None if taken or is_negated else self._fault(left, right, claim.holds)
         is_hop = taken and len(values) == 2 and right.is_number
         self.claims.append(claim._replace(hop=taken if is_hop else None))
         of_places = all(abs(value) in self.places or value in self.valid for value in values)
@@ -131,12 +151,13 @@ class _Ledger:
             for term in terms
         )
 
-    def _fault(self, left: Expression, right: Expression) -> Claim | None:
+    def _fault(self, left: Expression, right: Expression, holds: bool) -> Claim | None:
         """The operand that is wrong in an equation that leaves the question's order."""
         values = [term.value for term in left.terms]
         due = self.terms[self.taken] if self.taken < len(self.terms) else 0
         strange = [term for term in left.terms if not self._are_valid([term], 1)]
-        is_pair = len(values) == 2 and due and right.value not in self.hop_of
+        # If a false equation ends on a right total, it is an operand that is wrong.
+        is_pair = len(values) == 2 and due and not (holds and right.value in self.hop_of)
         fault = None
         if is_pair and values[0] == self.running:
             term = left.terms[1]
@@ -171,5 +192,5 @@ class _Ledger:
             for cause in (*causes, fault):
                 if cause and cause.slot != self.previous_slot:
                     self.faults.pop(cause, None)
-        elif causes or fault:
+        elif (causes or fault) and result not in self.hop_of:
             self.tainted[result] = [*causes[:8], *([fault] if fault else [])]

@@ -101,6 +101,7 @@ def test_a_product_of_many_factors_is_checked_though_no_solver_states_it():
         )
 
     assert verdict("3 * 4 = 12, 12 * 5 = 60, 60 * 6 = 360. The answer is 360.").status == "correct"
+    assert verdict("3 * 4 is 12. By 5, it is 60. By 6, 360. The answer is 360.").status == "correct"
     error = verdict("3 * 4 = 12, 12 * 5 = 65, 65 * 6 = 390. The answer is 390.").error
     assert (error.name, error.expected, error.found) == ("local_calculation", "60", "65")
 
