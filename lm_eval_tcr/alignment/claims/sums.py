@@ -70,7 +70,8 @@ def _as_added(case: Case, terms: Sequence[int]) -> list[int]:
     steps = [e for e in case.arithmetic.equations if len(e.left.terms) == 2 and e.right.is_number]
     given, splits = {abs(term) for term in terms}, dict[int, list[int]]()
     for at, step in enumerate(steps):
-        total, parts = step.left.terms[0].value, []
+        total = step.left.terms[0].value
+        parts: list[int] = []
         for left, right, *_ in steps[at : at + _MOST_PARTS]:
             if left.terms[0].value != total or abs(left.terms[1].value) in given:
                 break
