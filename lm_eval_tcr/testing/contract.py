@@ -1,31 +1,32 @@
 """The properties. Each takes a problem, and raises AssertionError if it doesn't hold."""
 
-import copy
 import random
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from lm_eval_tcr.alignment import Guide, Reader, align
+from lm_eval_tcr.alignment.claims.families import checks_of
 from lm_eval_tcr.alignment.claims.reader import read_claims
 from lm_eval_tcr.alignment.conclusions import normalised, template_answers
-from lm_eval_tcr.alignment.lexicon import PLAIN
+from lm_eval_tcr.alignment.lexicon import PLAIN, skip
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
-from lm_eval_tcr.problems.faults import blame
+from lm_eval_tcr.testing.crossed_types import types_fit_their_slots
 from lm_eval_tcr.testing.mutations import Corruption, corruptions
+from lm_eval_tcr.testing.oracles import solver_agrees_with_oracle, steps_agree_with_oracle, waived
 from lm_eval_tcr.testing.other_process import questions_of
+from lm_eval_tcr.testing.relations import (
+    cut_problems_give_the_running_answer,
+    equations_are_true,
+    state_is_carried,
+)
+from lm_eval_tcr.testing.requirement import line_at, require
 
 _SAMPLED_CORRUPTIONS = 4
 _HOPS = (1, 2, 3, 4, 6)
-
-
-def _require(holds: object, fault: str) -> None:
-    if not holds:  # not `assert`, which python -O would remove
-        raise AssertionError(fault)
-
-
-def _line(response: str, at: int) -> str:
-    return repr(response[response.rfind("\n", 0, at) + 1 :].partition("\n")[0])
+_FORMATTING = re.compile(r"""[ )\]}'"*\\]*""")
 
 
 def _some_corruptions(problem: Problem) -> list[Corruption]:
@@ -33,19 +34,9 @@ def _some_corruptions(problem: Problem) -> list[Corruption]:
     return random.Random(problem.id).sample(every, min(len(every), _SAMPLED_CORRUPTIONS))
 
 
-def solver_agrees_with_oracle(problem: Problem) -> None:
-    if problem.family.oracle is not None:
-        with blame(problem.family.files.code):
-            answer = problem.family.oracle(**copy.deepcopy(problem.facts))
-        _require(
-            str(answer).lower() == problem.answer,
-            f"solve() answers {problem.answer!r}, but oracle() answers {answer!r}",
-        )
-
-
 def question_reads_back(problem: Problem) -> None:
     again = problem.family.read(problem.question, exact=True)
-    _require(
+    require(
         again is not None and again.solution == problem.solution,
         "the question doesn't read back as the same problem; it must print each fact that "
         "solve() needs, unchanged, with fixed text that tells one fact from the next",
@@ -54,9 +45,9 @@ def question_reads_back(problem: Problem) -> None:
 
 def solution_is_correct(problem: Problem) -> None:
     result = align(problem, problem.solution)
-    _require(result.status == "correct", f"the gold solution aligns as {result.status}")
+    require(result.status == "correct", f"the gold solution aligns as {result.status}")
     answer = next(template_answers(problem, problem.solution.translate(PLAIN), 0), None)
-    _require(
+    require(
         answer is not None and answer == normalised(problem, problem.answer),
         f"the conclusion reads as the answer {answer!r}, not {problem.answer!r}",
     )
@@ -66,7 +57,7 @@ def no_prefix_shows_an_error(problem: Problem) -> None:
     reader = Reader(problem)
     for at, char in enumerate(problem.solution):
         reader = reader.feed(char)
-        _require(
+        require(
             reader.status in ("incomplete", "correct") and not reader.doomed,
             f"the gold solution looks wrong when cut after {problem.solution[: at + 1][-60:]!r}",
         )
@@ -76,21 +67,21 @@ def guide_accepts_the_solution(problem: Problem) -> None:
     guide = Guide(problem.family.grammar, problem.hops)
     for at, char in enumerate(problem.solution):
         following = guide.step(char)
-        _require(
-            following, f"guided decoding can't write {char!r} in {_line(problem.solution, at)}"
+        require(
+            following, f"guided decoding can't write {char!r} in {line_at(problem.solution, at)}"
         )
         guide = following or guide
-    _require(guide.finished, "guided decoding can't end where the gold solution does")
+    require(guide.finished, "guided decoding can't end where the gold solution does")
 
 
 def corruptions_are_found(problem: Problem) -> None:
     for case in corruptions(problem):
         reader = Reader(problem).feed(case.response)
         error = reader.error
-        fault = f"a wrong {case.slot} in {_line(case.response, case.start)}"
+        fault = f"a wrong {case.slot} in {line_at(case.response, case.start)}"
         if error is None:
             raise AssertionError(f"{fault} aligns as {reader.status}")
-        _require(
+        require(
             (error.type, error.hop) == (case.type.number, case.hop),
             f"{fault} gives {error.name} at hop {error.hop}, not {case.type.name} at {case.hop}",
         )
@@ -102,24 +93,26 @@ def corruptions_are_found(problem: Problem) -> None:
                 case.end,
                 case.expected,
             )
-        _require(placed, f"{fault} is marked at {error.found!r}")
+        require(placed, f"{fault} is marked at {error.found!r}")
 
 
 def doom_starts_at_the_fault(problem: Problem) -> None:
     for case in _some_corruptions(problem):
-        fault = f"a wrong {case.slot} in {_line(case.response, case.start)}"
+        fault = f"a wrong {case.slot} in {line_at(case.response, case.start)}"
         pairs = enumerate(zip(problem.solution, case.response, strict=False))
         agreed = next((at for at, (a, b) in pairs if a.lower() != b.lower()), case.start)
         reader = Reader(problem).feed(case.response[:agreed])
         doomed = [reader.doomed]
-        # A value that is closed too early shows only in what follows it.
-        for char in case.response[agreed : case.end + 2]:
+        # A value that is closed too early shows only in what follows it. Brackets are passed over
+        # as formatting, so "max(0, 0) " may yet go on as the right "max(0, 0 - 1)" does.
+        shown = max(case.end + 2, skip(_FORMATTING, case.response, case.end) + 1)
+        for char in case.response[agreed:shown]:
             reader = reader.feed(char)
             doomed.append(reader.doomed)
-        doomed.append(reader.feed(case.response[case.end + 2 :]).doomed)
-        _require(not doomed[0], f"{fault} is called certain before it is written")
-        _require(doomed[-2], f"{fault} is not called certain once it is written")
-        _require(doomed == sorted(doomed), f"{fault} is called certain, and then not")
+        doomed.append(reader.feed(case.response[shown:]).doomed)
+        require(not doomed[0], f"{fault} is called certain before it is written")
+        require(doomed[-2], f"{fault} is not called certain once it is written")
+        require(doomed == sorted(doomed), f"{fault} is called certain, and then not")
 
 
 def pieces_read_as_the_whole(problem: Problem) -> None:
@@ -130,7 +123,7 @@ def pieces_read_as_the_whole(problem: Problem) -> None:
             size = rng.choice((1, 3, 10, 40, 400))
             reader, at = reader.feed(response[at : at + size]), at + size
         whole = align(problem, response, "template")
-        _require(
+        require(
             (reader.status, reader.error) == (whole.status, whole.error),
             f"read in pieces it gives {reader.error or reader.status}, "
             f"but whole {whole.error or whole.status}",
@@ -140,14 +133,15 @@ def pieces_read_as_the_whole(problem: Problem) -> None:
 def claims_agree_with_the_template(problem: Problem) -> None:
     facts, target = problem.facts, normalised(problem, problem.answer) or problem.answer
     reading = read_claims(problem.family, problem.question, facts, target, problem.solution, target)
-    if error := reading.error:
+    # A family's equations are for `equations_are_true` to judge.
+    if (error := reading.error) and checks_of(problem.family).path.exists():
         raise AssertionError(
-            f"the gold solution has a false claim in {_line(problem.solution, error.start)}"
+            f"follow() finds a false claim in the gold {line_at(problem.solution, error.start)}"
         )
     for case in _some_corruptions(problem):
-        _require(
+        require(
             align(problem, case.response).error == align(problem, case.response, "template").error,
-            f"follow() excuses the wrong {case.slot} in {_line(case.response, case.start)}",
+            f"follow() excuses the wrong {case.slot} in {line_at(case.response, case.start)}",
         )
 
 
@@ -161,6 +155,17 @@ PROPERTIES: tuple[Callable[[Problem], None], ...] = (
     doom_starts_at_the_fault,
     pieces_read_as_the_whole,
     claims_agree_with_the_template,
+    equations_are_true,
+    steps_agree_with_oracle,
+    cut_problems_give_the_running_answer,
+)
+# These are cheap, and a solver's slip may be rare, so they come first and see more problems.
+_OF_VALUES = (
+    equations_are_true,
+    solver_agrees_with_oracle,
+    steps_agree_with_oracle,
+    cut_problems_give_the_running_answer,
+    question_reads_back,
 )
 
 
@@ -173,12 +178,12 @@ class Failure:
 
 def _sampling_is_repeatable(family: Family, drawn: list[Problem]) -> None:
     draws = [(problem.hops, int(problem.id.rpartition("/")[2])) for problem in drawn]
-    _require(
+    require(
         [family.draw(*draw) for draw in draws] == drawn,
         "one seed gave two problems; draw only from sample()'s rng",
     )
     for hash_seed in (1, 2):
-        _require(
+        require(
             questions_of(family, draws, hash_seed) == [problem.question for problem in drawn],
             "one seed gave another problem in a new process; sort any set before drawing from "
             "it, and don't use hash()",
@@ -188,13 +193,13 @@ def _sampling_is_repeatable(family: Family, drawn: list[Problem]) -> None:
 def _every_type_is_reachable(family: Family, drawn: list[Problem]) -> None:
     reached = {case.type for problem in drawn for case in corruptions(problem)}
     missed = [kind.name for kind in family.error_types if kind not in reached]
-    _require(not missed, f"no step that solve() yielded can show {', '.join(missed)}")
+    require(not missed, f"no step that solve() yielded can show {', '.join(missed)}")
 
 
 def _demonstrations_show_every_step(family: Family, drawn: list[Problem]) -> None:
     shown = {step.form.name for demo in family.demonstrations(2) for step in demo.trace}
     missed = {step.form.name for problem in drawn for step in problem.trace[:-1]} - shown
-    _require(not missed, f"no demonstration shows {', '.join(sorted(missed))}; raise DEMO_HOPS")
+    require(not missed, f"no demonstration shows {', '.join(sorted(missed))}; raise DEMO_HOPS")
 
 
 def _long_problems_work(family: Family, drawn: list[Problem]) -> None:
@@ -206,45 +211,67 @@ def _long_problems_work(family: Family, drawn: list[Problem]) -> None:
         raise AssertionError(f"at {family.max_hops} hops (MAX_HOPS), {error}") from None
 
 
-_FAMILY_PROPERTIES = (
-    _sampling_is_repeatable,
-    _every_type_is_reachable,
-    _demonstrations_show_every_step,
-    _long_problems_work,
-)
+def _smallest_first(problems: Iterable[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: (problem.hops, len(problem.question)))
 
 
-def _failures(family: Family, examples: int) -> Iterator[Failure]:
-    sizes = [hops for hops in _HOPS if hops <= family.max_hops]
-    drawn = [family.draw(sizes[seed % len(sizes)], seed) for seed in range(examples)]
-    drawn += [family.draw(hops, 0) for hops in family.hop_counts[:1]]
-    drawn.sort(key=lambda problem: (problem.hops, len(problem.question)))
-    # The first two are cheap, and a solver's slip may be rare.
-    more = [
-        family.draw(hops, seed) for hops in (*sizes, *family.hop_counts) for seed in range(examples)
-    ]
-    more = sorted(drawn + more, key=lambda problem: (problem.hops, len(problem.question)))
-    failed = False
-    for check in PROPERTIES:
-        for problem in more if check in PROPERTIES[:2] else drawn:
-            try:
-                check(problem)
-            except AssertionError as error:
-                failed = True
-                yield Failure(check.__name__, str(error), problem)
-                break
-    for family_check in _FAMILY_PROPERTIES[:-1] if failed else _FAMILY_PROPERTIES:
+def _of_each(check: Callable[[Problem], None], problems: list[Problem]) -> Iterator[Failure]:
+    for problem in problems:
         try:
-            family_check(family, drawn)
+            check(problem)
         except AssertionError as error:
-            yield Failure(family_check.__name__.lstrip("_"), str(error))
+            yield Failure(check.__name__, str(error), problem)
+            return
+
+
+def _of_all(
+    check: Callable[[Family, list[Problem]], None], family: Family, problems: list[Problem]
+) -> Iterator[Failure]:
+    name = check.__name__.lstrip("_")
+    try:
+        if name not in waived(family):
+            check(family, problems)
+    except AssertionError as error:
+        yield Failure(name, str(error))
+
+
+def _short_lengths(family: Family) -> list[int]:
+    return [hops for hops in _HOPS if hops <= family.max_hops]
+
+
+def value_failures(family: Family, examples: int) -> Iterator[Failure]:
+    lengths = dict.fromkeys((*_short_lengths(family), *family.hop_counts))
+    drawn = _smallest_first(family.draw(hops, seed) for hops in lengths for seed in range(examples))
+    for check in _OF_VALUES:
+        yield from _of_each(check, drawn)
+    yield from _of_all(state_is_carried, family, drawn)
+    yield from _of_all(types_fit_their_slots, family, drawn)
+
+
+def failures_of(family: Family, examples: int) -> Iterator[Failure]:
+    """Lazily, and the cheapest checks first."""
+    sizes = _short_lengths(family)
+    drawn = [family.draw(sizes[seed % len(sizes)], seed) for seed in range(examples)]
+    drawn = _smallest_first(drawn + [family.draw(hops, 0) for hops in family.hop_counts[:1]])
+    failed = False
+    for failure in chain(
+        value_failures(family, examples),
+        *(_of_each(check, drawn) for check in PROPERTIES if check not in _OF_VALUES),
+    ):
+        failed = True
+        yield failure
+    yield from _of_all(_every_type_is_reachable, family, drawn)
+    yield from _of_all(_demonstrations_show_every_step, family, drawn)
+    if not failed:
+        yield from _of_all(_long_problems_work, family, drawn)
+    yield from _of_all(_sampling_is_repeatable, family, drawn)
 
 
 def check_family(family: Family, examples: int = 20) -> list[Failure]:
     """Run the whole contract, smallest problems first. An empty list means that it holds."""
     failures: list[Failure] = []
     try:
-        for failure in _failures(family, examples):
+        for failure in failures_of(family, examples):
             failures.append(failure)  # one by one, to keep those found before a crash
     except TcrError as error:
         failures.append(Failure("files_work", str(error)))

@@ -38,7 +38,7 @@ def edit(path, old, new):
 @pytest.mark.slow
 def test_the_scaffold_keeps_the_contract_and_runs_at_any_hop_count(files):
     result = tcr("check")
-    assert (result.exit_code, result.stdout) == (0, "stock: ok, 6 error types\n")
+    assert (result.exit_code, result.stdout.splitlines()[0]) == (0, "stock: ok, 6 error types")
     result = tcr("generate", "stock_77", "--limit", "2", "--split", "train")
     rows = [json.loads(line) for line in result.stdout.splitlines()]
     assert [row["id"] for row in rows] == ["stock_77/train/0/0", "stock_77/train/0/1"]
@@ -49,7 +49,7 @@ def test_the_scaffold_keeps_the_contract_and_runs_at_any_hop_count(files):
 @pytest.mark.slow
 def test_the_example_pack_keeps_the_contract(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
-    assert tcr("check", "swaps").stdout == "swaps: ok, 7 error types\n"
+    assert tcr("check", "swaps").stdout.startswith("swaps: ok, 7 error types\n")
 
 
 def test_a_users_conclusion_gives_its_answer_after_an_error(monkeypatch):
@@ -200,11 +200,13 @@ def test_check_shows_the_smallest_failing_problem(files, part, old, new, failed,
 def test_the_docs_python_runs_and_the_guide_shows_the_example_pack(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
     docs = EXAMPLE.parents[1] / "docs"
-    pages = [(docs / f"{name}.md").read_text("utf-8") for name in ("tasks", "errors", "new-tasks")]
+    names = "tasks", "errors", "new-tasks", "checks"
+    pages = [(docs / f"{name}.md").read_text("utf-8") for name in names]
     scope = {}
     for code in re.findall(r"```python\n(.*?)```", "".join(pages), re.DOTALL):
         exec(code, scope)
     scope["test_whole_contract"]()
+    scope["test_classifier"]()
     for path in get_family("swaps").files:
         assert path.read_text("utf-8") in pages[2]
     for name in BUILT_IN:

@@ -1,0 +1,117 @@
+"""Properties of a solution's values that need no oracle."""
+
+import re
+from itertools import combinations
+
+from lm_eval_tcr.alignment.claims.arithmetic import check
+from lm_eval_tcr.alignment.claims.equations import read_arithmetic
+from lm_eval_tcr.alignment.claims.text import Text
+from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems import Family, Problem
+from lm_eval_tcr.problems.faults import PackError
+from lm_eval_tcr.problems.items import stepwise_lists
+from lm_eval_tcr.problems.trace import TracedStep
+from lm_eval_tcr.testing.oracles import declared_names, spelled, waived
+from lm_eval_tcr.testing.requirement import line_at, require
+
+# A question in which "9 + 5 = 2" may be right.
+_OTHER_ARITHMETIC = re.compile(
+    r"\b(?:mod(?:ulo|ular|ulus)?|base.\d+|binary|octal|hexadecimal|xor|o'clock|clock|dial"
+    r"|wrap\w*|remainder|last digit)\b|% ?\d",
+    re.I,
+)
+_NAMES_STATE = re.compile(r"(?:^|_)(?:prev|previous|running|track\w*|update\w*)(?:_|$)")
+_ENOUGH_TRIALS = 30
+
+
+def equations_are_true(problem: Problem) -> None:
+    if "equations_are_true" in waived(problem.family) or _OTHER_ARITHMETIC.search(problem.question):
+        return
+    for equation in read_arithmetic(Text.of(problem.solution)).equations:
+        claim = check(equation)
+        is_rounded = abs(equation.left.value - equation.right.value) < 1  # as in "7 / 2 = 3"
+        if claim and claim.sure and not (claim.holds or is_rounded):
+            start, end = claim.span
+            raise AssertionError(
+                f"the gold solution has a false equation in {line_at(problem.solution, start)}: "
+                f"{problem.solution[start:end]} should be {claim.expected}"
+            )
+
+
+def _loop(problem: Problem) -> list[TracedStep]:
+    return [step for step in problem.trace if step.stage == problem.family.grammar.loop]
+
+
+def _with_items(problem: Problem, items: list[int]) -> Problem | None:
+    """The problem with just these items, counted from 0, unless the solver refuses it."""
+    family, facts = problem.family, dict(problem.facts)
+    for name in stepwise_lists(family):
+        facts[name] = [facts[name][index] for index in items]
+    try:
+        return family._solve(facts, "", problem.id)
+    except PackError:
+        return None
+
+
+def _item_count(problem: Problem) -> int:
+    return min((len(problem.facts[name]) for name in stepwise_lists(problem.family)), default=0)
+
+
+def cut_problems_give_the_running_answer(problem: Problem) -> None:
+    family, grammar = problem.family, problem.family.grammar
+    slots = {slot.name for form in grammar.stages[grammar.loop].forms for slot in form.slots}
+    if not (names := declared_names(family, "RUNNING_ANSWER", tuple(sorted(slots)))):
+        return
+    if not stepwise_lists(family):
+        raise TcrError(
+            f"RUNNING_ANSWER needs a list whose item k is printed in step k, and {family.name} "
+            "has none; give a step_oracle() instead"
+        )
+    cuts = [_with_items(problem, list(range(count))) for count in range(_item_count(problem) + 1)]
+    for before, cut, step in zip(cuts, cuts[1:], _loop(problem), strict=False):
+        shown = [spelled(step.values[slot.name]) for slot in step.form.slots if slot.name in names]
+        # Of several slots, none need hold an answer that the step leaves alone.
+        is_due = (len(names) == 1 and shown) or (before and cut and before.answer != cut.answer)
+        if cut and is_due:
+            require(
+                cut.answer in shown,
+                f"cut after hop {step.hop}, the problem has the answer {cut.answer!r}, but "
+                f"{step.text!r} doesn't give that as its {' or '.join(names)}",
+            )
+
+
+def _state_names(problem: Problem) -> list[str]:
+    """The loop's slots, and their error types, whose names say that they hold a state."""
+    family, names = problem.family, []
+    items = [problem.facts[name][0] for name in stepwise_lists(family)]
+    # A slot such as `track` or `update` may only repeat a part of the question.
+    stated = {*problem.facts, *(key for item in items if isinstance(item, dict) for key in item)}
+    for form in family.grammar.stages[family.grammar.loop].forms:
+        for slot in form.slots:
+            kind = family.taxonomy.type_of(form.name, slot.name)
+            if not {slot.name, f"{slot.name}s"} & stated:
+                names += [slot.name, *([kind.name] if kind else [])]
+    return sorted(set(filter(_NAMES_STATE.search, names)))
+
+
+def state_is_carried(family: Family, drawn: list[Problem]) -> None:
+    """Puts a later item in the place of an earlier one, and sees what else changes."""
+    trials, steps_follow, answer_follows = 0, False, False
+    for problem in drawn:
+        count, steps = _item_count(problem), [step.text for step in _loop(problem)]
+        for early, late in combinations(range(min(count, 6)), 2):
+            items = [late if index == early else index for index in range(count)]
+            other = _with_items(problem, items)
+            if other is None or other.solution == problem.solution:
+                continue
+            trials += 1
+            steps_follow |= [step.text for step in _loop(other)][early + 1 :] != steps[early + 1 :]
+            answer_follows |= other.answer != problem.answer
+            if steps_follow and answer_follows:
+                return
+    if trials >= _ENOUGH_TRIALS and (names := _state_names(drawn[-1])):
+        unmoved = "the answer" if steps_follow else "any later step"
+        raise AssertionError(
+            f"the state never updates: in {trials} trials, changing a hop never changed {unmoved}, "
+            f"though the name {names[0]} says that a state is carried"
+        )

@@ -1,0 +1,192 @@
+"""Wrong families that `tcr check` must refuse, and right ones that only look wrong."""
+
+import re
+
+import pytest
+
+from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.testing import check_family, contract, oracles, overview
+from tests.problems.figures import BUILT_IN
+from tests.problems.test_packs import tcr
+from tests.testing.packs import CODE, TAXONOMY, TEMPLATE, declaring, edited, swapped
+
+UPDATE = 'stock += event["count"] if delivered else -event["count"]'
+SWAP = "held[first], held[second] = held[second], held[first]"
+WRONG_SIGN = TEMPLATE, "{{ previous }} - {{ count }}", "{{ previous }} + {{ count }}"
+HOPS_CROSSED = swapped(TAXONOMY, "[less_hops]", "[more_hops]")
+SHOWN_BEFORE_THE_SWAP = swapped(CODE, "_item=held[first]", "_item=held[second]")
+
+
+def first_failure(family):
+    """Of the checks of values, which are quick."""
+    failure = next(contract.value_failures(family, 4), None)
+    return failure and f"{failure.property}: {failure.message}"
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "cause"),
+    [
+        ("stock", [WRONG_SIGN], r"false equation in '.*: \d+ \+ \d = \d+\.': \d+ should be \d+"),
+        ("stock", [(CODE, UPDATE, "pass")], r"false equation in '.*: (\d+) . \d = \1\."),
+        ("stock", [(CODE, "previous = stock", "previous = stock = start")], "state never updates"),
+        ("swaps", [(CODE, SWAP, "pass")], "state never updates.* any later step"),
+        (
+            "swaps",  # The answer is right, but the steps show the first owners.
+            [(CODE, "_item=held[", "_item={o['name']: o['item'] for o in owners}[")],
+            "state never updates.* any later step",
+        ),
+        (
+            "swaps",
+            [(CODE, "answer=held[", "answer={o['name']: o['item'] for o in owners}[")],
+            "state never updates.* the answer",
+        ),
+        (
+            "stock",
+            swapped(TAXONOMY, "[previous", "[stock"),
+            "stock_copy has the slot stock, which is worked out, and calculation has previous",
+        ),
+        (
+            "stock",
+            swapped(TAXONOMY, "[previous, answer]", "[stock]"),
+            "stock_copy has the slot stock, which is worked out, and calculation has previous",
+        ),
+        (
+            "swaps",
+            swapped(TAXONOMY, "[first, second, asked]", "[first_item, second_item]"),
+            "name_recall has the slot first_item, which is worked out, and tracking has first",
+        ),
+        ("stock", HOPS_CROSSED, "more_hops has the slot less_hops, which is a conclusion that"),
+        ("swaps", HOPS_CROSSED, "more_hops has the slot less_hops, which is a conclusion that"),
+        (
+            "swaps",
+            [*HOPS_CROSSED, (TAXONOMY, "name: more_hops", "name: extra_step")],
+            "extra_step has the slot less_hops",
+        ),
+        (
+            "swaps",
+            [
+                (TAXONOMY, "name_recall", "first_recall"),
+                *swapped(TAXONOMY, "[first,", "[action,")[:1],
+                (TAXONOMY, "[action]", "[first]"),
+                (TAXONOMY, "\0", "[action,"),
+            ],
+            "first_recall has the slot action, and action_recall has first",
+        ),
+    ],
+)
+def test_a_planted_bug_is_refused_with_no_oracle(tmp_path, name, edits, cause):
+    assert re.search(cause, first_failure(edited(tmp_path, name, *edits)))
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "cause"),
+    [
+        ("swaps", SHOWN_BEFORE_THE_SWAP, "has first_item = '.*', but step_oracle.. gives '"),
+        ("swaps", [(TEMPLATE, "}} {{ action }}. Every", "}} meet. Every")], "leaves out action"),
+        ("swaps", [(CODE, 'Step("keep", **meeting', 'Step("keep", **meetings[0]')], "at hop [2-9]"),
+        ("stock", [(CODE, "**event,", "**event | {'name': 'Zed'},")], "has name = 'Zed'"),
+    ],
+)
+def test_a_step_oracle_finds_what_leaves_the_answer_right(tmp_path, name, edits, cause):
+    assert first_failure(edited(tmp_path / "without", name, *edits)) is None
+    assert re.search(cause, first_failure(edited(tmp_path, name, *edits, oracles=True)))
+
+
+def test_a_step_oracle_may_name_the_variant_or_one_macros_slot(tmp_path):
+    for due, cause in [("{'variant': 'rise'}", "is the step fall"), ("{'fall.stock': 0}", "falls")]:
+        oracle = declaring(f"step_oracle = lambda hop, **facts: {due}")
+        assert cause in first_failure(edited(tmp_path / cause, "stock", oracle))
+
+
+@pytest.mark.parametrize(
+    ("name", "slots", "bug"),
+    [
+        ("stock", "'stock'", (CODE, "answer=stock", "answer=previous if events else stock")),
+        (
+            "swaps",
+            "['first_item', 'second_item']",
+            (CODE, "second_item=held[second]", "second_item=held[first]"),
+        ),
+    ],
+)
+def test_a_cut_problem_gives_the_running_answer(tmp_path, name, slots, bug):
+    running = declaring(f"RUNNING_ANSWER = {slots}")
+    assert first_failure(edited(tmp_path / "right", name, running)) is None
+    assert "cut after hop 1, the problem has" in first_failure(edited(tmp_path, name, running, bug))
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [
+            (CODE, UPDATE, f"{UPDATE}\n        stock %= 12"),
+            (TEMPLATE, "in stock now?", "in stock now, modulo 12?"),
+        ],
+        [
+            (CODE, UPDATE, "stock //= event['count']"),
+            *((TEMPLATE, f"}} {s} {{", "} / {") for s in "+-"),
+        ],
+        [(CODE, "answer=stock", "answer=stock % 7")],
+        [(TAXONOMY, "[previous, answer]", "[answer]"), (TAXONOMY, "[stock]", "[previous, stock]")],
+        [
+            (TAXONOMY, "[previous, answer]", "[previous, answer, stock]"),
+            (TAXONOMY, "[stock]", "[name]"),
+            (TAXONOMY, "name, action", "action"),
+            (TAXONOMY, "name: calculation", "name: person"),
+        ],
+        [WRONG_SIGN, declaring("WAIVED_CHECKS = ['equations_are_true']")],
+        [*HOPS_CROSSED, declaring("WAIVED_CHECKS = 'types_fit_their_slots'")],
+    ],
+    ids=["modular", "floored", "derived answer", "lumped", "all recall", "waived", "one waived"],
+)
+def test_an_unusual_family_is_not_refused(tmp_path, edits):
+    family = edited(tmp_path, "stock", *edits)
+    assert first_failure(family) is None
+    contract.claims_agree_with_the_template(family.draw(6, 0))
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("step_oracle = lambda hop, **facts: [1]", "must return a dict"),
+        ("step_oracle = lambda hop, **facts: {'stok': 1}", "gives 'stok', but no step has"),
+        ("step_oracle = lambda hop, **facts: 1 // 0", r"line \d+: ZeroDivisionError"),
+        ("step_oracle = lambda events: {}", "TypeError"),
+        ("RUNNING_ANSWER = 'stok'", "RUNNING_ANSWER has 'stok'; choose from"),
+        ("WAIVED_CHECKS = ['question_reads_back']", "WAIVED_CHECKS has 'question_reads_back'"),
+    ],
+)
+def test_a_broken_oracle_is_named(tmp_path, line, fault):
+    family = edited(tmp_path, "stock")
+    path = tmp_path / "tasks" / "oracles" / "stock.py"
+    path.parent.mkdir()
+    path.write_text(line, encoding="utf-8-sig")
+    (failure,) = check_family(family, 5)
+    assert failure.message.startswith(str(path)) and re.search(fault, failure.message)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_built_in_family_has_both_oracles(name):
+    assert all(oracles.declared(get_family(name), oracle) for oracle in ("oracle", "step_oracle"))
+
+
+@pytest.mark.slow
+def test_the_command_refuses_crossed_types_and_shows_each(tmp_path, monkeypatch):
+    edited(tmp_path, "stock", *swapped(TAXONOMY, "[previous", "[stock"))
+    monkeypatch.setenv("TCR_TASK_PATH", str(tmp_path))
+    result = tcr("check", "--examples", "5")
+    assert result.exit_code == 1
+    assert result.stdout.startswith("stock: FAILED types_fit_their_slots: the types in stock.yaml")
+    assert re.search(r"4 calculation: .*\n.*: >>-?\d+<< . \d = \d+\.  \(previous", result.stdout)
+    assert result.stdout.count(">>") == 6
+    assert "No step_oracle() checks" in result.stdout
+
+
+def test_the_notes_say_whether_focus_can_act(tmp_path):
+    def outlook(family):
+        return list(overview.notes(family))[-1]
+
+    assert outlook(edited(tmp_path / "plain", "swaps")) == "Focus can follow the items of meetings."
+    assert outlook(get_family("mdm")).startswith("Focus stands aside")
+    prefix = (TEMPLATE, " Everything stays where it is.", ""), (TEMPLATE, ". Now", ".\nNow")
+    assert "loses its place at the step swap" in outlook(edited(tmp_path, "swaps", *prefix))
