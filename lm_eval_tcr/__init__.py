@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lm_eval_tcr.corrected_model import CorrectedModel
+    from lm_eval_tcr.correction.applying import apply_gates
     from lm_eval_tcr.decoding.step import Corrector, DecodingStep, Detector, Vote
     from lm_eval_tcr.errors import TcrError
     from lm_eval_tcr.harness import register
@@ -33,6 +34,7 @@ __all__ = [
     "TcrError",
     "Trigger",
     "Vote",
+    "apply_gates",
     "inspect_model",
     "measure_horizons",
     "read_horizons",
@@ -42,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "corrected_model": ("CorrectedModel",),
+    "correction.applying": ("apply_gates",),
     "storage.traces": ("Response", "Trigger"),
     "decoding.step": ("Corrector", "DecodingStep", "Detector", "Vote"),
     "errors": ("TcrError",),

@@ -1,7 +1,7 @@
 """The Python interface: a model in memory, decoding in any mode and with any parts."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
@@ -12,13 +12,13 @@ from lm_eval_tcr.correction.record import EarlierRun
 from lm_eval_tcr.correction.rule_decoder import RuleDecoder
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.generation import BUDGET_NAMES
+from lm_eval_tcr.decoding.given_prompts import Prompt, listed, request_for
 from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.request import Request
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.options import as_whole
-from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.gates import Heads, parse_heads
 from lm_eval_tcr.runtime.hooks import head_outputs
@@ -46,7 +46,7 @@ class CorrectedModel:
 
     def generate(
         self,
-        prompts: str | Problem | Sequence[str | Problem],
+        prompts: Prompt | Iterable[Prompt] | Mapping[str, Any],
         *,
         chat: bool = False,
         system: str = "",
@@ -61,6 +61,9 @@ class CorrectedModel:
     ) -> list[Response]:
         """One response for each prompt. A `Problem` is asked as lm-eval would ask it.
 
+        Text, chat messages and token ids get no demonstrations. If they ask a task's question,
+        they get that problem's rule, token budget and stop strings.
+
         `on_text` gets the prompt's index, each token's text once it is final, and its trigger.
         `gen_kwargs` are `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`,
         `repetition_penalty` and `eos_token_id`. A prompt that is listed twice is sampled twice.
@@ -74,8 +77,8 @@ class CorrectedModel:
         style = PromptStyle(chat, system, demonstrations, chat_template_args or {}, multiturn)
         requests: list[Request] = []
         repeats: Counter[str] = Counter()
-        for prompt in [prompts] if isinstance(prompts, str | Problem) else prompts:
-            request = style.request(self.tokenizer, prompt, max_new_tokens, stops)
+        for prompt in listed(prompts, self._decoder.backbone.config.vocab_size):
+            request = request_for(prompt, self.tokenizer, style, max_new_tokens, stops)
             requests.append(replace(request, key=digest(request.prompt, repeats[request.prompt])))
             repeats[request.prompt] += 1
 

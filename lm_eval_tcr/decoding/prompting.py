@@ -1,5 +1,6 @@
 """Prompts as lm-eval would write them, for callers that don't go through it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import lru_cache
 from typing import Any
@@ -49,16 +50,21 @@ class PromptStyle:
         if not self.chat:
             text = plain_prompt(shown, question) if family else question
             return f"{self.system}\n\n{text}" if self.system else text
-        if not tokenizer.chat_template:
-            raise TcrError("This model has no chat template. Ask it with a plain prompt.")
         if shown and not self.multiturn:
             shown, question = [], plain_prompt(shown, question)
+        return self.chat_text(tokenizer, chat_messages(shown, question))
+
+    def chat_text(self, tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> str:
+        """A last message of the assistant's is left open, for the model to continue."""
+        if not tokenizer.chat_template:
+            raise TcrError("This model has no chat template. Ask it with a plain prompt.")
         system = [{"role": "system", "content": self.system}] if self.system else []
+        is_begun = messages[-1]["role"] == "assistant"
         try:
             return tokenizer.apply_chat_template(
-                system + chat_messages(shown, question),
+                [*system, *messages],
                 tokenize=False,
-                add_generation_prompt=True,
+                **{"continue_final_message" if is_begun else "add_generation_prompt": True},
                 **self.chat_template_args,
             )
         except jinja2.TemplateError as error:
@@ -71,22 +77,10 @@ class PromptStyle:
         budget: int | None = None,
         stop: tuple[str, ...] = (),
     ) -> Request:
-        task = question = None
         if isinstance(prompt, str):
-            text, usual_budget = self.text(tokenizer, prompt, None), DEFAULT_MAX_NEW_TOKENS
-        else:
-            task, question, family = prompt.task, prompt.question, prompt.family
-            text = self.text(tokenizer, question, family)
-            usual_budget, stop = family.token_budget(prompt.hops), (*stop, *STOP)
-        return Request(
-            prompt=text,
-            tokens=tuple(encode_prompt(tokenizer, text)),
-            max_new_tokens=usual_budget if budget is None else budget,
-            key="",
-            stop=tuple(filter(None, stop)),
-            task=task,
-            question=question,
-        )
+            return request_of(tokenizer, self.text(tokenizer, prompt, None), None, budget, stop)
+        text = self.text(tokenizer, prompt.question, prompt.family)
+        return request_of(tokenizer, text, prompt, budget, stop)
 
     def wrote(self, tokenizer: Any, request: Request) -> bool:
         """Whether a task's prompt is in this style."""
@@ -100,6 +94,22 @@ class PromptStyle:
         system = ", a system prompt" if self.system else ""
         shown = f"{self.demonstrations} demonstrations" + " in one turn" * self.in_one_turn
         return f"{'chat' if self.chat else 'plain'}{system}, {shown}"
+
+
+def request_of(
+    tokenizer: Any, text: str, problem: Problem | None, budget: int | None, stop: tuple[str, ...]
+) -> Request:
+    """`text` is the whole prompt, and asks `problem` if there is one."""
+    usual_budget = problem.family.token_budget(problem.hops) if problem else DEFAULT_MAX_NEW_TOKENS
+    return Request(
+        prompt=text,
+        tokens=tuple(encode_prompt(tokenizer, text)),
+        max_new_tokens=usual_budget if budget is None else budget,
+        key="",
+        stop=tuple(filter(None, (*stop, *STOP) if problem else stop)),
+        task=problem.task if problem else None,
+        question=problem.question if problem else None,
+    )
 
 
 def encode_prompt(tokenizer: Any, text: str) -> list[int]:

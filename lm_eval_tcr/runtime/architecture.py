@@ -67,7 +67,7 @@ class Layout:
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.architecture = architecture = type(inner).__name__
         try:
-            decoder = inner.get_decoder()
+            self.decoder = decoder = inner.get_decoder()
             self.config = decoder.config
             self.layers = list(decoder.layers[: self.config.num_hidden_layers])
             self.output_projections = [layer.self_attn.o_proj for layer in self.layers]

@@ -1,5 +1,6 @@
 """The KV cache: what is kept of one text between forward passes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -95,7 +96,7 @@ class Context:
             cache.length = min(cache.length, kept)
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Bisects, since comparing slices is far quicker than a Python loop over tokens."""
     low, high = 0, min(len(first), len(second))
     while low < high:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
@@ -100,6 +101,16 @@ class Gate:
     @property
     def first_layer(self) -> int:
         return min(self.by_layer)
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        """One for each head."""
+        return self.scale if isinstance(self.scale, tuple) else (self.scale,) * len(self.heads)
+
+    def offsets(self, widths: Iterable[int]) -> list[list[float]] | None:
+        """One for each head, given the heads' widths."""
+        numbers = iter(self.offset or ())
+        return [list(islice(numbers, width)) for width in widths] if self.offset else None
 
     def __hash__(self) -> int:
         """Of a part only: a gate may hold thousands of numbers, and is looked up for each row."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.runtime.architecture import Layout
-from lm_eval_tcr.runtime.gates import Head, check_heads
+from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
 
 # From a layer's number and its heads' outputs, [batch, tokens, heads, head_dim], to the outputs
 # that take their place. It must not change the given tensor.
@@ -45,6 +45,26 @@ def gated(
         return heads if offsets is None else heads + offsets.to(heads)
 
     return hooked(layout, [layer], apply_gates)
+
+
+def gate_applied(
+    layout: Layout, gate: Gate, spared: Callable[[], int]
+) -> AbstractContextManager[None]:
+    """For the model's own `forward`. The gate leaves a pass's first `spared()` tokens alone."""
+    scales, offsets = gate.scales, gate.offsets([layout.head_dim] * len(gate.heads))
+
+    def apply_gate(layer: int, heads: torch.Tensor) -> torch.Tensor:
+        places, first = gate.by_layer[layer], max(0, spared())
+        chosen = [gate.heads[place].head for place in places]
+        factors = torch.tensor([scales[place] for place in places], device=heads.device)
+        edited = (heads[:, first:, chosen] * factors[:, None]).to(heads.dtype)
+        if offsets:
+            edited = edited + heads.new_tensor([offsets[place] for place in places])
+        heads = heads.clone()
+        heads[:, first:, chosen] = edited
+        return heads
+
+    return hooked(layout, gate.by_layer, apply_gate)
 
 
 def knocked_out(layout: Layout, head: Head | None) -> AbstractContextManager[None]:
