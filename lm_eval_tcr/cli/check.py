@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import sys
+import textwrap
 from collections.abc import Callable
 from string import digits
 from typing import TYPE_CHECKING, Annotated
@@ -22,7 +23,7 @@ def _show(text: str) -> None:
     print(printable(text), flush=True)
 
 
-def _check_family(family: "Family", examples: int) -> bool:
+def _check_family(family: "Family", examples: int, is_alone: bool) -> bool:
     from lm_eval_tcr.testing import check_family, oracles, overview
 
     failures = check_family(family, examples)
@@ -38,11 +39,14 @@ def _check_family(family: "Family", examples: int) -> bool:
             shown.add(problem.id)
             _show(f"\nThe smallest failing problem, of {problem.task}:\n\n{problem.question}")
             _show(f"\n{problem.solution}\n")
-    if all(failure.property == "types_fit_their_slots" for failure in failures):
+    # Among several families, a failure would be lost in the examples.
+    if is_alone and all(failure.property == "types_fit_their_slots" for failure in failures):
+        sample = family.demonstrations(1)[0]
+        _show(textwrap.indent(f"\n{sample.question}\n\n{sample.solution}\n", "  | "))
         for kind, case in overview.type_examples(family):
             _show(f"  {kind.number} {kind.name}: {kind.description}\n      {overview.marked(case)}")
-        for note in overview.notes(family):
-            _show(f"  {note}")
+    for note in () if failures else overview.notes(family):
+        _show(f"  {note}")
     return not failures
 
 
@@ -110,7 +114,7 @@ def command(
         if classify:
             failed |= not _check_classifier(classify, loaded, examples)
         else:
-            failed |= not _check_family(loaded, examples)
+            failed |= not _check_family(loaded, examples, len(names) == 1)
     if broken:
         raise TcrError("\n".join(broken))
     if failed:

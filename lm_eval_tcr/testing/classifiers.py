@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from lm_eval_tcr.alignment import Alignment
@@ -28,7 +28,7 @@ class Trial:
     problem: Problem
     planted: Corruption | None
     verdict: str  # a type's name, "no error", or whatever else came back
-    misplaced: bool  # The type is right, but the hop or the span is not.
+    misplaced: bool = False  # The type is right, but the hop or the span is not.
 
     @property
     def response(self) -> str:
@@ -69,8 +69,7 @@ class ClassifierReport:
     def table(self) -> str:
         from lm_eval_tcr.stats import Estimate, wilson  # scipy is slow to import
 
-        numbers = {CLEAN: 0} | {kind.name: kind.number for kind in self.family.error_types}
-        confusion = self.confusion
+        numbers, confusion = _numbers(self.family), self.confusion
         rows = [["expected \\ given", *map(str, numbers.values()), "other", "misplaced", "right"]]
         shares = ["% (95% interval)"]
         for name, number in numbers.items():
@@ -93,14 +92,15 @@ class ClassifierReport:
         return "\n\n".join([self.table(), *map(str, self.misses)])
 
 
+def _numbers(family: Family) -> dict[str, int]:
+    return {CLEAN: 0} | {kind.name: kind.number for kind in family.error_types}
+
+
 def _verdict(family: Family, given: object) -> str:
-    if given is None:
-        return CLEAN
-    given = getattr(given, "name", given)
-    for kind in family.error_types:
-        # True equals 1, but names no type.
-        if not isinstance(given, bool) and str(given).strip() in (kind.name, str(kind.number)):
-            return kind.name
+    given = CLEAN if given is None else getattr(given, "name", given)
+    for name, number in _numbers(family).items():
+        if str(given).strip() in (name, str(number)):
+            return name
     return f"{given!r:.80}"
 
 
@@ -115,15 +115,14 @@ def _is_misplaced(given: object, planted: Corruption) -> bool:
 def _try(classify: Classifier, problem: Problem, planted: Corruption | None) -> Trial:
     try:
         given = classify(problem, planted.response if planted else problem.solution)
+        if isinstance(given, Alignment):
+            given = given.error or (None if given.status == "correct" else given.status)
+        trial = Trial(problem, planted, _verdict(problem.family, given))
+        if planted and trial.passed:
+            return replace(trial, misplaced=_is_misplaced(given, planted))
+        return trial
     except Exception as error:  # One failed call must not lose those that were paid for.
-        return Trial(problem, planted, f"{error!r:.200}", False)
-    if isinstance(given, Alignment):
-        given = given.error or (None if given.status == "correct" else given.status)
-    verdict = _verdict(problem.family, given)
-    is_typed = planted is not None and verdict == planted.type.name
-    return Trial(
-        problem, planted, verdict, bool(planted and is_typed and _is_misplaced(given, planted))
-    )
+        return Trial(problem, planted, f"{error!r:.200}")
 
 
 def _cases(

@@ -130,14 +130,27 @@ def pieces_read_as_the_whole(problem: Problem) -> None:
         )
 
 
-def claims_agree_with_the_template(problem: Problem) -> None:
-    facts, target = problem.facts, normalised(problem, problem.answer) or problem.answer
-    reading = read_claims(problem.family, problem.question, facts, target, problem.solution, target)
-    # A family's equations are for `equations_are_true` to judge.
-    if (error := reading.error) and checks_of(problem.family).path.exists():
+def follow_confirms_the_solution(problem: Problem) -> None:
+    """`follow` reads the text by itself, so it sees a template that misplaces right values."""
+    family = problem.family
+    if not checks_of(family).path.exists():
+        return
+    target = normalised(problem, problem.answer) or problem.answer
+    reading = read_claims(family, problem.question, problem.facts, target, problem.solution, target)
+    if error := reading.error:
         raise AssertionError(
             f"follow() finds a false claim in the gold {line_at(problem.solution, error.start)}"
         )
+    require(
+        # One hop may have no working to follow.
+        reading.status == "correct"
+        or problem.hops == 1
+        or "follow_confirms_the_solution" in waived(family),
+        "follow() can't follow the gold solution from the question to the answer",
+    )
+
+
+def claims_agree_with_the_template(problem: Problem) -> None:
     for case in _some_corruptions(problem):
         require(
             align(problem, case.response).error == align(problem, case.response, "template").error,
@@ -158,6 +171,7 @@ PROPERTIES: tuple[Callable[[Problem], None], ...] = (
     equations_are_true,
     steps_agree_with_oracle,
     cut_problems_give_the_running_answer,
+    follow_confirms_the_solution,
 )
 # These are cheap, and a solver's slip may be rare, so they come first and see more problems.
 _OF_VALUES = (
@@ -166,6 +180,7 @@ _OF_VALUES = (
     steps_agree_with_oracle,
     cut_problems_give_the_running_answer,
     question_reads_back,
+    follow_confirms_the_solution,
 )
 
 
@@ -242,9 +257,10 @@ def _short_lengths(family: Family) -> list[int]:
 def value_failures(family: Family, examples: int) -> Iterator[Failure]:
     lengths = dict.fromkeys((*_short_lengths(family), *family.hop_counts))
     drawn = _smallest_first(family.draw(hops, seed) for hops in lengths for seed in range(examples))
-    for check in _OF_VALUES:
-        yield from _of_each(check, drawn)
+    yield from _of_each(equations_are_true, drawn)
     yield from _of_all(state_is_carried, family, drawn)
+    for check in _OF_VALUES[1:]:
+        yield from _of_each(check, drawn)
     yield from _of_all(types_fit_their_slots, family, drawn)
 
 

@@ -12,13 +12,19 @@ from jinja2 import nodes
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
 from lm_eval_tcr.problems.faults import blame
+from lm_eval_tcr.problems.grammar import STEP_NUMBER
 from lm_eval_tcr.problems.loading import read_source, run_source
 from lm_eval_tcr.problems.taxonomy import VARIANT
 from lm_eval_tcr.problems.trace import TracedStep
 from lm_eval_tcr.testing.requirement import require
 
 # These rest on a guess at what the author means, so a right family may have to waive them.
-WAIVABLE = ("equations_are_true", "state_is_carried", "types_fit_their_slots")
+WAIVABLE = (
+    "equations_are_true",
+    "state_is_carried",
+    "types_fit_their_slots",
+    "follow_confirms_the_solution",
+)
 
 
 class Declared(NamedTuple):
@@ -105,17 +111,10 @@ def _compare(family: Family, step: TracedStep, due: Mapping[str, object]) -> Non
     place = f"at hop {step.hop}, {step.text!r}"
     variant = due.get(VARIANT, macro) if grammar.stages[step.stage].is_hop else macro
     require(variant == macro, f"{place} is the step {macro}, but step_oracle() gives {variant}")
-    printed, written = {slot.name for slot in step.form.slots}, grammar.slots_of(macro)
-    for slot in sorted({*written, *_arguments(family).get(macro, ())}):
+    for slot in grammar.slots_of(macro):
         value = due.get(f"{macro}.{slot}", due.get(slot))
-        if value is None:
-            continue
         require(
-            slot in printed or slot not in _arguments(family).get(macro, ()),
-            f"{place} leaves out {slot}, which its macro takes and step_oracle() gives",
-        )
-        require(
-            spelled(step.values[slot]) == spelled(value),
+            value is None or spelled(step.values[slot]) == spelled(value),
             f"{place} has {slot} = {step.values[slot]!r}, but step_oracle() gives {value!r}",
         )
 
@@ -124,5 +123,12 @@ def steps_agree_with_oracle(problem: Problem) -> None:
     if oracle := declared(problem.family, "step_oracle"):
         with blame(oracle.path):
             due = {hop: _due(problem, oracle.value, hop) for hop in range(1, problem.hops + 1)}
+        named = {name.rpartition(".")[2] for values in due.values() for name in values}
         for step in problem.trace:
+            taken = named & _arguments(problem.family).get(step.form.name, set())
+            if lost := taken - {slot.name for slot in step.form.slots} - {STEP_NUMBER}:
+                raise AssertionError(
+                    f"{step.text!r} leaves out {min(lost)}, which its macro takes and "
+                    "step_oracle() gives"
+                )
             _compare(problem.family, step, due.get(step.hop, {}))

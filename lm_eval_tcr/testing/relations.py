@@ -1,11 +1,12 @@
 """Properties of a solution's values that need no oracle."""
 
 import re
+from collections.abc import Iterator
 from itertools import combinations
 
 from lm_eval_tcr.alignment.claims.arithmetic import check
 from lm_eval_tcr.alignment.claims.equations import read_arithmetic
-from lm_eval_tcr.alignment.claims.text import Text
+from lm_eval_tcr.alignment.claims.text import Span, Text
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
 from lm_eval_tcr.problems.faults import PackError
@@ -20,22 +21,34 @@ _OTHER_ARITHMETIC = re.compile(
     r"|wrap\w*|remainder|last digit)\b|% ?\d",
     re.I,
 )
+_EXTREME = re.compile(
+    r"(?<![-+*/] )\b(max|min)\((-?\d+(?:, ?-?\d+)+)\) = (-?\d+)(?=[.,;]?$|\. )", re.M
+)
 _NAMES_STATE = re.compile(r"(?:^|_)(?:prev|previous|running|track\w*|update\w*)(?:_|$)")
 _ENOUGH_TRIALS = 30
+
+
+def _false_results(solution: str) -> Iterator[tuple[Span, str]]:
+    """Each with the value that is due there."""
+    for equation in read_arithmetic(Text.of(solution)).equations:
+        claim = check(equation)
+        is_rounded = abs(equation.left.value - equation.right.value) < 1  # as in "7 / 2 = 3"
+        if claim and claim.sure and not (claim.holds or is_rounded):
+            yield claim.span, claim.expected
+    for found in _EXTREME.finditer(solution):
+        due = {"max": max, "min": min}[found[1]](map(int, found[2].split(",")))
+        if due != int(found[3]):
+            yield found.span(3), str(due)
 
 
 def equations_are_true(problem: Problem) -> None:
     if "equations_are_true" in waived(problem.family) or _OTHER_ARITHMETIC.search(problem.question):
         return
-    for equation in read_arithmetic(Text.of(problem.solution)).equations:
-        claim = check(equation)
-        is_rounded = abs(equation.left.value - equation.right.value) < 1  # as in "7 / 2 = 3"
-        if claim and claim.sure and not (claim.holds or is_rounded):
-            start, end = claim.span
-            raise AssertionError(
-                f"the gold solution has a false equation in {line_at(problem.solution, start)}: "
-                f"{problem.solution[start:end]} should be {claim.expected}"
-            )
+    for (start, end), due in _false_results(problem.solution):
+        raise AssertionError(
+            f"the gold solution has a false equation in {line_at(problem.solution, start)}: "
+            f"{problem.solution[start:end]} should be {due}"
+        )
 
 
 def _loop(problem: Problem) -> list[TracedStep]:

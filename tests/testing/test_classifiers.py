@@ -29,6 +29,11 @@ def test_a_right_classifier_has_no_miss_however_it_names_types(form):
     assert len(report.confusion) == 8 and set(report.confusion.values()) == {3}
 
 
+@pytest.mark.parametrize("reply", [None, 0, "no error\n"])
+def test_the_ways_to_say_that_nothing_is_wrong(reply):
+    assert check_classifier(lambda *_: reply, "llc", 1).confusion["no error", "no error"] == 1
+
+
 def test_the_table_counts_each_confusion_and_leaves_out_the_shrinking():
     report = check_classifier(blind_to_copies, "objc", examples=4)
     assert report.confusion["local_result_copy", "local_calculation"] == 4

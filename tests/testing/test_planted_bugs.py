@@ -1,13 +1,16 @@
 """Wrong families that `tcr check` must refuse, and right ones that only look wrong."""
 
 import re
+import shutil
 
 import pytest
 
 from lm_eval_tcr.problems import get_family
+from lm_eval_tcr.problems.discovery import built_in_pack
+from lm_eval_tcr.problems.loading import files_of, load_family
 from lm_eval_tcr.testing import check_family, contract, oracles, overview
 from tests.problems.figures import BUILT_IN
-from tests.problems.test_packs import tcr
+from tests.problems.test_packs import edit, tcr
 from tests.testing.packs import CODE, TAXONOMY, TEMPLATE, declaring, edited, swapped
 
 UPDATE = 'stock += event["count"] if delivered else -event["count"]'
@@ -27,6 +30,11 @@ def first_failure(family):
     ("name", "edits", "cause"),
     [
         ("stock", [WRONG_SIGN], r"false equation in '.*: \d+ \+ \d = \d+\.': \d+ should be \d+"),
+        (
+            "stock",
+            [(TEMPLATE, "{{ previous }} - {{ count }}", "max(0, {{ previous }})")],
+            "false eq",
+        ),
         ("stock", [(CODE, UPDATE, "pass")], r"false equation in '.*: (\d+) . \d = \1\."),
         ("stock", [(CODE, "previous = stock", "previous = stock = start")], "state never updates"),
         ("swaps", [(CODE, SWAP, "pass")], "state never updates.* any later step"),
@@ -83,6 +91,7 @@ def test_a_planted_bug_is_refused_with_no_oracle(tmp_path, name, edits, cause):
     [
         ("swaps", SHOWN_BEFORE_THE_SWAP, "has first_item = '.*', but step_oracle.. gives '"),
         ("swaps", [(TEMPLATE, "}} {{ action }}. Every", "}} meet. Every")], "leaves out action"),
+        ("stock", [(TEMPLATE, "with {{ previous }}", "with some")], "leaves out previous"),
         ("swaps", [(CODE, 'Step("keep", **meeting', 'Step("keep", **meetings[0]')], "at hop [2-9]"),
         ("stock", [(CODE, "**event,", "**event | {'name': 'Zed'},")], "has name = 'Zed'"),
     ],
@@ -145,6 +154,15 @@ def test_an_unusual_family_is_not_refused(tmp_path, edits):
     contract.claims_agree_with_the_template(family.draw(6, 0))
 
 
+def test_a_familys_own_reader_must_confirm_its_gold_solutions(tmp_path):
+    for part in ("tasks", "templates", "error_taxonomy"):
+        shutil.copytree(built_in_pack() / part, tmp_path / part)
+    template = files_of(tmp_path, "parity_nl").template
+    edit(template, "{{ name }} {{ action }} the", "{{ action }} {{ name }} the")
+    failure = first_failure(load_family(tmp_path, "parity_nl"))
+    assert failure.startswith("follow_confirms_the_solution")
+
+
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
@@ -179,14 +197,18 @@ def test_the_command_refuses_crossed_types_and_shows_each(tmp_path, monkeypatch)
     assert result.stdout.startswith("stock: FAILED types_fit_their_slots: the types in stock.yaml")
     assert re.search(r"4 calculation: .*\n.*: >>-?\d+<< . \d = \d+\.  \(previous", result.stdout)
     assert result.stdout.count(">>") == 6
-    assert "No step_oracle() checks" in result.stdout
+    assert "  | Therefore, the answer is" in result.stdout
 
 
-def test_the_notes_say_whether_focus_can_act(tmp_path):
+def test_the_notes_say_what_is_unchecked_and_whether_focus_can_act(tmp_path):
     def outlook(family):
         return list(overview.notes(family))[-1]
 
-    assert outlook(edited(tmp_path / "plain", "swaps")) == "Focus can follow the items of meetings."
+    assert list(overview.notes(edited(tmp_path / "plain", "swaps"))) == [
+        "No oracle() checks the solver's answers.",
+        "No step_oracle() checks the solver's steps.",
+        "Focus can follow the items of meetings.",
+    ]
     assert outlook(get_family("mdm")).startswith("Focus stands aside")
     prefix = (TEMPLATE, " Everything stays where it is.", ""), (TEMPLATE, ". Now", ".\nNow")
     assert "loses its place at the step swap" in outlook(edited(tmp_path, "swaps", *prefix))
