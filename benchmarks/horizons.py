@@ -75,7 +75,8 @@ def on_the_paper_grid(model: Model, rng: np.random.Generator) -> Bounded:
 
 def searched(model: Model, rng: np.random.Generator) -> tuple[Bounded, int]:
     """H50, and the tokens spent."""
-    search, counts, asked, spent = Search(5, 2, 1000, PRECISION), {}, 0, 0
+    counts: dict[int, Array] = {}
+    search, asked, spent = Search(5, 2, 1000, PRECISION), 0, 0
     while hops := search.next_hops(shares := shares_of(counts)):
         problems = round_size(asked)
         counts[hops] = model.draw(hops, problems, rng) + counts.get(hops, 0)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 from benchmarks.timing import timed
 from lm_eval_tcr.reporting.page import write_page
@@ -40,15 +40,21 @@ def build_report(paths: list[Path]) -> tuple[list[Section], Transcripts]:
     return run_sections(runs, None, any_prompt=False), transcripts_of(runs, None)
 
 
+def search(page: Page, text: str) -> None:
+    page.fill("#search", text)
+    page.press("#search", "Enter")
+
+
 def time_page(path: Path) -> dict[str, list[float]]:
-    """Seconds until the first transcripts are drawn, and until those of another filter are."""
-    times: dict[str, list[float]] = {"open": [], "filter": []}
+    """Seconds until the first transcripts are drawn, and then those of a search and a filter."""
+    times: dict[str, list[float]] = {"open": [], "search": [], "filter": []}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for _ in range(OPENINGS):
             page = browser.new_page()
             actions: dict[str, Any] = {
                 "open": partial(page.goto, path.as_uri()),
+                "search": partial(search, page, "= 913"),
                 "filter": partial(page.select_option, "#change", "chain fixed"),
             }
             for name, action in actions.items():

@@ -18,6 +18,8 @@ POWER = 0.8
 _Z = float(stats.norm.isf(ALPHA / 2))
 _LARGEST_DENOMINATOR = 1000
 _MOST_ADDITIONS = 2 * 10**8
+# Fewer problems understate their task's spread, so it is then taken about the average of all tasks.
+_FEWEST_IN_A_STRATUM = 20
 Interval = tuple[float, float]
 
 
@@ -70,16 +72,17 @@ def average_interval(tasks: Sequence[Sequence[float]], paired: bool) -> Interval
     The problems that Bonett and Price add are spread over the tasks, as in their interval for a
     contrast: two right and two wrong, or one fixed and one broken.
     """
-    added, lowest = ([1, -1], -1.0) if paired else ([1, 1, 0, 0], 0.0)
-    centre = variance = 0.0
-    for values in tasks:
-        padded = np.array([*values, *added], dtype=float)
-        weights = np.array([1.0] * len(values) + [1 / len(tasks)] * len(added))
-        mean = float(np.average(padded, weights=weights))
-        spread = float(np.average((padded - mean) ** 2, weights=weights))
-        centre += mean / len(tasks)
-        variance += spread / float(weights.sum()) / len(tasks) ** 2
-    return max(lowest, centre - _Z * variance**0.5), min(1.0, centre + _Z * variance**0.5)
+    centre, error = _padded_average(tasks, [1, -1] if paired else [1, 1, 0, 0])
+    return max(-1.0 if paired else 0.0, centre - _Z * error), min(1.0, centre + _Z * error)
+
+
+def pooled_change(tasks: Sequence[Sequence[float]]) -> tuple[Interval, float]:
+    """The interval and the two-sided p-value of the plain average of several tasks' changes."""
+    fewest = min(map(len, tasks))
+    centre, error = _padded_average(tasks, [1, -1], within_tasks=fewest >= _FEWEST_IN_A_STRATUM)
+    exact = sign_flip([change * fewest / len(changes) for changes in tasks for change in changes])
+    interval = max(-1.0, centre - _Z * error), min(1.0, centre + _Z * error)
+    return interval, max(exact or 0, 2 * float(stats.norm.sf(abs(centre) / error)))
 
 
 def paired_test(changes: Sequence[float], of_shares: bool = True) -> tuple[float, str]:
@@ -115,6 +118,21 @@ def _padded(changes: Sequence[float]) -> tuple[float, float]:
     """The mean and its standard error."""
     padded = np.array([*changes, 1, -1], dtype=float)
     return float(padded.mean()), float(padded.std()) / len(padded) ** 0.5
+
+
+def _padded_average(
+    tasks: Sequence[Sequence[float]], added: list[int], within_tasks: bool = True
+) -> tuple[float, float]:
+    """The average of the tasks' means, and its standard error."""
+    padded = [np.array([*values, *added], dtype=float) for values in tasks]
+    weights = [np.array([1.0] * len(values) + [1 / len(tasks)] * len(added)) for values in tasks]
+    means = [float(np.average(v, weights=w)) for v, w in zip(padded, weights, strict=True)]
+    centres = means if within_tasks else [fmean(means)] * len(tasks)
+    variance = sum(
+        np.average((values - centre) ** 2, weights=weight) / weight.sum()
+        for values, weight, centre in zip(padded, weights, centres, strict=True)
+    )
+    return fmean(means), math.sqrt(variance) / len(tasks)
 
 
 def _sign_test(moved: Sequence[float]) -> float:

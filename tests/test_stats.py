@@ -93,3 +93,19 @@ def test_the_problems_needed_give_the_stated_power(counts):
     up, dvalues, _ = np.random.default_rng(0).multinomial(n, [*chances, 1 - sum(chances)], 4000).T
     power = (2 * scipy.stats.binom.cdf(np.minimum(up, dvalues), up + dvalues, 0.5) < 0.05).mean()
     assert 0.77 <= power <= 0.94
+
+
+@pytest.mark.parametrize("sizes", [[1] * 35, [3] * 14, [20] * 7, [8, 40, 200]])
+@pytest.mark.parametrize("gain", [0, 0.2])
+def test_a_pooled_change_covers_the_truth_however_small_its_tasks(sizes, gain):
+    rng, draws, covered, significant = np.random.default_rng(0), 300, 0, 0
+    accuracies = np.linspace(0.1, 0.7, len(sizes))
+    for _ in range(draws):
+        tasks = [
+            (rng.binomial(1, share + gain, n) - rng.binomial(1, share, n)).tolist()
+            for n, share in zip(sizes, accuracies, strict=True)
+        ]
+        (low, high), p_value = stats.pooled_change(tasks)
+        covered, significant = covered + (low <= gain <= high), significant + (p_value < 0.05)
+    assert covered / draws >= 0.92
+    assert significant / draws > 0.2 if gain else significant / draws < 0.06

@@ -32,7 +32,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="An object by task name.")] = False,
     reader: Reader = None,
 ) -> None:
-    """Say whether two runs differ: the change, its interval, and problems fixed and broken."""
+    """Say whether two runs differ, in each task and over all: the change, and its interval."""
     from lm_eval_tcr.reporting.comparison_view import comparison_section
     from lm_eval_tcr.reporting.terminal import printable
     from lm_eval_tcr.reporting.terminal_view import print_section
@@ -44,8 +44,7 @@ def command(
     for notice in (*first.notices, *second.notices, *(result.notices if as_json else ())):
         print(printable(notice), file=sys.stderr)
     if as_json:
-        rows = {task: row.model_dump(by_alias=True) for task, row in result.tasks.items()}
-        print(json.dumps(rows, indent=1))
+        print(json.dumps(result.to_json(), indent=1))
     else:
         print_section(comparison_section([result]))
     sys.stdout.flush()

@@ -28,12 +28,12 @@ def command(
     any_prompt: AnyPrompt = False,
     reader: Reader = None,
 ) -> None:
-    """Write one page with accuracy, error types, comparisons, head maps and every transcript."""
+    """Write one page: the findings, then figures, comparisons, head maps and every transcript."""
     from lm_eval_tcr.reporting import exports
     from lm_eval_tcr.reporting.inspection_view import head_section
     from lm_eval_tcr.reporting.page import write_page
     from lm_eval_tcr.reporting.run_view import run_sections
-    from lm_eval_tcr.reporting.sections import Notice
+    from lm_eval_tcr.reporting.sections import Notice, unfolded
     from lm_eval_tcr.reporting.terminal import printable
     from lm_eval_tcr.reporting.transcripts import transcripts_of
     from lm_eval_tcr.runs.head_maps import read_runs_and_head_maps
@@ -48,7 +48,7 @@ def command(
     loaded, head_maps = read_runs_and_head_maps(runs, filter_name, reader)
     sections = run_sections(loaded, metric, any_prompt) if loaded else []
     sections += map(head_section, head_maps)
-    for block in (block for section in sections for block in section.blocks):
+    for block in (block for section in sections for block in unfolded(section.blocks)):
         if isinstance(block, Notice):
             print(printable(block.text), file=sys.stderr)
     write_page(out, sections, transcripts_of(loaded, metric) if loaded else None)

@@ -5,10 +5,12 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from lm_eval_tcr.reporting.figures.style import rendered
-from lm_eval_tcr.reporting.sections import Cell, Chart, Section, Table, cell_text
+from lm_eval_tcr.reporting.sections import Cell, Chart, Section, Table, cell_text, unfolded
+from lm_eval_tcr.runs.run import hop_task
 from lm_eval_tcr.stats import Estimate
 from lm_eval_tcr.storage.file_sets import replace_files
 
@@ -36,7 +38,7 @@ def export(sections: Iterable[Section], folder: Path, unlisted: Iterable[str] = 
     """
     used: Counter[str] = Counter()
     named: dict[str, bytes] = {}
-    for block in (block for section in sections for block in section.blocks):
+    for block in (block for section in sections for block in unfolded(section.blocks)):
         if isinstance(block, Table):
             writers = {"md": as_markdown, "csv": as_csv, "tex": as_latex}
             files = {suffix: write(block).encode() for suffix, write in writers.items()}
@@ -76,6 +78,7 @@ def as_latex(table: Table) -> str:
 
 def as_csv(table: Table) -> str:
     """Numbers are not rounded, and an interval's ends get columns of their own."""
+    table = _with_hops(table)
     widths = [
         3 if any(isinstance(cell, Estimate) and cell.interval for cell in column) else 1
         for column in zip(table.header, *table.rows, strict=True)
@@ -92,6 +95,17 @@ def as_csv(table: Table) -> str:
         cells = zip(row, widths, strict=True)
         writer.writerow([value for cell, width in cells for value in _csv_values(cell, width)])
     return text.getvalue()
+
+
+def _with_hops(table: Table) -> Table:
+    """The column comes last, so that every other keeps its place."""
+    if "task" not in table.header or "hops" in table.header:
+        return table
+    column = table.header.index("task")
+    tasks = {row[column] for row in table.rows}
+    hops = {task: parsed[1] for task in tasks if (parsed := hop_task(str(task)))}
+    rows = [[*row, hops.get(row[column])] for row in table.rows]
+    return replace(table, header=[*table.header, "hops"], rows=rows)
 
 
 def _csv_values(cell: Cell, width: int) -> list[object]:

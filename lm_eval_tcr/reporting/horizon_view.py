@@ -9,7 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from lm_eval_tcr import stats
-from lm_eval_tcr.reporting.sections import Block, Cell, Chart, Rows, Section, Table, type_title
+from lm_eval_tcr.reporting.sections import (
+    Block,
+    Cell,
+    Chart,
+    Rows,
+    Section,
+    Table,
+    folded_if_many,
+    type_title,
+)
 from lm_eval_tcr.runs.horizons import Horizon, ratios, to_json
 from lm_eval_tcr.runs.lengths import CENSORED
 from lm_eval_tcr.runs.run import ANSWER, CHAIN
@@ -18,11 +27,12 @@ from lm_eval_tcr.storage.text_files import write_whole
 from lm_eval_tcr.survival import Bounded, is_measured
 
 TITLE = "Horizons"
+_FEW_ROWS = 6
 
 
-def horizon_section(horizons: Sequence[Horizon], charts: bool = False) -> Section:
+def horizon_section(horizons: Sequence[Horizon], on_page: bool = False) -> Section:
     notes = _notes(horizons)
-    blocks: list[Block] = [replace(_summary(horizons), notes=notes)]
+    blocks = [replace(_summary(horizons), notes=notes)]
     if rows := [
         [pair.first.family, pair.second.run, pair.first.run, _factor(pair.h50), _factor(pair.h80)]
         for pair in ratios(horizons)
@@ -30,7 +40,10 @@ def horizon_section(horizons: Sequence[Horizon], charts: bool = False) -> Sectio
         caption = "One run's horizons over another's, where both are inside the measured range."
         header = ["family", "run", "over", "H50", "H80"]
         blocks.append(Table("horizon-ratios", caption, header, [[*row] for row in rows]))
-    return Section(TITLE, [*blocks, *notes, *(_charts(horizons)[:1] if charts else ())])
+    if not on_page:
+        return Section(TITLE, [*blocks, *notes])
+    tables = [replace(table, folded=len(horizons) > _FEW_ROWS) for table in blocks]
+    return Section(TITLE, [_charts(horizons)[0], *tables, *folded_if_many(notes, "the horizons")])
 
 
 def _notes(horizons: Sequence[Horizon]) -> list[str]:

@@ -1,26 +1,30 @@
-"""The sections of `tcr report` that show runs: their settings, scores, errors and comparisons."""
+"""The sections of `tcr report` that show runs: their scores, comparisons, errors and settings."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.reporting.comparison_view import comparison_section, pair_title
+from lm_eval_tcr.reporting.comparison_view import comparison_section, overall_table, pair_title
 from lm_eval_tcr.reporting.figures.of_runs import FIGURES
 from lm_eval_tcr.reporting.horizon_view import horizon_section
 from lm_eval_tcr.reporting.sections import (
     Block,
     Chart,
+    Fold,
     Notice,
     Rows,
     Section,
     Table,
+    folded_if_many,
     metric_label,
     type_title,
 )
+from lm_eval_tcr.reporting.summary_view import summary_section
 from lm_eval_tcr.runs import estimates
-from lm_eval_tcr.runs.comparison import compare, compare_answers_and_chains
-from lm_eval_tcr.runs.horizons import horizon_of
+from lm_eval_tcr.runs.comparison import Comparison, compare, compare_answers_and_chains
+from lm_eval_tcr.runs.horizons import Horizon, horizon_of
 from lm_eval_tcr.runs.run import CHAIN, OUT_OF_TOKENS, UNJUDGED, Run, TaskRun, by_family, tasks_of
 from lm_eval_tcr.stats import Estimate
 
@@ -38,30 +42,38 @@ def run_sections(runs: list[Run], metric: str | None, any_prompt: bool) -> list[
     )
     if metric is not None and metric not in metrics:
         raise TcrError(f"No task has the metric {metric}. Choose from: {', '.join(metrics)}.")
-    charts = _charts(runs)
+    charts, horizons = _charts(runs), _horizons(runs)
+    pairs = [_compared(runs[0], run, metric, any_prompt) for run in runs[1:]]
+    compared = [pair for pair in pairs if isinstance(pair, list)]
 
     def with_charts(title: str, table: Table) -> Section:
-        return Section(title, charts.pop(title, []) + ([table] if table.rows else []))
+        drawn = charts.pop(title, [])
+        return Section(title, drawn + [replace(table, folded=bool(drawn))] * bool(table.rows))
 
     sections = [
-        _overview(runs),
-        *_horizons(runs),
+        summary_section(runs, horizons, compared),
+        *([horizon_section(horizons, on_page=True)] if horizons else []),
         with_charts("Accuracy", _accuracy(runs, metric)),
-        *(_comparison(runs[0], run, metric, any_prompt) for run in runs[1:]),
+        _comparisons(pairs),
         with_charts("Error types", _error_types(runs)),
         with_charts("Error rate by hop", _hop_errors(runs)),
     ]
-    return sections + [Section(title, blocks) for title, blocks in charts.items()]
+    further = [Section(title, blocks) for title, blocks in charts.items()]
+    return [*sections, *further, _overview(runs)]
 
 
 def _charts(runs: list[Run]) -> dict[str, list[Block]]:
-    """By the title of their section."""
+    """By the title of their section. Of many families, only the first is open."""
     charts: dict[str, list[Block]] = defaultdict(list)
     families = by_family(runs)
     for figure in FIGURES:
         for family in filter(figure.shown_if, families):
             name, caption = f"{figure.name}-{family.name}", f"{family.name}: {figure.caption}"
-            charts[figure.section].append(Chart(name, caption, partial(figure.draw, family)))
+            chart, blocks = (
+                Chart(name, caption, partial(figure.draw, family)),
+                charts[figure.section],
+            )
+            blocks.append(Fold(family.name, [chart], not blocks) if families[2:] else chart)
     return charts
 
 
@@ -79,7 +91,7 @@ def _overview(runs: list[Run]) -> Section:
     rows: Rows = [[run.name, *(setting(run, name) for name in shown)] for run in runs]
     table = Table("runs", "The main settings.", ["run", *shown], rows)
     notices = [text for run in runs for text in (*run.notices, *_readers(run))]
-    return Section("Runs", [table, *map(Notice, notices)])
+    return Section("Runs", [table, *folded_if_many([*map(Notice, notices)], "how they were read")])
 
 
 def _readers(run: Run) -> Iterator[str]:
@@ -91,24 +103,39 @@ def _readers(run: Run) -> Iterator[str]:
         )
 
 
-def _horizons(runs: list[Run]) -> list[Section]:
-    horizons = [
+def _horizons(runs: list[Run]) -> list[Horizon]:
+    return [
         horizon_of(run.name, family.name, tasks, None)
         for family in by_family(runs)
         for run in runs
         if len(tasks := family.by_hops(run)) > 1 and all(CHAIN in t.metrics for t in tasks.values())
     ]
-    return [horizon_section(horizons, charts=True)] if horizons else []
 
 
-def _comparison(first: Run, second: Run, metric: str | None, any_prompt: bool) -> Section:
+def _compared(
+    first: Run, second: Run, metric: str | None, any_prompt: bool
+) -> list[Comparison] | Notice:
     """A pair that can't be compared must not cost the rest of the report."""
     try:
         if metric is None:
-            return comparison_section(compare_answers_and_chains(first, second, any_prompt))
-        return comparison_section([compare(first, second, metric, any_prompt)])
+            return compare_answers_and_chains(first, second, any_prompt)
+        return [compare(first, second, metric, any_prompt)]
     except TcrError as error:
-        return Section(pair_title(first, second), [Notice(str(error))])
+        return Notice(f"{pair_title(first, second)}: {error}")
+
+
+def _comparisons(pairs: list[list[Comparison] | Notice]) -> Section:
+    blocks: list[Block] = []
+    for pair in pairs:
+        if isinstance(pair, Notice):
+            blocks.append(pair)
+        else:
+            section = comparison_section(pair, on_page=True)
+            blocks.append(Fold(section.title, section.blocks, is_open=len(pairs) == 1))
+    compared = [comparison for pair in pairs if isinstance(pair, list) for comparison in pair]
+    if compared and (table := overall_table(compared)).rows:
+        blocks.insert(0, table)
+    return Section("Comparisons", blocks)
 
 
 def _accuracy(runs: list[Run], metric: str | None) -> Table:

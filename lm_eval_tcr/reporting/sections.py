@@ -1,6 +1,6 @@
 """What a view shows, apart from where: a terminal, a page, or files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,14 @@ def metric_label(metric: str, filter_name: str) -> str:
     return metric if filter_name == UNFILTERED else f"{metric} ({filter_name})"
 
 
+def listed(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def estimate_of(mean: Measured | None, **style: Any) -> Estimate | None:
     return Estimate(mean.value, mean.ci, **style) if mean else None
 
@@ -44,6 +52,7 @@ class Table:
     header: list[str]
     rows: Rows
     notes: Sequence[str] = ()  # what its section says, for a file that stands alone
+    folded: bool = False  # on a page, however short it is
 
     @property
     def numeric(self) -> list[bool]:
@@ -63,7 +72,34 @@ class Notice:
     text: str
 
 
-Block = str | Notice | Table | Chart
+@dataclass(frozen=True)
+class Finding:
+    """A sentence of a page's opening, with a link to where on the page it is shown."""
+
+    text: str
+    link: str = ""
+    address: str = ""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Blocks that a page shows on demand. Elsewhere they stand like any others."""
+
+    title: str
+    blocks: "Sequence[Block]"
+    is_open: bool = False
+
+
+Block = str | Notice | Finding | Table | Chart | Fold
+
+
+def unfolded(blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield from unfolded(block.blocks) if isinstance(block, Fold) else [block]
+
+
+def folded_if_many(notes: Sequence[Block], subject: str) -> list[Block]:
+    return [Fold(f"{len(notes)} notes on {subject}", notes)] if len(notes) > 3 else [*notes]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from rich import table
 
-from lm_eval_tcr.reporting.sections import Notice, Section, Table, cell_text
+from lm_eval_tcr.reporting.sections import Notice, Section, Table, cell_text, unfolded
 from lm_eval_tcr.reporting.terminal import console, printable
 
 # A narrow terminal wraps a long line, where a narrowed table would cut its numbers.
@@ -13,7 +13,7 @@ def print_section(section: Section) -> None:
     out = console()
     out.width = _ROOM
     out.print(printable(section.title), style="bold")
-    for block in section.blocks:
+    for block in unfolded(section.blocks):
         if isinstance(block, Table):
             drawn = table.Table(box=None, pad_edge=False)
             for heading, numeric in zip(block.header, block.numeric, strict=True):

@@ -1,8 +1,6 @@
 """The data of the page's transcript browser: a small index, and texts that open on demand.
 
-`page_parts/browser.js` reads it. Rows are lists and not objects, to keep the page small. There,
-"fixed" refers to a row's two responses, so with repeats or differing prompts it counts otherwise
-than the comparison.
+`page_parts/browser.js` reads it. Rows are lists and not objects, to keep the page small.
 """
 
 import base64
@@ -18,7 +16,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from lm_eval_tcr.alignment import FirstError
 from lm_eval_tcr.reporting.sections import type_title
 from lm_eval_tcr.reporting.terminal import printable
-from lm_eval_tcr.runs.run import CHAIN, Run, Sample, tasks_of
+from lm_eval_tcr.runs.run import CHAIN, Run, Sample, hop_task, tasks_of
 
 CHUNK_ROWS = 50
 Span = tuple[int, int]
@@ -28,12 +26,19 @@ Printable = Annotated[str, BeforeValidator(printable)]
 
 
 class Transcripts(BaseModel):
-    """Its dump is the index. A row there holds numbers in `tasks` and `words`, and scores."""
+    """Its dump is the index.
+
+    A row there has its number in `tasks`, its problem's id, its turn among that problem's responses
+    (0 if it is the only one), and a cell for each run, with numbers in `words` and scores.
+    """
 
     runs: list[Printable]
     tasks: list[Printable]
+    families: list[Printable | None]  # of each task
     words: list[Printable | None]
     rows: list[list[Any]]
+    has_turns: bool = Field(exclude=True)
+    has_triggers: bool = Field(exclude=True)
     chunk_rows: int = Field(default=CHUNK_ROWS, serialization_alias="chunkRows")
     chunks: list[str] = Field(exclude=True)
 
@@ -54,10 +59,10 @@ class _Response(BaseModel):
     answer: Printable | None
     score: Printable | None
     error: dict[str, Printable]
-    reader: str | None
     retracted: dict[str, Printable]
     stop: Printable | None
     focus: Printable | None
+    stood_aside: bool
     triggers: list[_Trigger]
 
 
@@ -72,7 +77,8 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
         value, error = sample.scores.get(name, math.nan), sample.error_metric
         merit = sign * value if math.isfinite(value) else None
         status, error_type = word_number(sample.status), word_number(error and type_title(error))
-        return [status, error_type, merit, sample.scores.get(CHAIN)]
+        reader = word_number(sample.reader or ("neither" if sample.verdict else None))
+        return [status, error_type, reader, merit, sample.scores.get(CHAIN)]
 
     for number, task in enumerate(tasks):
         task_runs = [run.tasks.get(task) for run in runs]
@@ -83,14 +89,23 @@ def transcripts_of(runs: list[Run], metric: str | None) -> Transcripts:
         for problem in dict.fromkeys(problem for group in groups for problem in group):
             turns = list(zip_longest(*(group.get(problem, []) for group in groups)))
             for turn, samples in enumerate(turns, 1):
-                rows.append([number, *(s and cell(s, name, leading.sign(name)) for s in samples)])
                 first = next(filter(None, samples))
-                label = f"{first.label}, response {turn}" if len(turns) > 1 else first.label
-                heading = map(printable, (label, first.question, first.target))
+                label = first.label if first.label.startswith(task) else f"{task}/{first.label}"
+                cells = (s and cell(s, name, leading.sign(name)) for s in samples)
+                rows.append([number, printable(label), turn * (len(turns) > 1), *cells])
+                heading = map(printable, (first.question, first.target))
                 texts.append([*heading, *(s and _response(s, name) for s in samples)])
-    chunks = [_packed(texts[at : at + CHUNK_ROWS]) for at in range(0, len(texts), CHUNK_ROWS)]
-    names = [run.name for run in runs]
-    return Transcripts(runs=names, tasks=tasks, words=list(words), rows=rows, chunks=chunks)
+    traces = (s.trace for run in runs for task_run in run.tasks.values() for s in task_run.samples)
+    return Transcripts(
+        runs=[run.name for run in runs],
+        tasks=tasks,
+        families=[parsed[0].name if (parsed := hop_task(task)) else None for task in tasks],
+        words=list(words),
+        rows=rows,
+        has_turns=any(row[2] for row in rows),
+        has_triggers=any(trace and trace.triggers for trace in traces),
+        chunks=[_packed(texts[at : at + CHUNK_ROWS]) for at in range(0, len(texts), CHUNK_ROWS)],
+    )
 
 
 def _packed(rows: list[list[Any]]) -> str:
@@ -115,10 +130,10 @@ def _response(sample: Sample, metric: str) -> _Response:
         answer=sample.answer and sample.answer[:200],
         score=None if score is None else f"{metric}: {score:.4g}",
         error=_fields(error),
-        reader=sample.reader,
         retracted=_fields(sample.retracted),
         stop=trace.stop_reason if trace else None,
         focus=str(trace.focus) if trace and trace.focus else None,
+        stood_aside=bool(trace and trace.focus and trace.focus.stood_aside),
         triggers=list(map(_Trigger.model_validate, triggers)),
     )
 

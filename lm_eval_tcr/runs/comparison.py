@@ -4,9 +4,11 @@ Our problems are paired by their question, and others by lm-eval's `doc_hash`.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -20,6 +22,7 @@ from lm_eval_tcr.runs.run import CHAIN, ERROR_PREFIX, OUT_OF_TOKENS, UNJUDGED, R
 # With no change to go by, the number of problems needed is given for this one.
 SMALL_CHANGE = 0.05
 WORTH_A_WARNING = 0.01
+_STRAY_COPIES = 0.05  # Two tasks may share this many of their problems, and still be pooled.
 _STOPS, _RUNS_OUT = "stop before the conclusion", "run out of tokens"
 _LOST_RESPONSES: dict[str, Measure] = {
     "leave the template": score("off_template"),
@@ -70,12 +73,32 @@ class TaskComparison(Change):
     needed: ProblemsNeeded | None = None
 
 
+class PooledChange(Change):
+    """The plain average over tasks, each of which weighs the same."""
+
+    tasks: list[str]
+    metric: str  # or several, joined by "or"
+    problems: int = Field(serialization_alias="n")
+    fixed: int
+    broken: int
+    higher_is_better: bool
+    p_value: float
+    significant: bool
+
+
 @dataclass
 class Comparison:
     first: Run
     second: Run
     tasks: dict[str, TaskComparison] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    pooled: PooledChange | None = None  # where two or more tasks can be averaged
+
+    def to_json(self) -> dict[str, Any]:
+        """Programs take every key for a task, so the pooled change stands inside each."""
+        pooled = self.pooled and self.pooled.model_dump(by_alias=True)
+        rows = self.tasks.items()
+        return {task: row.model_dump(by_alias=True) | {"pooled": pooled} for task, row in rows}
 
 
 def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = False) -> Comparison:
@@ -102,7 +125,51 @@ def compare(first: Run, second: Run, metric: str | None, any_prompt: bool = Fals
         compared.p_adjusted, compared.significant = p_adjusted, p_adjusted < stats.ALPHA
         if not compared.significant:
             compared.needed = problems_needed(compared.by_problem, compared.is_share, len(tasks))
+    if len(poolable := _poolable(comparison)) > 1:
+        comparison.pooled = _pooled(poolable)
     return comparison
+
+
+def _poolable(comparison: Comparison) -> dict[str, TaskComparison]:
+    """Shares that point the same way, of problems that no earlier task has counted."""
+    rows: dict[str, TaskComparison] = {}
+    counted: set[str] = set()
+    left_out = defaultdict(list)
+    for task, row in comparison.tasks.items():
+        problems = comparison.first.tasks[task].by_problem()
+        if not row.is_share:
+            left_out["the scores are not just right or wrong"].append(task)
+        elif any(row.higher_is_better != other.higher_is_better for other in rows.values()):
+            left_out["the score points the other way"].append(task)
+        elif len(counted.intersection(problems)) > _STRAY_COPIES * len(problems):
+            left_out["another task has the same problems"].append(task)
+        else:
+            rows[task] = row
+            counted.update(problems)
+    for reason, tasks in left_out.items() if len(comparison.tasks) > 1 else ():
+        comparison.notices.append(f"{', '.join(tasks)} can't be pooled, since {reason}.")
+    return rows
+
+
+def _pooled(tasks: dict[str, TaskComparison]) -> PooledChange:
+    rows = list(tasks.values())
+    interval, p_value = stats.pooled_change([row.by_problem for row in rows])
+    return PooledChange(
+        first=fmean(row.first for row in rows),
+        second=fmean(row.second for row in rows),
+        delta=fmean(row.delta for row in rows),
+        interval=interval,
+        is_share=True,
+        by_problem=[change for row in rows for change in row.by_problem],
+        tasks=list(tasks),
+        metric=" or ".join(dict.fromkeys(row.metric for row in rows)),
+        problems=sum(row.problems for row in rows),
+        fixed=sum(row.fixed for row in rows),
+        broken=sum(row.broken for row in rows),
+        higher_is_better=rows[0].higher_is_better,
+        p_value=p_value,
+        significant=p_value < stats.ALPHA,
+    )
 
 
 def compare_answers_and_chains(first: Run, second: Run, any_prompt: bool) -> list[Comparison]:

@@ -11,6 +11,8 @@ from lm_eval_tcr.stats import Estimate
 
 # A number for a response, or None or NaN where it has none.
 Measure = Callable[[Sample], float | None]
+# A stretch of hops needs this many steps in it, of all problems together.
+_ENOUGH, _MOST_STRETCHES = 20, 6
 
 
 def score(metric: str) -> Measure:
@@ -78,3 +80,30 @@ def error_rates(task_run: TaskRun) -> dict[int, tuple[Estimate, int]]:
         share = failed / reached
         rates[hop] = Estimate(share, stats.wilson(share, problems)), problems
     return rates
+
+
+def pooled_rates(rates: dict[int, tuple[Estimate, int]], hops: int) -> list[tuple[range, Estimate]]:
+    """The error rate over stretches of hops that are each long enough to measure one.
+
+    At a single late hop, the last survivor's error would read as a rate of 100%. The opening and
+    the conclusion stand apart, and only if enough problems reach them.
+    """
+    stretches: list[list[int]] = []
+    width = math.ceil(hops / _MOST_STRETCHES)
+
+    def trials(places: list[int]) -> int:
+        return sum(rates[hop][1] for hop in places)
+
+    for hop in (hop for hop in rates if 1 <= hop <= hops):
+        if not stretches or (len(stretches[-1]) >= width and trials(stretches[-1]) >= _ENOUGH):
+            stretches.append([])
+        stretches[-1].append(hop)
+    if stretches[1:] and trials(stretches[-1]) < _ENOUGH:
+        stretches[-2:] = [stretches[-2] + stretches[-1]]
+    stretches += [[hop] for hop in (0, hops + 1) if hop in rates and trials([hop]) >= _ENOUGH / 2]
+    pooled = []
+    for places in sorted(stretches):
+        share = sum(rates[hop][0].value * rates[hop][1] for hop in places) / trials(places)
+        rate = Estimate(share, stats.wilson(share, trials(places)))
+        pooled.append((range(places[0], places[-1] + 1), rate))
+    return pooled

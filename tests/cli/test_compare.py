@@ -73,6 +73,28 @@ def test_many_tasks_are_corrected_for(tmp_path):
     assert row["needed"]["problems"] > 20
 
 
+def test_the_verdict_over_all_tasks(base, tmp_path):
+    """No task shows the change alone, and the one with fewer problems weighs as much."""
+    tasks, chosen = ("objc_3", "objc_4"), {"objc_3": list(range(20)), "objc_4": list(range(10))}
+    first = write_run(tmp_path / "a", failing(range(5)), tasks, samples=chosen)
+    second = write_run(tmp_path / "b", tasks=tasks, samples=chosen)
+    rows = json.loads(run(first, second, "--json").stdout)
+    assert {task: row["significant"] for task, row in rows.items()} == dict.fromkeys(tasks, False)
+    pooled = rows["objc_4"]["pooled"]
+    assert [pooled[key] for key in ("n", "a", "b", "delta", "fixed")] == [30, 0.625, 1, 0.375, 10]
+    assert (pooled["p_value"], pooled["significant"]) == (pytest.approx(2 / 2**10), True)
+    assert "over all 2 tasks: B is better than A" in run(first, second).stdout
+    assert figures(base, base)["pooled"] is None
+
+
+def test_the_same_problems_are_not_pooled_twice(tmp_path):
+    folder = write_scores(tmp_path / "a", [{"acc": n % 2} for n in range(10)])
+    log = only(folder, "samples_*")
+    shutil.copy(log, log.with_name(log.name.replace("other", "twin")))
+    assert figures(folder, folder, task="twin")["pooled"] is None
+    assert "twin can't be pooled, since another task has the same" in run(folder, folder).stderr
+
+
 def test_seeds_form_clusters_and_a_rerun_replaces(base, copy, tmp_path):
     other = tmp_path / "other"
     for seed in (0, 1, 2):

@@ -84,7 +84,7 @@ def test_rows_and_a_run_give_the_horizon(steady, tmp_path):
 
     (unplaced,) = read_runs([logged])
     (section,) = (s for s in run_sections([unplaced], None, False) if s.title == "Horizons")
-    assert found["text"]["h50"] in section.blocks[0].rows[0]
+    assert found["text"]["h50"] in section.blocks[1].rows[0]
 
     # Scores that tell no hop, and those of a task that is not ours, give the same.
     for sample in (sample for task in unplaced.tasks.values() for sample in task.samples):

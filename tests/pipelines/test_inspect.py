@@ -157,7 +157,7 @@ def test_findings_and_bad_settings(model, tokenizer, tmp_path, monkeypatch):
     intact = scans.Scan.outcome
     monkeypatch.setattr(scans.Scan, "outcome", lambda scan, head: intact(scan, None))
     monkeypatch.setattr(inspection_view, "export", lambda *_, **__: None)
-    monkeypatch.setattr(page, "rendered", lambda *_: {"svg": b""})
+    monkeypatch.setattr(page, "rendered", lambda *_, **__: {"svg": b""})
     data = inspect_model(model, tokenizer, "parity_nl_2", tmp_path / "stubborn", demonstrations=0)
     assert (data["knocked_out"], data["entropy"]["repaired"]) == (None, None)
     assert "No scanned head repairs" in (tmp_path / "stubborn" / "report.html").read_text("utf-8")

@@ -5,8 +5,17 @@ from contextlib import contextmanager
 from unittest import mock
 
 from lm_eval.loggers import EvaluationTracker
+from typer.testing import CliRunner
 
+from lm_eval_tcr.cli.main import build_app
 from tests.harness.evaluation import Scripted, evaluate
+
+MARKUP = "\U0001f600 </script><img src=x onerror=alert(1)> $\\frac{ &amp; "
+
+
+def report(*arguments):
+    command = ["report", *map(str, arguments)]
+    return CliRunner().invoke(build_app(), command, catch_exceptions=False)
 
 
 def number_of(doc):
@@ -83,7 +92,7 @@ def add_trace(folder, lines, **arguments):
     common = {"format": 1, "run": "r", "task": "objc_3", "doc_id": 0, "id": None, "repeat": 0}
     common |= {"key": "k", "tokens": [], "triggers": []}
     (folder / "trace.jsonl").write_text("\n".join(json.dumps(common | x) for x in lines), "utf-8")
-    counts = {"responses": len(lines), "triggers": 0}
+    counts = {"responses": len(lines), "triggers": sum(len(x.get("triggers", ())) for x in lines)}
     configure(folder, model_args=arguments | {"trace": "trace.jsonl"}, tcr=counts)
 
 

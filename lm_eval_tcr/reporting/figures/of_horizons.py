@@ -24,14 +24,16 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
     """A panel for each family. With `answers`, it shows final answers in place of the horizons."""
     runs = list(dict.fromkeys(horizon.run for horizon in horizons))
     families = list(dict.fromkeys(horizon.family for horizon in horizons))
-    figure, panels = style.panels(len(families), 4 if len(families) > 6 else 3, size=(3.0, 2.5))
+    columns = 4 if len(families) > 6 else 3
+    size = 3.0 if len(families) > 2 else 4.6, 2.3 + 0.13 * len(runs)
+    figure, panels = style.panels(len(families), columns, size)
     for axes, family in zip(panels, families, strict=True):
         members = [horizon for horizon in horizons if horizon.family == family]
         for row, horizon in enumerate(members):
             look = style.series(runs.index(horizon.run))
             _plot_shares(axes, horizon, answers, look)
             if not answers:
-                _mark_h50(axes, horizon, row, look["color"])
+                _mark_h50(axes, horizon, row, look)
         metric = ANSWER if answers else members[0].metric
         lengths = sorted((n for h in members for n in h.lengths), key=lambda n: n.problems)
         chances = {n.hops: 100 * n.chance for n in lengths if n.chance is not None}
@@ -43,7 +45,7 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
         _log_hops(axes, [length.hops for length in lengths])
         title = METRIC_TITLES.get(metric, style.label(metric))
         axes.set(title=style.label(family), xlabel="hops in the problem", ylabel=f"{title}, %")
-        axes.set(ylim=(-3 if answers else -5 - 6 * len(members), 103), yticks=range(0, 101, 25))
+        axes.set(ylim=(-3 if answers else -7 - 7 * len(members), 103), yticks=range(0, 101, 25))
     style.legend(figure)
     return figure
 
@@ -67,23 +69,24 @@ def _plot_shares(axes: Axes, horizon: Horizon, answers: bool, look: dict[str, An
     axes.plot(list(curve.values()), list(curve), **line)
 
 
-def _mark_h50(axes: Axes, horizon: Horizon, row: int, colour: str) -> None:
+def _mark_h50(axes: Axes, horizon: Horizon, row: int, look: dict[str, Any]) -> None:
     """On a row of its own below the curves. An arrow is an end that was not measured."""
     if math.isnan(horizon.h50.value):
         return
-    first, last, height = horizon.shares[0].hops, horizon.shares[-1].hops, -7 - 6 * row
+    first, last, height = horizon.shares[0].hops, horizon.shares[-1].hops, -9 - 7 * row
+    colour = look["color"]
     _, low, high = (min(max(end, first), last) for end in horizon.h50)
     axes.plot([low, high], [height, height], color=colour, lw=2, solid_capstyle="butt")
     if horizon.censored:
         ends = [min(max(extreme.value, first), last) for extreme in horizon.h50_extremes]
         axes.plot(ends, [height, height], ":", color=colour, lw=1)
     if is_measured(horizon.h50.value):
-        axes.plot(horizon.h50.value, height, "o", color=colour, markersize=4.5, mfc="white")
+        axes.plot(horizon.h50.value, height, markersize=4.5, mfc="white", **look)
     for end in {end for end in horizon.h50[1:] if not is_measured(end)}:
         axes.plot(last if end else first, height, ">" if end else "<", color=colour, markersize=4.5)
     if not row:
         place = axes.get_yaxis_transform()
-        axes.text(-0.03, height - 3, "H50", transform=place, ha="right", va="center", size=8)
+        axes.text(-0.03, height - 3, "H50", transform=place, ha="right", va="center")
 
 
 def _log_hops(axes: Axes, hops: list[int]) -> None:

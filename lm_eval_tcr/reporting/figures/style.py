@@ -4,8 +4,11 @@ import io
 import math
 import textwrap
 import warnings
+from collections.abc import Iterable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.style import context
@@ -24,10 +27,16 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "figure.constrained_layout.h_pad": 0.08,
     "savefig.dpi": 160,
     "pdf.fonttype": 42,
     "svg.hashsalt": "tcr",
+    "svg.fonttype": "none",
 }
+# In inches. A figure that is drawn for a narrow screen keeps the size of its text.
+WIDE, NARROW = 12.0, 3.6
+_room = ContextVar("room", default=WIDE)
+_LETTERS_AN_INCH = 13
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
@@ -42,48 +51,92 @@ def label(text: str, width: int = 48) -> str:
 def panels(
     count: int, columns: int = 3, size: tuple[float, float] = (3.6, 2.9)
 ) -> tuple[Figure, list[Axes]]:
-    columns = min(count, columns)
+    columns = 1 if is_narrow() else min(count, columns)
     rows = math.ceil(count / columns)
-    figure = Figure((max(5.5, size[0] * columns), size[1] * rows + 0.4), layout="constrained")
+    width = min(_room.get(), max(5.5, size[0] * columns))
+    figure = Figure((width, size[1] * rows + 0.1), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def is_narrow() -> bool:
+    return _room.get() == NARROW
+
+
+def hop_axis(axes: Axes, hop_counts: Iterable[int]) -> None:
+    """Logarithmic over a wide range. It names the measured hop counts that have room."""
+    hops = sorted(set(hop_counts))
+    is_wide = hops[-1] > 5 * hops[0]
+    places = [math.log(count) if is_wide else count for count in hops]
+    span, ticks = places[-1] - places[0], [0]
+    for index, place in enumerate(places):
+        if place - places[ticks[-1]] > span * 0.045 * (len(str(hops[index])) + 0.5):
+            ticks.append(index)
+    if is_wide:
+        axes.set(xscale="log", xlim=(hops[0] / math.exp(span / 16), hops[-1] * math.exp(span / 16)))
+    else:
+        axes.set(xlim=(hops[0] - max(span / 16, 0.3), hops[-1] + max(span / 16, 0.3)))
+    axes.set_xticks([hops[index] for index in ticks], [str(hops[index]) for index in ticks])
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+
+
 def shares_against_hops(
-    axes: Axes, title: str, ticks: list[int], lines: dict[str, dict[int, Estimate]]
+    axes: Axes, title: str, hop_counts: list[int], lines: dict[str, dict[int, Estimate]]
 ) -> None:
-    span = max(max(ticks) - min(ticks), 2)
+    """With a single hop count, each line becomes a row."""
     for index, (name, shares) in enumerate(lines.items()):
-        if points := [share.numbers for share in shares.values()]:
-            # Side by side, so that one line's interval doesn't hide another's.
-            places = [hops + (index - (len(lines) - 1) / 2) * span / 60 for hops in shares]
-            values = [value for value, _, _ in points]
-            margins = zip(*((v - low, high - v) for v, low, high in points), strict=True)
-            look = series(index)
-            look.update(label=label(name), markersize=4, linewidth=1.2, capsize=2)
-            axes.errorbar(places, values, list(margins), **look)
-    axes.set(title=title, xlabel="hops", ylabel="%", ylim=(-3, 103))
-    axes.set(xticks=ticks, xlim=(min(ticks) - span / 8, max(ticks) + span / 8))
+        if not shares:
+            continue
+        values, low, high = zip(*(share.numbers for share in shares.values()), strict=True)
+        look = series(index) | {"markersize": 4, "linewidth": 1.2}
+        if hop_counts[1:]:
+            axes.plot(list(shares), values, label=label(name), **look)
+            axes.vlines(list(shares), low, high, color=look["color"], lw=0.8, alpha=0.6)
+            axes.plot([*shares] * 2, low + high, "_", color=look["color"], markersize=5, alpha=0.6)
+        else:
+            axes.plot([*low, *high], [index, index], color=look["color"])
+            axes.plot(values, index, **look)
+    if hop_counts[1:]:
+        axes.set(title=title, xlabel="hops", ylabel="%", ylim=(-3, 103))
+        hop_axis(axes, hop_counts)
+    else:
+        axes.set(title=title, xlabel=f"% at {hop_counts[0]} hops", xlim=(-3, 103))
+        axes.set_yticks(range(len(lines)), [label(name, 16) for name in lines])
+        axes.set_ylim(len(lines) - 0.4, -0.6)
 
 
 def legend(figure: Figure) -> None:
-    """One for all panels, below them."""
+    """One for all panels. It is below them, unless that is screens away."""
     entries = {
-        text: handle
+        label(text, _letters(figure) - 6): handle
         for axes in figure.axes
         for handle, text in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        room = int(11 * figure.get_figwidth() / (5 + max(map(len, entries))))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=max(1, room))
+        columns = max(1, int(11 * figure.get_figwidth() / (5 + max(map(len, entries)))))
+        lines = sum(1 + text.count("\n") for text in entries)
+        figure.set_figheight(figure.get_figheight() + 0.1 + 0.2 * math.ceil(lines / columns))
+        side = "upper" if is_narrow() and len(figure.axes) > 2 else "lower"
+        figure.legend(entries.values(), entries, loc=f"outside {side} center", ncols=columns)
 
 
-def rendered(chart: Chart, *formats: str) -> dict[str, bytes]:
-    files = {}
+def _letters(figure: Figure) -> int:
+    return int(_LETTERS_AN_INCH * figure.get_figwidth())
+
+
+def rendered(chart: Chart, *formats: str, room: float = WIDE) -> dict[str, bytes]:
+    def render() -> dict[str, bytes]:
+        _room.set(room)
+        figure = chart.draw()
+        for axes in figure.axes if is_narrow() else ():
+            axes.title.set_text(label(axes.get_title(), _letters(figure) - 12))
+        return {suffix: _saved(figure, suffix) for suffix in formats}
+
     with context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = chart.draw()
-        for suffix in formats:
-            file = io.BytesIO()
-            figure.savefig(file, format=suffix, metadata=_UNDATED.get(suffix))
-            files[suffix] = file.getvalue()
-    return files
+        return copy_context().run(render)
+
+
+def _saved(figure: Figure, suffix: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=suffix, metadata=_UNDATED.get(suffix))
+    return file.getvalue()

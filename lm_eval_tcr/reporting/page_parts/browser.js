@@ -1,40 +1,47 @@
-"use strict";
-// Text from a model or a user enters the page only as text nodes, through `element`.
+// The list of transcripts. All that it shows follows from the address, as in
+// "#transcripts?task=objc_4&change=chain+fixed". A control only changes the address.
 
 const PAGE_ROWS = 10;
-// The fields of one run's cell in a row of the index.
-const FIELDS = { status: 0, type: 1, answer: 2, chain: 3 };
+const ANCHOR = "#transcripts";
+// The fields of one run's cell in a row of the index. The first three are numbers of words.
+const FIELDS = { status: 0, type: 1, reader: 2, answer: 3, chain: 4 };
+const WORDED = ["status", "type", "reader"];
+const CONTROLS = ["left", "right", "task", "change", ...WORDED, "side", "search"];
 const byId = (id) => document.getElementById(id);
 const index = JSON.parse(byId("index").textContent);
+const words = index.words.map((word) => word?.replaceAll("_", " "));
+const rows = index.rows.map(([task, id, turn, ...cells], number) => ({ task, id, turn, cells, number }));
+const DEFAULTS = { left: index.runs[0], right: index.runs[1] ?? "", page: "1" };
 const chunks = new Map();
-let matching = [];
 let drawings = 0;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  for (const child of children) if (child) made.append(child);
-  return made;
+function viewOf(hash) {
+  const query = new URLSearchParams(hash.startsWith(`${ANCHOR}?`) ? hash.slice(ANCHOR.length) : "");
+  const names = [...CONTROLS, "page", "id", "response"];
+  return Object.fromEntries(names.map((name) => [name, query.get(name) ?? DEFAULTS[name] ?? ""]));
 }
 
-function fill(id, entries) {
-  byId(id).replaceChildren(...entries.map(([value, text]) => new Option(text, value)));
+function addressOf(view) {
+  const given = Object.entries(view).filter(([name, value]) => `${value}` !== (DEFAULTS[name] ?? ""));
+  return given.length ? `${ANCHOR}?${new URLSearchParams(given)}` : ANCHOR;
+}
+
+function go(view) {
+  if (addressOf(view) !== location.hash) history.pushState(null, "", addressOf(view));
+  show();
 }
 
 function unpack(number) {
-  const bytes = Uint8Array.from(atob(byId(`chunk-${number}`).textContent), (c) => c.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
+  const packed = atob(byId(`chunk-${number}`).textContent);
+  const bytes = new Uint8Array(packed.length).map((_, at) => packed.charCodeAt(at));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-async function textsOf(row) {
-  const number = Math.floor(row / index.chunkRows);
-  if (!chunks.has(number)) chunks.set(number, unpack(number));
-  return (await chunks.get(number))[row % index.chunkRows];
-}
-
-function shownRuns() {
-  return ["left", "right"].map((id) => byId(id).value).filter(Boolean).map(Number);
+async function textsOf({ number }) {
+  const chunk = Math.floor(number / index.chunkRows);
+  if (!chunks.has(chunk)) chunks.set(chunk, unpack(chunk));
+  const [question, target, ...samples] = (await chunks.get(chunk))[number % index.chunkRows];
+  return { question, target, samples };
 }
 
 function changes([left, right]) {
@@ -45,152 +52,128 @@ function changes([left, right]) {
   });
 }
 
-function filter() {
-  const runs = shownRuns();
-  for (const id of ["side", "change"]) byId(id).disabled = runs.length < 2;
-  const [task, status, type, side, change] = ["task", "status", "type", "side", "change"].map(
-    (id) => (byId(id).disabled ? "" : byId(id).value),
-  );
-  const fits = (cell) =>
-    cell &&
-    (!status || cell[FIELDS.status] === Number(status)) &&
-    (!type || cell[FIELDS.type] === Number(type));
-  matching = [];
-  index.rows.forEach((row, number) => {
-    if (task && row[0] !== Number(task)) return;
-    const cells = runs.map((run) => row[1 + run]);
-    const asked = { left: cells.slice(0, 1), right: cells.slice(1) }[side] ?? cells;
-    if (asked.some(fits) && (!change || changes(cells).includes(change))) matching.push(number);
+const isInTask = (row, name) => !name || [index.tasks[row.task], index.families[row.task]].includes(name);
+
+function filtered(view, runs) {
+  const fits = (cell) => cell && WORDED.every((name) => !view[name] || words[cell[FIELDS[name]]] === view[name]);
+  return rows.filter((row) => {
+    if (view.id && (row.id !== view.id || (view.response && row.turn !== +view.response))) return false;
+    const cells = runs.map((run) => row.cells[run]);
+    const asked = { left: cells.slice(0, 1), right: cells.slice(1) }[view.side] ?? cells;
+    return isInTask(row, view.task) && asked.some(fits) && (!view.change || changes(cells).includes(view.change));
   });
-  turnTo(1);
 }
 
-async function turnTo(wanted) {
-  const pages = Math.max(1, Math.ceil(matching.length / PAGE_ROWS));
-  const page = Math.min(pages, Math.max(1, Math.floor(wanted) || 1));
-  const [drawing, runs] = [++drawings, shownRuns()];
-  byId("rows").setAttribute("aria-busy", "true");
+async function searched(candidates, runs, pattern) {
+  const texts = await Promise.all(candidates.map(textsOf));
+  const has = (text) => text && text.search(pattern) >= 0;
+  const isIn = (sample) => has(sample?.pieces?.map(([piece]) => piece).join("")) || has(sample?.focus);
+  return candidates.filter(
+    (row, n) => has(row.id) || has(texts[n].question) || runs.some((run) => isIn(texts[n].samples[run])),
+  );
+}
+
+// A value that the address names is offered even if nothing has it, so no filter is ever hidden.
+function setControls(view, runs) {
+  const fill = (id, blank, values) => {
+    const options = [...new Set([...values, view[id]])].filter(Boolean).map((v) => new Option(v, v));
+    byId(id).replaceChildren(...(blank ? [new Option(blank, "")] : []), ...options);
+  };
+  fill("left", null, index.runs);
+  fill("right", "none", index.runs);
+  fill("task", "all", index.tasks.flatMap((task, n) => [index.families[n], task]));
+  const cells = rows.filter((row) => isInTask(row, view.task)).flatMap((row) => row.cells);
+  for (const name of WORDED) {
+    const used = new Set(cells.map((cell) => cell && words[cell[FIELDS[name]]]));
+    fill(name, "any", [...used].filter(Boolean).sort());
+  }
+  for (const id of CONTROLS) byId(id).value = view[id];
+  for (const id of ["side", "change"]) byId(id).disabled = runs.length < 2;
+}
+
+function cardOf(row, { question, target, samples }, view, runs) {
+  const side = (run) => ({
+    run: index.runs[run],
+    ...Object.fromEntries(WORDED.map((name) => [name, words[row.cells[run]?.[FIELDS[name]]]])),
+    sample: samples[run],
+    absence: row.turn > 1 ? `This run has no response ${row.turn} to the problem.` : "Not run.",
+  });
+  return card({
+    name: row.turn ? `${row.id}, response ${row.turn}` : row.id,
+    address: addressOf({ left: view.left, right: view.right, id: row.id, response: row.turn || "" }),
+    changes: changes(runs.map((run) => row.cells[run])),
+    question, target, sides: runs.map(side),
+  });
+}
+
+function setPager(view, page, pages, matching) {
+  const count = (number) => number.toLocaleString("en");
+  const problems = new Set(matching.map((row) => row.id)).size;
+  const spread = problems < matching.length ? `, in ${count(problems)} problem${problems > 1 ? "s" : ""}` : "";
+  byId("count").textContent = `${count(matching.length)} matching${spread}`;
+  byId("pages").textContent = `of ${count(pages)}`;
   byId("page").value = page;
   byId("previous").disabled = page === 1;
-  byId("next").disabled = page === pages;
-  const rows = matching.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
-  const texts = await Promise.all(rows.map(textsOf));
-  if (drawing !== drawings) return;
-  byId("rows").replaceChildren(...rows.map((row, n) => card(index.rows[row], texts[n], runs)));
-  for (const mark of byId("rows").querySelectorAll("pre.text mark:first-of-type")) {
-    const text = mark.closest("pre");
-    text.scrollTop = mark.offsetTop - text.clientHeight / 2;
+  byId("next").disabled = byId("more").hidden = page === pages;
+  byId("more").href = addressOf({ ...view, page: page + 1 });
+  const unfiltered = addressOf({ left: view.left, right: view.right });
+  byId("all").href = unfiltered;
+  byId("all").hidden = addressOf({ ...view, page: 1 }) === unfiltered;
+}
+
+function openPanes(pattern) {
+  const found = new Highlight();
+  for (const article of byId("rows").children) {
+    const texts = pattern ? [...article.querySelectorAll(".line, .question")] : [];
+    const hits = texts.filter((text) => rangesIn(text, pattern).map((range) => found.add(range)).length);
+    const place = hits.find((text) => text.matches(".line")) ?? placeThatMatters(article);
+    if (place) showStep(place);
   }
-  byId("count").textContent = `of ${pages}; ${matching.length.toLocaleString("en")} matching`;
+  CSS.highlights.set("found", found);
+}
+
+async function show() {
+  const [view, drawing] = [viewOf(location.hash), ++drawings];
+  if (!index.runs.includes(view.left)) view.left = DEFAULTS.left;
+  if (!index.runs.includes(view.right)) view.right = view.change = view.side = "";
+  const runs = [view.left, view.right].filter(Boolean).map((name) => index.runs.indexOf(name));
+  setControls(view, runs);
+  if (location.hash.startsWith(ANCHOR)) byId("to-transcripts").href = addressOf(view);
+  byId("rows").setAttribute("aria-busy", "true");
+  const pattern = view.search && new RegExp(view.search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "gi");
+  let matching = filtered(view, runs);
+  if (pattern) {
+    byId("count").textContent = "Searching";
+    matching = await searched(matching, runs, pattern);
+  }
+  const pages = Math.max(1, Math.ceil(matching.length / PAGE_ROWS));
+  const page = Math.min(pages, Math.max(1, Math.floor(view.page) || 1));
+  const shown = matching.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
+  const texts = await Promise.all(shown.map(textsOf));
+  if (drawing !== drawings) return;
+  byId("rows").replaceChildren(...shown.map((row, n) => cardOf(row, texts[n], view, runs)));
+  setPager(view, page, pages, matching);
+  openPanes(pattern);
   byId("rows").setAttribute("aria-busy", "false");
 }
 
-function tag(text, good) {
-  return text && element("span", `tag ${good ? "good" : "bad"}`, text);
-}
-
-function card([task, ...cells], [label, question, target, ...responses], runs) {
-  const tags = changes(runs.map((run) => cells[run])).map((c) => tag(c, c.endsWith("fixed")));
-  const name = label.startsWith(index.tasks[task]) ? label : `${index.tasks[task]}, ${label}`;
-  const header = element(
-    "header", "", element("strong", "", name), ...tags,
-    element("pre", "question", question), element("div", "dim", `Target: ${target}`),
-  );
-  const sides = runs.map((run) => response(index.runs[run], cells[run], responses[run]));
-  return element("article", "", header, element("div", "sides", ...sides));
-}
-
-function response(run, cell, sample) {
-  const box = element("div", "response", element("strong", "", run));
-  if (!cell) return element("div", "response", ...box.childNodes, element("p", "dim", "Not run."));
-  const status = index.words[cell[FIELDS.status]];
-  if (status) box.append(tag(status.replace("_", " "), status === "correct"));
-  const facts = [
-    sample.answer && `Answer: ${sample.answer}`,
-    sample.score,
-    sample.reader && `Reader: ${sample.reader}`,
-    sample.stop === "length" && "Ran out of tokens",
-  ];
-  box.append(element("div", "dim", facts.filter(Boolean).join(". ")));
-  for (const [error, note] of [[sample.retracted, "Taken back"], [sample.error, ""]]) {
-    const { hop, type, name, expected, found } = error;
-    if (!name) continue;
-    const title = [note, hop && `hop ${hop}`, type && `type ${type}`, name.replaceAll("_", " ")]
-      .filter(Boolean).join(", ");
-    box.append(element(
-      "p", "finding", `${title[0].toUpperCase()}${title.slice(1)}: expected `,
-      element("code", "good", expected || "nothing"), ", found ", element("code", "bad", found),
-    ));
-  }
-  const table = interventions(sample.triggers);
-  if (sample.pieces) box.append(markedText(sample, table));
-  if (sample.triggers.length) box.append(table);
-  if (sample.focus) box.append(element("p", "", `${sample.focus}.`));
-  return box;
-}
-
-const quoted = (text) => JSON.stringify(text);
-
-function votesOf({ heads, votes }) {
-  return votes.map((vote, n) => `${heads[n] ?? "vote"} ${quoted(vote)}`).join(", ");
-}
-
-function interventions(triggers) {
-  const row = (tag, cells) => element("tr", "", ...cells.map((text) => element(tag, "", text)));
-  const table = element("table", "", row("th", ["entropy", "heads and votes", "before", "after"]));
-  for (const trigger of triggers) {
-    const after = element("span", trigger.changed ? "trigger changed" : "", quoted(trigger.after));
-    const entropy = trigger.entropy.toFixed(2);
-    table.append(row("td", [entropy, votesOf(trigger), quoted(trigger.before), after]));
-  }
-  const changed = triggers.filter((trigger) => trigger.changed).length;
-  const summary = `Interventions: ${triggers.length}, of which ${changed} changed the token`;
-  return element("details", "", element("summary", "", summary), element("div", "scroll", table));
-}
-
-function markedText({ pieces, triggers }, table) {
-  const text = element("pre", "text");
-  for (const [piece, wrong, number] of pieces) {
-    let node = piece;
-    if (number >= 0) {
-      const trigger = triggers[number];
-      node = element("span", trigger.changed ? "trigger changed" : "trigger", piece);
-      const change = `entropy ${trigger.entropy.toFixed(2)}; was ${quoted(trigger.before)}`;
-      node.title = `${change}\n${votesOf(trigger)}`;
-      node.onclick = () => {
-        const rows = [...table.querySelectorAll("tr")];
-        table.open = true;
-        rows.forEach((row, n) => row.classList.toggle("chosen", n === number + 1));
-        rows[number + 1].scrollIntoView({ block: "nearest" });
-      };
-    }
-    text.append(wrong ? element("mark", "", node) : node);
-  }
-  return text;
-}
-
-// Statuses and types that occur in the chosen task, since each family has its own types.
-function offerWords() {
-  const task = byId("task").value;
-  const rows = index.rows.filter((row) => !task || row[0] === Number(task));
-  for (const name of ["status", "type"]) {
-    const chosen = byId(name).value;
-    const used = new Set(rows.flatMap((row) => row.slice(1).map((cell) => cell?.[FIELDS[name]])));
-    const entries = [...used].filter(Boolean).map((n) => [n, index.words[n].replace("_", " ")]);
-    fill(name, [["", "any"], ...entries.sort((a, b) => a[1].localeCompare(b[1]))]);
-    if (used.has(Number(chosen))) byId(name).value = chosen;
-    if (byId(name).selectedIndex < 0) byId(name).value = "";
-  }
-}
-
-fill("left", [...index.runs.entries()]);
-fill("right", [["", "none"], ...index.runs.entries()]);
-fill("task", [["", "all"], ...index.tasks.entries()]);
-byId("right").value = index.runs.length > 1 ? 1 : "";
-byId("task").onchange = offerWords;
-byId("filters").onchange = filter;
-byId("page").onchange = () => turnTo(Number(byId("page").value));
+const turnTo = (page) => go({ ...viewOf(location.hash), page });
+byId("filters").onchange = () => go(Object.fromEntries(CONTROLS.map((id) => [id, byId(id).value])));
+byId("filters").onsubmit = (event) => event.preventDefault();
+byId("search").onsearch = byId("filters").onchange; // Its cross clears it without a change.
+byId("page").onchange = () => turnTo(byId("page").value);
 byId("previous").onclick = () => turnTo(Number(byId("page").value) - 1);
 byId("next").onclick = () => turnTo(Number(byId("page").value) + 1);
-offerWords();
-filter();
+
+// No element has such an address, so the browser doesn't scroll to it by itself.
+async function arrive() {
+  await show();
+  if (!location.hash.startsWith(`${ANCHOR}?`)) return;
+  (viewOf(location.hash).id ? document.querySelector(".pager") : byId("transcripts")).scrollIntoView();
+}
+addEventListener("hashchange", arrive);
+addEventListener("click", ({ target }) => {
+  const address = target.closest("a")?.hash;
+  if (address?.startsWith(ANCHOR) && address === location.hash) arrive();
+});
+arrive();
