@@ -1,7 +1,6 @@
 """Horizons as a short table, and as the figures and data that `tcr horizon --out` writes."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +36,7 @@ def horizon_section(horizons: Sequence[Horizon], on_page: bool = False) -> Secti
         [pair.first.family, pair.second.run, pair.first.run, _factor(pair.h50), _factor(pair.h80)]
         for pair in ratios(horizons)
     ]:
-        caption = "One run's horizons over another's, where both are inside the measured range."
+        caption = "One run's horizons over another's. One outside the measured range gives a bound."
         header = ["family", "run", "over", "H50", "H80"]
         blocks.append(Table("horizon-ratios", caption, header, [[*row] for row in rows]))
     if not on_page:
@@ -93,10 +92,12 @@ def _hop_range(horizon: Horizon) -> str:
 
 
 def _factor(factor: Bounded) -> str | None:
-    if math.isnan(factor.value):
-        return None
-    value, low, high = (f"{number:.2f}" if is_measured(number) else "?" for number in factor)
-    return f"{value} ({low} to {high})"
+    value, low, high = (f"{number:.2f}" if is_measured(number) else None for number in factor)
+    if low and high:
+        ends = f"{low} to {high}"
+    else:
+        ends = f"over {low}" if low else f"under {high}" if high else "unbounded"
+    return f"{value} ({ends})" if value else ends if low or high else None
 
 
 def _numbers(horizons: Sequence[Horizon]) -> Table:

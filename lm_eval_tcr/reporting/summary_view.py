@@ -78,7 +78,11 @@ def _horizons(runs: list[Run], horizons: Sequence[Horizon]) -> Iterator[Finding]
         for run in dict.fromkeys(horizon.run for horizon in shown)
     )
     meaning = "A horizon is the length of problem at which half of the chains are wholly right."
-    yield Finding(". ".join([*sentences, meaning]), "Horizons", "#horizons")
+    text = ". ".join([*sentences, meaning])
+    if doubtful := [h for h in horizons if h.h50_extremes[0].value < h.h50.low]:
+        names = listed([f"{horizon.run} in {horizon.family}" for horizon in doubtful])
+        text += f" That of {names} is clearly shorter if what can't be judged counts as wrong."
+    yield Finding(text, "Horizons", "#horizons")
 
 
 def _in_hops(horizon: Horizon) -> str:

@@ -17,7 +17,7 @@ from lm_eval_tcr.runs import estimates
 from lm_eval_tcr.runs.lengths import CENSORED, RIGHT, Length
 from lm_eval_tcr.runs.reading import read_runs_or_rows
 from lm_eval_tcr.runs.run import CHAIN, Run, TaskRun, hop_task
-from lm_eval_tcr.survival import ABOVE, BELOW, FEWEST_PROBLEMS, Bounded, Share, is_measured
+from lm_eval_tcr.survival import ABOVE, BELOW, FEWEST_PROBLEMS, UNKNOWN, Bounded, Share, is_measured
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +95,10 @@ class Horizon:
             else f"{value} ({low} to {high})"
         )
 
+    def ends(self, hops: Bounded) -> tuple[float, float]:
+        """Of its interval. "Above 200" starts at 200, and "below 2" ends at 2."""
+        return min(hops.low, self.shares[-1].hops), max(hops.high, self.shares[0].hops)
+
     def notes(self) -> list[str]:
         return [*self._limits(), *self._censoring_notes(), *self._shape_notes()]
 
@@ -146,8 +150,9 @@ class Horizon:
                 f"{(1 + self.guessing) / 2:.0%} of answers are right."
             )
         for shorter, longer in pairwise(share.hops for share in self.shares):
-            if longer > _WIDE_GAP * shorter and shorter < self.h50.value < longer:
-                yield f"H50 is interpolated from as far apart as {shorter} and {longer} hops."
+            for name, hops in {"H50": self.h50.value, "H80": self.h80.value}.items():
+                if longer > _WIDE_GAP * shorter and shorter < hops < longer:
+                    yield f"{name} is interpolated across {shorter} to {longer} hops."
         for length in self.lengths:
             # Of many lengths with few problems each, one would do this by chance.
             if length.problems < FEWEST_PROBLEMS or length.hops >= self.h50.low:
@@ -204,11 +209,20 @@ class Ratio:
 
     @property
     def h50(self) -> Bounded:
-        return survival.ratio(self.second.h50, self.first.h50)
+        return self._of(self.second.h50, self.first.h50)
 
     @property
     def h80(self) -> Bounded:
-        return survival.ratio(self.second.h80, self.first.h80)
+        return self._of(self.second.h80, self.first.h80)
+
+    def _of(self, second: Bounded, first: Bounded) -> Bounded:
+        """A horizon outside the measured lengths leaves no value, but can leave a bound."""
+        if is_measured(second.value) and is_measured(first.value):
+            return survival.ratio(second, first)
+        if math.isnan(second.low) or math.isnan(first.low):
+            return Bounded()
+        (low, high), (first_low, first_high) = self.second.ends(second), self.first.ends(first)
+        return Bounded(UNKNOWN, low / first_high, high / first_low if first_low else ABOVE)
 
     def to_json(self) -> dict[str, Any]:
         names = {"family": self.first.family, "a": self.first.run, "b": self.second.run}

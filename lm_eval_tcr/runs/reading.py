@@ -83,6 +83,12 @@ def read_runs_or_rows(
                 path, run.notify, columns=columns, requests=requests, reader=of_rows
             )
             add_rows(run, verdicts, of_rows)
+            groups = (group for t in run.tasks.values() for group in t.by_problem().values())
+            if repeated := sum(len(group) > 1 for group in groups):
+                run.notify(
+                    f"{repeated} problems have several responses, which are averaged. If they are "
+                    "from different models or rules, give each its own file."
+                )
             runs.append(run)
     return runs
 

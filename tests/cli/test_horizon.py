@@ -119,6 +119,7 @@ def test_errors_in_the_conclusion_count(tmp_path):
 def test_repeats_do_not_narrow_the_interval(steady, tmp_path):
     found = entry(rows(tmp_path / "rows.jsonl", STEADY, repeats=2))
     assert (found["n"], found["responses"], found["h50"]) == (120, 240, entry(steady)["h50"])
+    assert "120 problems have several responses" in run(tmp_path / "rows.jsonl").stderr
 
 
 def test_censored_responses_are_counted_and_bounded(tmp_path):
@@ -173,6 +174,15 @@ def test_two_runs_their_ratio_and_the_files(steady, tmp_path):
     assert (tmp_path / "horizons.pdf").exists()
     first, _ = csv.DictReader((tmp_path / "horizons.csv").read_text("utf-8").splitlines())
     assert (float(first["H50"]), first["H80"]) == (entry(steady)["h50"]["hops"], "")
+
+
+def test_a_horizon_outside_the_range_still_bounds_a_ratio(tmp_path):
+    hopeless = rows(tmp_path / "hopeless.jsonl", lambda doc: wrong_at(doc, 1), count=10)
+    perfect = rows(tmp_path / "perfect.jsonl", lambda doc: doc["solution"], count=10)
+    up, same, down = json.loads(run(hopeless, perfect, hopeless, "--json").stdout)["ratios"]
+    assert up["h50"] == {"ratio": None, "ci": [12 / 3, None]}
+    assert (same["h50"]["ci"], down["h50"]["ci"]) == ([None, None], [None, 3 / 12])
+    assert "over 4.00" in run(hopeless, perfect).stdout
 
 
 def test_a_bad_row_is_named_after_the_rest_is_shown(steady, tmp_path):

@@ -126,7 +126,7 @@ class _FamilySearch:
                 f"{self._task(hops)}: {count} more problems. H50 is {horizon.text(horizon.h50)}, "
                 f"for at most {self._spent:,} tokens."
             )
-        return f"Finished, within {self._hops[0]} to {self._hops[-1]} hops."
+        return f"Finished. The search could use lengths from {self._hops[0]} to {self._hops[-1]}."
 
     @property
     def _spent(self) -> int:

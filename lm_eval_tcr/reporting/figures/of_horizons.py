@@ -13,8 +13,8 @@ from lm_eval_tcr.reporting.figures import style
 from lm_eval_tcr.reporting.sections import METRIC_TITLES
 from lm_eval_tcr.runs.horizons import Horizon
 from lm_eval_tcr.runs.run import ANSWER
+from lm_eval_tcr.survival import ABOVE, BELOW, is_measured
 from lm_eval_tcr.survival import horizon as horizon_at
-from lm_eval_tcr.survival import is_measured
 
 _MOST_CURVES, _MOST_JOINED = 6, 10
 _LEVELS = [tenths / 10 for tenths in range(1, 10)]
@@ -24,13 +24,13 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
     """A panel for each family. With `answers`, it shows final answers in place of the horizons."""
     runs = list(dict.fromkeys(horizon.run for horizon in horizons))
     families = list(dict.fromkeys(horizon.family for horizon in horizons))
-    columns = 4 if len(families) > 6 else 3
-    size = 3.0 if len(families) > 2 else 4.6, 2.3 + 0.13 * len(runs)
-    figure, panels = style.panels(len(families), columns, size)
+    # Many families must still be readable at the width of a printed page.
+    columns, width = (4, 2.1) if len(families) > 6 else (3, 2.8 if len(families) > 2 else 4.2)
+    figure, panels = style.panels(len(families), columns, (width, 2.1 + 0.13 * len(runs)))
     for axes, family in zip(panels, families, strict=True):
         members = [horizon for horizon in horizons if horizon.family == family]
-        for row, horizon in enumerate(members):
-            look = style.series(runs.index(horizon.run))
+        for horizon in members:
+            look = style.series(row := runs.index(horizon.run))
             _plot_shares(axes, horizon, answers, look)
             if not answers:
                 _mark_h50(axes, horizon, row, look)
@@ -42,12 +42,31 @@ def horizons(horizons: Sequence[Horizon], answers: bool = False) -> Figure:
             axes.plot(*line, ":", color=style.GREY, label="chance")
         if not answers:
             axes.axhline(50 + 50 * members[0].guessing, color=style.LIGHT_GREY, lw=0.8, zorder=0)
+            axes.axhspan(-7 - 8 * len(runs), -5, color="#f1f1f1", lw=0, zorder=0)
+            place = axes.get_yaxis_transform()
+            axes.text(-0.04, -9 - 4 * len(runs), "H50", transform=place, ha="right", va="center")
         _log_hops(axes, [length.hops for length in lengths])
         title = METRIC_TITLES.get(metric, style.label(metric))
         axes.set(title=style.label(family), xlabel="hops in the problem", ylabel=f"{title}, %")
-        axes.set(ylim=(-3 if answers else -7 - 7 * len(members), 103), yticks=range(0, 101, 25))
+        axes.set(ylim=(-3 if answers else -7 - 8 * len(runs), 103), yticks=range(0, 101, 25))
+    if len({axes.get_ylabel() for axes in panels}) == 1 and not style.is_narrow():
+        for axes in (axes for index, axes in enumerate(panels) if index % columns):
+            axes.set_ylabel("")
+    if not answers:
+        _explain_marks(panels[-1], horizons)
     style.legend(figure)
     return figure
+
+
+def _explain_marks(axes: Axes, horizons: Sequence[Horizon]) -> None:
+    """In the legend, since an exported figure has no caption."""
+    grey: dict[str, Any] = {"color": style.GREY, "markersize": 4.5}
+    axes.plot([], [], "o-", lw=2, mfc="white", label="H50, 95% interval", **grey)
+    for end, marker, word in ((BELOW, "<", "below"), (ABOVE, ">", "above")):
+        if any(end in horizon.h50 for horizon in horizons):
+            axes.plot([], [], marker, label=f"{word} those measured", **grey)
+    if any(horizon.censored for horizon in horizons):
+        axes.plot([], [], ":", lw=1, label="bounds from censoring", **grey)
 
 
 def _plot_shares(axes: Axes, horizon: Horizon, answers: bool, look: dict[str, Any]) -> None:
@@ -73,7 +92,7 @@ def _mark_h50(axes: Axes, horizon: Horizon, row: int, look: dict[str, Any]) -> N
     """On a row of its own below the curves. An arrow is an end that was not measured."""
     if math.isnan(horizon.h50.value):
         return
-    first, last, height = horizon.shares[0].hops, horizon.shares[-1].hops, -9 - 7 * row
+    first, last, height = horizon.shares[0].hops, horizon.shares[-1].hops, -11 - 8 * row
     colour = look["color"]
     _, low, high = (min(max(end, first), last) for end in horizon.h50)
     axes.plot([low, high], [height, height], color=colour, lw=2, solid_capstyle="butt")
@@ -84,14 +103,12 @@ def _mark_h50(axes: Axes, horizon: Horizon, row: int, look: dict[str, Any]) -> N
         axes.plot(horizon.h50.value, height, markersize=4.5, mfc="white", **look)
     for end in {end for end in horizon.h50[1:] if not is_measured(end)}:
         axes.plot(last if end else first, height, ">" if end else "<", color=colour, markersize=4.5)
-    if not row:
-        place = axes.get_yaxis_transform()
-        axes.text(-0.03, height - 3, "H50", transform=place, ha="right", va="center")
 
 
 def _log_hops(axes: Axes, hops: list[int]) -> None:
     axes.set(xscale="log", xlim=(min(hops) / 1.15, max(hops) * 1.15))
-    steps = (1, 2, 3, 4, 5, 6, 8) if max(hops) < 6 * min(hops) else (1, 2, 5)
+    spread = max(hops) / min(hops)
+    steps = (1, 2, 3, 4, 6, 8) if spread < 6 else (1, 2, 5) if spread < 50 else (1, 3)
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=99))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_locator(ticker.NullLocator())

@@ -87,7 +87,7 @@ def shares_against_hops(
         if not shares:
             continue
         values, low, high = zip(*(share.numbers for share in shares.values()), strict=True)
-        look = series(index) | {"markersize": 4, "linewidth": 1.2}
+        look: dict[str, Any] = series(index) | {"markersize": 4, "linewidth": 1.2}
         if hop_counts[1:]:
             axes.plot(list(shares), values, label=label(name), **look)
             axes.vlines(list(shares), low, high, color=look["color"], lw=0.8, alpha=0.6)
@@ -115,8 +115,9 @@ def legend(figure: Figure) -> None:
         columns = max(1, int(11 * figure.get_figwidth() / (5 + max(map(len, entries)))))
         lines = sum(1 + text.count("\n") for text in entries)
         figure.set_figheight(figure.get_figheight() + 0.1 + 0.2 * math.ceil(lines / columns))
-        side = "upper" if is_narrow() and len(figure.axes) > 2 else "lower"
-        figure.legend(entries.values(), entries, loc=f"outside {side} center", ncols=columns)
+        is_long = is_narrow() and len(figure.axes) > 2
+        place: Any = "outside upper center" if is_long else "outside lower center"
+        figure.legend(entries.values(), entries, loc=place, ncols=columns)
 
 
 def _letters(figure: Figure) -> int:
