@@ -44,6 +44,11 @@ class CorrectedModel:
         """Every setting that bears on the text, with defaults filled in. It can be passed back."""
         return self._decoder.record()
 
+    @property
+    def engine(self) -> str:
+        """`fast`, or `general` for a model that has to run through its own forward pass."""
+        return self._decoder.backbone.engine
+
     def generate(
         self,
         prompts: Prompt | Iterable[Prompt] | Mapping[str, Any],

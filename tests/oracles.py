@@ -10,21 +10,32 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 def attention_of(model, layer):
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return inner.model.layers[layer].self_attn
+    if inner.config.model_type == "gpt2":
+        return inner.transformer.h[layer].attn
+    if inner.config.model_type == "gpt_neox":
+        return inner.gpt_neox.layers[layer].attention
+    return getattr(inner.model.layers[layer], "self_attn", None)  # A hybrid's may have none.
 
 
 def output_projection(attention):
     """Not taken from `Layout`, so that a wrong module there can't go unnoticed."""
-    return attention.o_proj
+    names = {"GPT2Attention": "c_proj", "GPTNeoXAttention": "dense", "Lfm2Attention": "out_proj"}
+    return getattr(attention, names.get(type(attention).__name__, "o_proj"))
+
+
+def head_width(attention):
+    names = {"GPTNeoXAttention": "head_size", "DeepseekV3Attention": "v_head_dim"}
+    return getattr(attention, names.get(type(attention).__name__, "head_dim"))
 
 
 @contextmanager
 def columns_zeroed(model, head):
     """Removes a head by editing weights, an adapter's included, with no hook or gate."""
     attention = attention_of(model, head[0])
-    columns = slice(head[1] * attention.head_dim, (head[1] + 1) * attention.head_dim)
+    columns = slice(head[1] * head_width(attention), (head[1] + 1) * head_width(attention))
+    is_transposed = model.config.model_type == "gpt2"
     weights = [
-        weight.data
+        weight.data.T if is_transposed and "lora" not in name else weight.data
         for name, weight in output_projection(attention).named_parameters()
         if "lora_B" not in name and weight.dim() == 2
     ]
@@ -43,7 +54,7 @@ def output_replaced(model, head, replace, positions=slice(None)):
     attention = attention_of(model, head[0])
 
     def hook(_, inputs):
-        heads = inputs[0].unflatten(-1, (-1, attention.head_dim)).clone()
+        heads = inputs[0].unflatten(-1, (-1, head_width(attention))).clone()
         heads[0, positions, head[1]] = replace(heads[0, positions, head[1]])
         return (heads.flatten(-2),)
 
@@ -56,9 +67,11 @@ def rescaled(model, scales, prompt):
     """Each head times its factor, from the prompt's last token on."""
     with ExitStack() as stack:
         for layer, factors in enumerate(scales):
-            attention = attention_of(model, layer)
+            if (attention := attention_of(model, layer)) is None:
+                continue
 
-            def hook(_, inputs, factors=factors, width=attention.head_dim):
+            def hook(_, inputs, factors=factors, attention=attention):
+                width = head_width(attention)
                 before, after = inputs[0].tensor_split([len(prompt) - 1], dim=1)
                 return (torch.cat([before, after * factors.repeat_interleave(width).to(after)], 1),)
 

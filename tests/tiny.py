@@ -35,6 +35,58 @@ ARCHITECTURES = {
     },
     "phi3": {"sliding_window": WINDOW, "num_key_value_heads": 4},
 }
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_RECURRENT = {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_SPARSE = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+# These get the tests of tests/runtime/test_architectures.py alone.
+FURTHER_ARCHITECTURES = {
+    "mistral": {"sliding_window": WINDOW},
+    "mixtral": _EXPERTS,
+    "gemma3_text": {"head_dim": 8, "query_pre_attn_scalar": 8, **_WINDOWS},
+    "olmo2": {},
+    "olmo3": _WINDOWS,
+    "smollm3": {"no_rope_layer_interval": 2},
+    "qwen3_moe": _SPARSE,
+    "gpt2": {},
+    "gpt_neox": {},
+    "granite": {"logits_scaling": 0.7, "embedding_multiplier": 1.5, "residual_multiplier": 0.8},
+    "cohere": {"logit_scale": 0.7, "tie_word_embeddings": False},
+    "gemma4_text": {
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 4,
+        "final_logit_softcapping": 8.0,
+        **_WINDOWS,
+    },
+    "gpt_oss": {"head_dim": 8, **_EXPERTS, **_WINDOWS},
+    "llama4_text": {
+        "head_dim": 8,
+        "intermediate_size_mlp": 48,
+        "attention_chunk_size": WINDOW,
+        "floor_scale": WINDOW,
+        **_EXPERTS,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "v_head_dim": 6,
+        "first_k_dense_replace": 2,
+        "n_routed_experts": 2,
+        "moe_intermediate_size": 16,
+        **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"], 8),
+        **dict.fromkeys(["n_group", "topk_group", "num_experts_per_tok"], 1),
+    },
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_next": {"shared_expert_intermediate_size": 16, **_RECURRENT, **_SPARSE},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+}
 SMALL_REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -43,14 +95,16 @@ def randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in sorted(model.named_parameters()):
-            if "norm" not in name:
+            if "norm" not in name.lower() and "ln_" not in name:
                 spread = 0.5 if "lm_head" in name or "embed" in name else 0.25
                 weight.copy_(torch.randn(weight.shape, generator=generator) * spread)
     return model.eval()
 
 
 def tiny_model(architecture, layers=4, seed=0, **changes):
-    shape = _SHAPE | ARCHITECTURES.get(architecture, {}) | changes
+    shape = _SHAPE | (ARCHITECTURES | FURTHER_ARCHITECTURES).get(architecture, {}) | changes
+    if architecture.startswith(("gemma3", "gemma4")):
+        shape["tie_word_embeddings"] = False  # See Gemma-2 below.
     config = transformers.AutoConfig.for_model(architecture, num_hidden_layers=layers, **shape)
     attention = "eager" if architecture in ("gemma2", "gpt_oss") else "sdpa"
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)

@@ -45,8 +45,7 @@ class PromptedModel:
 
     @property
     def heads(self) -> list[Head]:
-        layers, heads = range(self.backbone.layer_count), range(self.backbone.head_count)
-        return [Head(layer, head) for layer in layers for head in heads]
+        return self.backbone.heads
 
     def in_style(self, style: PromptStyle) -> "PromptedModel":
         restyled = copy.copy(self)

@@ -67,13 +67,17 @@ def screen(
     share: float = SCREENED_SHARE,
     first_layers: int = FIRST_LAYERS,
     for_correct: float = _SHARE_FOR_CORRECT_SITES,
+    heads: Sequence[Head] | None = None,
 ) -> list[Head]:
     """The heads worth an exact look, given the sums of `estimated_gains`. Types take turns.
 
-    Correct sites add `for_correct` times as many heads as the errors do.
+    Correct sites add `for_correct` times as many heads as the errors do. `heads` are those that
+    exist, where some layers have fewer than others.
     """
     layers, width = next(iter(gains.values())).shape
-    count = max(1, round(share * layers * width))
+    heads = heads or [Head(layer, head) for layer in range(layers) for head in range(width)]
+    gains = {kind: gain[tuple(torch.tensor(heads).T)] for kind, gain in gains.items()}
+    count = max(1, round(share * len(heads)))
     chosen: set[int] = set()
     if 0 in gains:
         chosen.update(_rising(gains[0])[: max(1, round(for_correct * count))])
@@ -81,8 +85,8 @@ def screen(
     for ranked in zip(*(_rising(-gain) for kind, gain in gains.items() if kind), strict=True):
         if len(chosen) < count:
             chosen.update(ranked)
-    chosen.update(range(min(first_layers, layers) * width))
-    return [Head(*divmod(index, width)) for index in sorted(chosen)]
+    first = sorted({head.layer for head in heads})[:first_layers]
+    return [head for index, head in enumerate(heads) if index in chosen or head.layer in first]
 
 
 def _rising(values: torch.Tensor) -> list[int]:

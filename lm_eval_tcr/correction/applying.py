@@ -10,7 +10,7 @@ from transformers import Cache
 from lm_eval_tcr.correction.bundle_choice import choose_bundle
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.hooks import gate_applied
 from lm_eval_tcr.storage.bundles import SCALES
@@ -29,7 +29,7 @@ def apply_gates(
     The scales, like any gate with `scope="response"`, act from the prompt's last token on. They
     need `prompt_length`, which counts any padding on the left.
     """
-    layout = Backbone(model)
+    layout = Layout(model)
     if bundle is not None:
         gates = (*gates, _scales_of(bundle, transfer, layout))
     _check(gates, prompt_length, layout)
@@ -51,7 +51,7 @@ def apply_gates(
         yield
 
 
-def _scales_of(name: str | os.PathLike[str], transfer: bool, layout: Backbone) -> Gate:
+def _scales_of(name: str | os.PathLike[str], transfer: bool, layout: Layout) -> Gate:
     bundle = choose_bundle(Settings(bundle=os.fspath(name), transfer=transfer), layout)
     if not (bundle and bundle.has(SCALES)):
         raise TcrError(
@@ -61,7 +61,7 @@ def _scales_of(name: str | os.PathLike[str], transfer: bool, layout: Backbone) -
     return rescaling(bundle.scale_tensor())
 
 
-def _check(gates: tuple[Gate, ...], prompt_length: Any, layout: Backbone) -> None:
+def _check(gates: tuple[Gate, ...], prompt_length: Any, layout: Layout) -> None:
     if not gates or not all(isinstance(gate, Gate) for gate in gates):
         raise TcrError(
             'apply_gates takes gates, as in apply_gates(model, Gate("0:7")), or bundle=.'

@@ -5,7 +5,7 @@ import logging
 from lm_eval_tcr.correction.bundles import Bundle, load_bundle, shipped_bundles
 from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.fingerprint import difference, sample_weights
 from lm_eval_tcr.storage.bundles import FINGERPRINT
 
@@ -47,7 +47,7 @@ def possible_bundles(
     return possible
 
 
-def choose_bundle(settings: Settings, backbone: Backbone) -> Bundle | None:
+def choose_bundle(settings: Settings, backbone: Layout) -> Bundle | None:
     model, shape = backbone.model, (backbone.layer_count, backbone.head_count)
     name, is_given = model.name_or_path, settings.bundle is not None
     possible = possible_bundles(settings, name, shape, bool(getattr(model, "peft_config", None)))

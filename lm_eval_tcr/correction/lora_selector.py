@@ -42,6 +42,7 @@ class LoraSelector:
             torch.default_generator.manual_seed(seed)
             model, self.tokenizer = _load(backbone, heads)
             self.layout = Backbone(model)
+            self.layout.require_fast_engine("A LoRA selector", "Give another --backbone.")
             self._fingerprint = sample_weights(model.base_model)
             self.module: Any = peft.get_peft_model(model, config).to(device).eval()
         self.layout.device = device

@@ -72,7 +72,7 @@ class EarlierRun:
         """The earlier run, and the arguments that are left."""
         # Outside a record, `tokens=100` is a mistake, which must be left to be refused.
         is_record = not {"version", "run", "generation"}.isdisjoint(arguments)
-        outcomes = ("version", "run", *_COUNTS) if is_record else ()
+        outcomes = ("version", "run", "engine", *_COUNTS) if is_record else ()
         left = {name: value for name, value in arguments.items() if name not in outcomes}
         bundle_weights = {name: left.pop(name) for name in _BUNDLE_WEIGHTS if name in left}
         try:

@@ -42,7 +42,7 @@ def check_against_config(settings: Settings, model: str, config: Any, is_fine_tu
 class RuleDecoder(Decoder):
     def __init__(self, backbone: Backbone, tokenizer: Any, settings: Settings) -> None:
         self.rule = rule = resolve(settings, choose_bundle(settings, backbone), backbone.config)
-        check_heads(rule.heads, backbone.layer_count, backbone.head_count)
+        backbone.check_heads(rule.heads)
         self.record()  # Reads the rule's weights, so that a damaged bundle is refused now.
         self.selector = HeadSelector(rule, load_scorer(rule, backbone))
         self.detector, self.corrector = self._parts()
@@ -52,6 +52,8 @@ class RuleDecoder(Decoder):
             fast_linear=settings.fast_linear,
         )
         super().__init__(backbone, tokenizer, resources)
+        if rule.focus is not None:
+            backbone.require_fast_engine("Focus", "Use combine=majority.")
         logger.warning("%s", announcement(rule))
         unchosen = rule.selector == "random" and settings.selector is None
         unchosen &= not (rule.bundle and rule.bundle.selector == "random")

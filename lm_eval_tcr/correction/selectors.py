@@ -60,7 +60,7 @@ def load_scorer(rule: Rule, backbone: Backbone) -> Scorer | None:
     kind, bundle = trained_selector(rule), rule.bundle
     if kind is None or bundle is None:
         return None
-    weights, heads, width = bundle.tensors(kind), len(bundle.heads), backbone.config.hidden_size
+    weights, heads, width = bundle.tensors(kind), len(bundle.heads), backbone.state_size
     if kind == "probe":
         if weights["weight"].shape != (heads, width):
             raise TcrError(f"The probe of the bundle {bundle.name} is for other heads or widths.")

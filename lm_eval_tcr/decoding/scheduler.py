@@ -64,12 +64,14 @@ class Scheduler:
         layers = {head.layer for head in self._heads}
         pooled = backbone.on_accelerator
         self._runner = Runner(backbone, layers, kernels=kernels, work=work, pooled=pooled)
-        self._runner.graphs = graphs_for(backbone, backbone.call_layer)
+        self._start_graphs()
         self._branch_bytes = resources.branch_bytes
         self._focus = policy.focus and policy.focus.to(backbone.device)
-        self._batch_size = resources.batch_size
+        # The general engine reads one text at a time, so more rows would only take memory.
+        self._batch_size = 1 if backbone.general else resources.batch_size
         costs = CPU_COSTS if backbone.device.type == "cpu" else GPU_COSTS
-        self._drafter = Drafter(vocabulary.text, *costs) if resources.drafts else None
+        drafts = resources.drafts and backbone.rolls_back
+        self._drafter = Drafter(vocabulary.text, *costs) if drafts else None
         meanwhile = self._drafter.learn if self._drafter else lambda: None
         self._iteration = Iteration(self._runner, policy, meanwhile)
         self._running: dict[RunningRow, tuple[int, LookupIndex | None]] = {}
@@ -95,6 +97,10 @@ class Scheduler:
                 self._runner.close(running.context)
                 yield index, running.row.response()
         self._runner.clear()
+
+    def _start_graphs(self) -> None:
+        if not self._backbone.general:
+            self._runner.graphs = graphs_for(self._backbone, self._backbone.call_layer)
 
     def _admit(self, new_row: Callable[[Request], Row], on_progress: OnProgress) -> None:
         while self._queue and len(self._running) < self._batch_size:
@@ -193,7 +199,7 @@ class Scheduler:
             running, (index, _) = self._running.popitem()
             self._queue.appendleft((index, running.row))
         self._runner.clear()
-        self._runner.graphs = graphs_for(self._backbone, self._backbone.call_layer)
+        self._start_graphs()
         gc.collect()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()

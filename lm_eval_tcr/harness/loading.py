@@ -55,10 +55,12 @@ class CheckedHFLM(HFLM):
             cause = str(error).strip().partition("\n")[0]
             raise TcrError(f"The model {pretrained} can't be loaded: {cause}") from error
         model_arguments.check_names(self.hf_arguments, self._config)
-        check_architecture(self._config, bool(arguments.get("trust_remote_code")))
+        layout = check_architecture(self._config, bool(arguments.get("trust_remote_code")))
         is_fine_tune = any(map(self.hf_arguments.get, ("peft", "delta")))
         config = self._config.get_text_config()
-        check_against_config(self._settings, pretrained, config, is_fine_tune)
+        # Otherwise the config doesn't tell the heads, and they are checked once it is loaded.
+        if layout is None or layout.is_as_configured:
+            check_against_config(self._settings, pretrained, config, is_fine_tune)
 
 
 def _existing_device(asked: str | None) -> str:

@@ -189,6 +189,7 @@ class TcrLM(CheckedHFLM):
             "version": version("lm_eval_tcr"),
             "pretrained": self.model.name_or_path,
             "device": self.device.type,
+            "engine": self.corrected.engine,
             **model_arguments.worth_recording({"dtype": self.model.dtype} | self.hf_arguments),
             "run": self._run,
             "generation": generation_record(self.trace_log.generations),

@@ -1,20 +1,31 @@
-"""One forward pass over many texts, which calls the model's modules layer by layer.
+"""One forward pass over many texts. The fast engine is here, and general.py has the other.
 
-Prefill and decoding are the same pass here: each text brings a span of new tokens, long or short,
-and its KV cache holds the tokens before them.
+Prefill and decoding are the same pass: each text brings a span of new tokens, long or short, and
+its KV cache holds the tokens before them. The fast engine calls the model's modules layer by layer,
+so its decoder must have these parts:
+
+    embed_tokens, rotary_emb and norm
+    layers[i]                    takes `position_embeddings`, and passes unknown keyword arguments
+                                 on to its attention
+    layers[i].self_attn          has `head_dim` and `layer_idx`, and attends through transformers'
+                                 `AttentionInterface`, fully or in a sliding window
+
+The logits must be the output embedding of the final norm, with at most Gemma-2's soft cap.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.attention import IMPLEMENTATION, Attend
-from lm_eval_tcr.runtime.caches import Span
-from lm_eval_tcr.runtime.gates import Gate, check_heads
+from lm_eval_tcr.runtime.caches import Context, Span
 from lm_eval_tcr.runtime.gating import Gating
+from lm_eval_tcr.runtime.general import GeneralEngine
 from lm_eval_tcr.runtime.graphs import LayerGraphs, LayerInputs
 from lm_eval_tcr.runtime.hooks import gated
 from lm_eval_tcr.runtime.pool import KVPool
@@ -23,13 +34,31 @@ from lm_eval_tcr.runtime.span_attention import SpanAttention
 
 
 class Backbone(Layout):
-    def check_gate(self, gate: Gate) -> None:
-        check_heads(gate.heads, self.layer_count, self.head_count)
-        if gate.offset is not None and len(gate.offset) != len(gate.heads) * self.head_dim:
+    """`obstacle` says why the fast engine doesn't fit. verify.py then sets `general`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.general: GeneralEngine | None = None
+        self.obstacle = self._find_parts()
+
+    @property
+    def engine(self) -> str:
+        return "general" if self.obstacle else "fast"
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether a cache can be cut off at any token, or has to be computed again."""
+        return self.general is None or self.general.rolls_back
+
+    def require_fast_engine(self, what: str, remedy: str) -> None:
+        if self.obstacle:
             raise TcrError(
-                f"The offset of gate {gate} has {len(gate.offset)} numbers. "
-                f"It needs {self.head_dim} for each head."
+                f"{what} needs the fast engine, which doesn't fit {self.architecture}: "
+                f"{self.obstacle}. {remedy}"
             )
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.general.logits(hidden) if self.general else self.capped(self.unembed(hidden))
 
     def run(
         self,
@@ -45,6 +74,9 @@ class Backbone(Layout):
         normalised final state. Intact spans save their residuals at `resume_layers`. With a `pool`,
         which must hold all the spans' caches, no gradient passes.
         """
+        if self.general:
+            with _without_cudnn_attention():
+                return self.general.run(spans, taps)
         positions = self.tensor([[p for span in spans for p in span.positions]])
         wanted, offset = [], 0
         joining: dict[int, list[Span]] = {}
@@ -91,10 +123,35 @@ class Backbone(Layout):
 
     def uncached_logits(self, tokens: list[int], positions: list[int]) -> torch.Tensor:
         """From the model's `forward`, through which gradients pass."""
+        if self.general:
+            span = Span(Context(tokens, len(tokens)), None, None, 0, 0, len(tokens), positions)
+            return self.logits(self.run([span], frozenset())[:, -1])
         with _without_cudnn_attention():
             inputs, kept = self.tensor([tokens]), torch.tensor(positions)
             output = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept)
         return output.logits[0].float()
+
+    def _find_parts(self) -> str | None:
+        """Those that the fast engine calls. It returns the obstacle, if there is one."""
+        types = getattr(self.config, "layer_types", None) or ["full_attention"] * self.layer_count
+        if strange := set(types) - {"full_attention", "sliding_attention"}:
+            return f"it has layers of type {min(strange)}"
+        if not self.is_uniform:
+            return "its layers differ in their heads"
+        for name in ("logit_scale", "logits_scaling", "embedding_multiplier"):
+            if getattr(self.config, name, None) not in (None, 1):
+                return f"it has a `{name}`"
+        for name in ("layers", "embed_tokens", "rotary_emb", "norm"):
+            if not hasattr(self.decoder, name):
+                return f"it has no `{name}` in the usual place"
+        if not hasattr(getattr(self.layers[0], "self_attn", None), "head_dim"):
+            return "it has no `self_attn.head_dim` in the usual place"
+        self._embed, self._rotary = self.decoder.embed_tokens, self.decoder.rotary_emb
+        if self._rotary is None:
+            return "it has no rotary embedding"
+        by_type = "layer_type" in inspect.signature(self._rotary.forward).parameters
+        self._rotary_arguments = [(kind,) if by_type else () for kind in types]
+        return None
 
     def _attention(self, spans: list[Span], pool: KVPool | None) -> PooledAttention | SpanAttention:
         return PooledAttention(spans, pool) if pool else SpanAttention(spans, self.device)

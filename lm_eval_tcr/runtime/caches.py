@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ class KVCache:
     keys_values: dict[int, torch.Tensor] = field(default_factory=dict)
     # The residual stream as it enters the layers from which branches resume.
     residuals: dict[int, torch.Tensor] = field(default_factory=dict)
+    # In the general engine: the model's own cache, as it was after each of these numbers of tokens.
+    snapshots: dict[int, Any] = field(default_factory=dict)
 
     def reserve(
         self, store: dict[int, torch.Tensor], layer: int, like: torch.Tensor
@@ -47,14 +50,14 @@ class KVCache:
         ):
             for layer, tensor in donated.items():
                 self.reserve(store, layer, tensor)[:length] = tensor[:length]
-        self.length = length
+        self.length, self.snapshots = length, donor.snapshots
 
     def branch_from(self, trunk: "KVCache", length: int) -> None:
         """For a gate that leaves the first `length` positions alone."""
         for layer, tensor in trunk.keys_values.items():
             if layer >= self.first_layer:
                 self.reserve(self.keys_values, layer, tensor)[:length] = tensor[:length]
-        self.length = length
+        self.length, self.snapshots = length, trunk.snapshots
 
 
 class Context:

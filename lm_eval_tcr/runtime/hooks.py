@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lm_eval_tcr.runtime.architecture import Layout
-from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
+from lm_eval_tcr.runtime.gates import Gate, Head
 
 # From a layer's number and its heads' outputs, [batch, tokens, heads, head_dim], to the outputs
 # that take their place. It must not change the given tensor.
@@ -24,12 +24,13 @@ def hooked(layout: Layout, layers: Iterable[int], hook: Hook) -> Iterator[None]:
     """Calls `hook` in each of `layers`, before the output projection mixes the heads."""
 
     def before_projection(layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
-        heads = inputs[0].unflatten(-1, (-1, layout.head_dim))
+        heads = inputs[0].unflatten(-1, (-1, layout.attentions[layer].head_dim))
         return (hook(layer, heads).flatten(-2), *inputs[1:])
 
     with ExitStack() as stack:
         for layer in layers:
-            projection = layout.output_projections[layer]
+            if (projection := layout.output_projections[layer]) is None:
+                continue
             handle = projection.register_forward_pre_hook(partial(before_projection, layer))
             stack.callback(handle.remove)
         yield
@@ -51,10 +52,13 @@ def gate_applied(
     layout: Layout, gate: Gate, spared: Callable[[], int]
 ) -> AbstractContextManager[None]:
     """For the model's own `forward`. The gate leaves a pass's first `spared()` tokens alone."""
-    scales, offsets = gate.scales, gate.offsets([layout.head_dim] * len(gate.heads))
+    scales, offsets = gate.scales, gate.offsets(layout.widths(gate))
 
     def apply_gate(layer: int, heads: torch.Tensor) -> torch.Tensor:
-        places, first = gate.by_layer[layer], max(0, spared())
+        places = [
+            place for place in gate.by_layer[layer] if gate.heads[place].head < heads.shape[2]
+        ]
+        first = max(0, spared())
         chosen = [gate.heads[place].head for place in places]
         factors = torch.tensor([scales[place] for place in places], device=heads.device)
         edited = (heads[:, first:, chosen] * factors[:, None]).to(heads.dtype)
@@ -71,14 +75,22 @@ def knocked_out(layout: Layout, head: Head | None) -> AbstractContextManager[Non
     """The head's output is zero at every token. With None, the model stays intact."""
     if head is None:
         return nullcontext()
-    return gated(layout, head.layer, (torch.arange(layout.head_count) != head.head)[:, None])
+    count = layout.attentions[head.layer].heads
+    return gated(layout, head.layer, (torch.arange(count) != head.head)[:, None])
 
 
 def scaled(layout: Layout, scales: torch.Tensor) -> AbstractContextManager[None]:
-    """Each head is multiplied by `scales[layer, head]`, and gradients reach `scales`."""
+    """Each head is multiplied by `scales[layer, head]`, and gradients reach `scales`.
+
+    Tokens that the general engine reads again are left alone, as they are when a cache has them.
+    """
 
     def multiply(layer: int, heads: torch.Tensor) -> torch.Tensor:
-        return heads * scales[layer, :, None].to(heads)
+        edited, first = (
+            heads * scales[layer, : heads.shape[2], None].to(heads),
+            layout.tokens_reread,
+        )
+        return torch.cat([heads[:, :first], edited[:, first:]], 1) if first else edited
 
     return hooked(layout, range(layout.layer_count), multiply)
 
@@ -101,7 +113,7 @@ def recorded(
 @torch.no_grad()
 def head_outputs(layout: Layout, head: Head, tokens: list[int]) -> torch.Tensor:
     """What the gate of `head` would act on: [tokens, head_dim]."""
-    check_heads([head], layout.layer_count, layout.head_count)
+    layout.check_heads([head])
     with recorded(layout, [head.layer], range(len(tokens))) as outputs:
         layout.model(input_ids=layout.tensor([tokens]), use_cache=False)
     return outputs[head.layer][:, head.head].clone()

@@ -26,7 +26,7 @@ def residuals_at(layout: Layout, tokens: list[int], positions: list[int]) -> lis
     """From one call of the model's `forward`. Refuses a model whose heads don't add up."""
     layers = range(layout.layer_count)
     before_mlps = [layout.norms_after_attention(index)[1] for index in layers]
-    if None in before_mlps:
+    if None in (*before_mlps, layout.norm) or not layout.is_uniform:
         raise _not_additive(layout)
     stream: dict[torch.nn.Module, torch.Tensor] = {}
 
@@ -36,15 +36,26 @@ def residuals_at(layout: Layout, tokens: list[int], positions: list[int]) -> lis
     with ExitStack() as stack, recorded(layout, layers, positions) as outputs:
         for module in (*layout.layers, layout.norm, *before_mlps):
             stack.enter_context(module.register_forward_pre_hook(record_input))
-        layout.model(input_ids=layout.tensor([tokens]), use_cache=False, logits_to_keep=1)
+        inputs, last = (
+            layout.tensor([tokens[: max(positions) + 1]]),
+            positions.index(max(positions)),
+        )
+        logits = layout.model(input_ids=inputs, use_cache=False, logits_to_keep=1).logits[0, -1]
 
     states = torch.stack([stream[module] for module in (*layout.layers, layout.norm)], 1)
     middles = torch.stack([stream[module] for module in before_mlps], 1)
     parts = [_contributions(layout, index, outputs[index].flatten(-2)) for index in layers]
     heads, biases = (torch.stack(column, 1) for column in zip(*parts, strict=True))
+    if getattr(layout.config, "use_parallel_residual", False):
+        # GPT-NeoX's MLP reads the layer's input, so the stream never stands after attention alone.
+        middles = middles + heads.sum(2) + biases
     gap = (states[:, :-1] + heads.sum(2) + biases - middles).norm(dim=-1)
     size = states[:, :-1].norm(dim=-1) + middles.norm(dim=-1)
-    if (gap > size * _ROUNDING.get(layout.model.dtype, _HALF_PRECISION_ROUNDING)).any():
+    rounding = _ROUNDING.get(layout.model.dtype, _HALF_PRECISION_ROUNDING)
+    if (gap > size * rounding).any():
+        raise _not_additive(layout)
+    final = layout.norm(states[last, -1].to(layout.device, layout.model.dtype))
+    if (layout.capped(layout.unembed(final)) - logits).norm() > logits.float().norm() * rounding:
         raise _not_additive(layout)
     return list(map(Residuals, states, middles, heads))
 
@@ -71,6 +82,7 @@ def _contributions(
 
 def _not_additive(layout: Layout) -> TcrError:
     return TcrError(
-        f"In {type(layout.model).__name__} the heads' outputs don't add up to the residual "
-        "stream, so the logit lens would mislead. `tcr fit --stage locate` still scans its heads."
+        f"In {type(layout.model).__name__} the heads' outputs don't add up to a residual stream "
+        "that the final norm unembeds, so the logit lens would mislead. "
+        "`tcr fit --stage locate` still scans its heads."
     )

@@ -64,12 +64,13 @@ class Runner:
         pooled: bool = False,
     ) -> None:
         self.backbone = backbone
-        self.resume_layers = frozenset(resume_layers) - {0}
+        self.resume_layers = frozenset(() if backbone.general else resume_layers) - {0}
         self.branch_budget = branch_budget
         self.pass_tokens = 768 if backbone.device.type == "cpu" else 2048
         self.work = work or Work()
         self.graphs: LayerGraphs | None = None
         self._kernels = kernels
+        pooled = pooled and not backbone.general
         self._pool = KVPool(backbone.layer_count, self.resume_layers) if pooled else None
         self._contexts: list[Context] = []
         self._spare: Context | None = None
@@ -247,6 +248,9 @@ class Runner:
 
     def _passes(self, spans: list[Span]) -> Iterator[list[Span]]:
         """Cuts a wave into passes of at most `pass_tokens`, which bounds the activations."""
+        if not self.backbone.rolls_back:
+            yield from ([span] for span in spans)  # Each further piece would start over.
+            return
         chunk: list[Span] = []
         room = self.pass_tokens
         for span in spans:

@@ -1,46 +1,80 @@
-"""The check at load that this package's forward pass is the model's, and that gates act."""
+"""The check at load, which picks an engine whose pass is the model's, and in which gates act."""
+
+import logging
 
 import torch
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.architecture import unsupported
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.gates import Gate, Head
+from lm_eval_tcr.runtime.gates import Gate
+from lm_eval_tcr.runtime.general import GeneralEngine
 from lm_eval_tcr.runtime.memory import is_out_of_memory
 from lm_eval_tcr.runtime.runner import Query, Runner
+
+logger = logging.getLogger(__name__)
+
+_MISFITS = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError)
 
 
 @torch.no_grad()
 def verify(backbone: Backbone, tokens: list[int]) -> None:
-    """Reads `tokens` in two pieces, so that a cache that is ignored shows too."""
-    model = backbone.model
+    """Leaves the backbone with the fastest engine that passes, or refuses the model."""
     inputs = torch.tensor([tokens], device=backbone.device)
-    expected = model(input_ids=inputs, use_cache=False).logits[0, -1].float().to(backbone.device)
-    every_head = Gate(
-        Head(layer, head)
-        for layer in range(backbone.layer_count)
-        for head in range(backbone.head_count)
+    expected = backbone.model(input_ids=inputs, use_cache=False).logits[0]
+    expected = expected.float().to(backbone.device)
+    if not expected[-1].isfinite().all():
+        raise TcrError("The model's logits are not finite. Try dtype=bfloat16 or dtype=float32.")
+    backbone.obstacle = backbone.obstacle or _fault(backbone, tokens, expected)
+    if backbone.obstacle is None:
+        logger.info("Engine: fast.")
+        return
+    fault = _fault(backbone, tokens, expected, cached=True)
+    if fault := fault and _fault(backbone, tokens, expected, cached=False):
+        raise _refusal(backbone, fault)
+    uncached = " Its cache can't be used, so the whole text is read again for each token."
+    logger.warning(
+        "Engine: general, because the fast one doesn't fit %s: %s. The model's own forward pass "
+        "reads one text at a time, which is slower.%s",
+        backbone.architecture,
+        backbone.obstacle,
+        "" if backbone.general and backbone.general.is_cached else uncached,
     )
-    runner = Runner(backbone, pooled=backbone.on_accelerator)
-    context, last = runner.open(tokens, len(tokens)), len(tokens) - 1
+
+
+def _fault(
+    backbone: Backbone, tokens: list[int], expected: torch.Tensor, cached: bool | None = None
+) -> str | None:
+    """Of the general engine, if `cached` is given.
+
+    It reads `tokens` in pieces, so that a cache that is ignored shows too, as does a model that
+    looks ahead. The general engine has a way of its own to take a single token.
+    """
+    last = len(tokens) - 1
+    cuts = [last // 2, last] if cached is None else [last // 2, last - 1, last]
     try:
-        runner.read([Query(context, None, [last // 2])])
-        intact, gated = (
-            backbone.logits(runner.read([Query(context, gate, [last])])[0, 0])
-            for gate in (None, every_head)
-        )
-    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        if cached is not None:
+            backbone.general = GeneralEngine(backbone, cached)
+        runner = Runner(backbone, pooled=backbone.on_accelerator)
+        context = runner.open(tokens, len(tokens) + 1)
+        queries = [Query(context, None, [cut]) for cut in cuts]
+        queries.append(Query(context, Gate(backbone.heads), [last]))
+        states = torch.cat([runner.read([query])[:, 0] for query in queries])
+        intact, gated = backbone.logits(states).split(len(cuts))
+    except _MISFITS as error:
         if is_out_of_memory(error):
             raise
-        raise _refusal(backbone, f"its layers can't be run one by one ({error})") from error
-    if not expected.isfinite().all():
-        raise TcrError("The model's logits are not finite. Try dtype=bfloat16 or dtype=float32.")
+        cause = str(error).strip().partition("\n")[0]
+        return f"{'its layers' if cached is None else 'its tokens'} can't be run in turn ({cause})"
+    model, wanted = backbone.model, expected[cuts]
     exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type)
-    tolerance = (1e-2 if exact else 0.15) * expected.norm()
-    if not (intact - expected).norm() <= tolerance:
-        raise _refusal(backbone, "run layer by layer, it gives other logits than it does whole")
-    if not (gated - intact).norm() > 1e-5 * expected.norm():
-        raise _refusal(backbone, "closing every gate leaves its logits unchanged")
+    tolerance = (1e-2 if exact else 0.15) * wanted.norm(dim=1)
+    agrees = (intact - wanted).norm(dim=1) <= tolerance
+    if not (agrees[-1] if cached is None else agrees.all()):
+        return "run in pieces, it gives other logits than it does whole"
+    if not (gated[0] - intact[-1]).norm() > 1e-5 * wanted[-1].norm():
+        return "closing every gate leaves its logits unchanged"
+    return None
 
 
 def _refusal(backbone: Backbone, reason: str) -> TcrError:

@@ -42,6 +42,19 @@ def test_the_heads_sum_to_the_attention_output(any_model):
         )
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox"])
+def test_the_lens_of_the_general_engine(architecture):
+    model, seen = tiny.tiny_model(architecture), []
+    projection = oracles.output_projection(oracles.attention_of(model, 1))
+    with projection.register_forward_hook(lambda _, __, output: seen.append(output[0, -1])):
+        (parts,) = residuals_at(Backbone(model), TOKENS, [19])
+        with oracles.columns_zeroed(model, (1, 2)):
+            oracles.next_logits(model, TOKENS)
+    whole, without = seen[0], seen[-1]
+    torch.testing.assert_close(parts.heads[1, 2], whole - without, atol=1e-4, rtol=0)
+    torch.testing.assert_close(parts.middles[1], parts.states[1] + whole, atol=1e-4, rtol=0)
+
+
 def test_a_bias_is_no_heads_share():
     model = tiny.tiny_model("llama", attention_bias=True)
     (parts,) = residuals_at(Backbone(model), TOKENS, [19])

@@ -22,7 +22,7 @@ def no_weights(tmp_path, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "cohere", "t5"])
+@pytest.mark.parametrize("architecture", ["mamba", "t5"])
 def test_an_architecture_is_refused_from_its_config(no_weights, architecture):
     with pytest.raises(TcrError, match="this architecture"):
         TcrLM(no_weights(architecture), mode="base")

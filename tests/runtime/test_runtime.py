@@ -85,30 +85,6 @@ def test_every_linear_kernel_equals_the_plain_one(bias, dtype):
                 torch.testing.assert_close(linear(inputs), expected)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "changes", "reason"),
-    [
-        ("gpt2", {}, "no `layers`"),
-        ("gpt_neox", {}, "no `self_attn`"),
-        ("granite", {"logits_scaling": 1.1}, "logits_scaling"),
-        ("phimoe", {"sliding_window": 100, "num_local_experts": 2}, "sliding window"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 8}, "s_aux"),
-    ],
-)
-def test_an_architecture_that_does_not_fit_is_refused(tokenizer, architecture, changes, reason):
-    with pytest.raises(TcrError, match=f"can't be gated.*{reason}"):
-        CorrectedModel(tiny.tiny_model(architecture, **changes), tokenizer, heads="0:0")
-
-
-def test_a_forward_pass_that_is_not_the_models_is_refused(llama, tokenizer):
-    def rescale(_module, _inputs, output):
-        output.logits.mul_(1.1)
-
-    llama.register_forward_hook(rescale)
-    with pytest.raises(TcrError, match="other logits"):
-        CorrectedModel(llama, tokenizer, heads="0:0")
-
-
 def test_a_gate_that_moves_nothing_is_refused(llama, tokenizer):
     for layer in llama.model.layers:
         layer.self_attn.o_proj.weight.data.zero_()

@@ -42,6 +42,7 @@ def train_baseline(
     work.check_out()
     _check_model(model)
     prompted = PromptedModel(model, tokenizer, settings.style)
+    prompted.backbone.require_fast_engine("Training a baseline", "Use another model.")
     identity = prompted.identity()
     del identity["sampling"]
     if settings.fitted:

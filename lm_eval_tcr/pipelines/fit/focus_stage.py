@@ -124,6 +124,14 @@ def focus_tasks(prompted: PromptedModel, settings: FitSettings) -> list[str]:
 
     A hop count that is left open is the family's longest usual one, up to `LONGEST_BY_DEFAULT`.
     """
+    backbone = prompted.backbone
+    if settings.focus or settings.focus_tasks:
+        backbone.require_fast_engine(
+            "Focus", "Fit the other rules, with --focus 0 and no --bundle."
+        )
+    if backbone.general:
+        logger.warning("Focus needs the fast engine, so it is left out of this fit.")
+        return []
     named = settings.focus_hops or {
         name: hop_counts if settings.bundle else []
         for name, hop_counts in settings.hops.items()

@@ -213,7 +213,7 @@ class Fit:
     def _new_selector(self, kind: str, heads: int) -> TrainableSelector:
         backbone, settings = self._prompted.backbone, self._settings
         if kind == "probe":
-            return TrainableProbe(backbone.config.hidden_size, heads)
+            return TrainableProbe(backbone.state_size, heads)
         return TrainableLoraSelector(settings.backbone, heads, backbone.device, settings.seed)
 
     def _train_selector(self, kind: str) -> fits.SelectorTraining:

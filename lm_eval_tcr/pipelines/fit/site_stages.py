@@ -91,7 +91,8 @@ class SiteStages:
             return {}
         stage, heads = ScanStage(self.prompted, self.work, name, trajectories), self.prompted.heads
         if self.settings.scan == "screened":
-            heads = scans.screen(stage.gains(), self.plan.screened_share, self.plan.first_layers)
+            sizes = self.plan.screened_share, self.plan.first_layers
+            heads = scans.screen(stage.gains(), *sizes, heads=heads)
         types = sorted({site.type or 0 for site in scans.sites_of(trajectories) if site.wrong})
         return {f"{name}/{kind}": roles for kind, roles in stage.roles(heads, types).items()}
 

@@ -137,6 +137,8 @@ class _Inspection:
         is_wanted = settings.bundle is not None or settings.attend is not None
         with nullcontext() if is_wanted else suppress(TcrError):
             bundle = choose_bundle(Settings(bundle=settings.bundle), self.prompted.backbone)
+        if is_wanted:
+            self.prompted.backbone.require_fast_engine("Focus", "Leave `bundle` and `attend` out.")
         if bundle and bundle.focus and stepwise_lists(self.family):
             return bundle
         if is_wanted:
