@@ -38,7 +38,7 @@ def test_gpt2_is_inspected(gpt2, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(inspect_plan, "MOST_PROBLEMS", 8)
     monkeypatch.setattr(inspection_view, "write_views", lambda *_: None)
     report = inspect_model(gpt2, tokenizer, "parity_nl_2", tmp_path, demonstrations=0)
-    assert report["roles"]["repairing"]
+    assert any(effect["on_wrong"] for effect in report["roles"]["effects"].values())
     assert report["answer_writing"]["errors"]
 
 
@@ -73,4 +73,4 @@ def test_what_needs_the_fast_engine_is_refused(gpt2, llama, tokenizer, tmp_path)
         )
     gpt2.name_or_path = str(tmp_path / "gpt2")
     with pytest.raises(TcrError, match="baseline needs the fast engine"):
-        train_baseline(gpt2, tokenizer, "lofit", tmp_path / "lofit")
+        train_baseline(gpt2, tokenizer, "lofit", tmp_path / "lofit", tasks="objc_2")
