@@ -15,7 +15,7 @@ PACKAGE = ROOT / "lm_eval_tcr"
 ORDER = [
     *("errors", "options", "storage", "stats", "survival", "problems", "alignment", "runs"),
     *("runtime", "decoding", "correction", "corrected_model", "analysis", "training"),
-    *("reporting", "harness", "pipelines", "testing", "cli", "__main__"),
+    *("serving", "reporting", "harness", "pipelines", "testing", "cli", "__main__"),
 ]
 WITHOUT_TORCH = {*ORDER[: ORDER.index("runtime")], "reporting", "testing"}
 NEED_TORCH = {"torch", "transformers", "peft", "accelerate"}

@@ -13,7 +13,7 @@ from lm_eval_tcr.runtime.distributed import close_process_group_at_exit
 # Each names a module of this package that has a `command` function, and may have `SETTINGS`.
 COMMANDS = (
     *("demo", "ask", "generate", "align", "compare", "horizon", "report"),
-    *("new-task", "check", "fit", "inspect", "baseline", "reproduce", "eval"),
+    *("new-task", "check", "fit", "export", "inspect", "baseline", "reproduce", "eval"),
 )
 
 
