@@ -69,6 +69,16 @@ def choose_bundle(settings: Settings, backbone: Layout) -> Bundle | None:
     return None
 
 
+def named_bundle(settings: Settings, model: str, shape: tuple[int, int]) -> Bundle | None:
+    """For a model whose weights are elsewhere, and so can't be compared with a bundle's."""
+    for bundle in possible_bundles(settings, model, shape):
+        if settings.bundle is not None or _is_named(bundle, model):
+            return bundle
+    if settings.needs_heads and settings.heads is None:
+        raise _no_heads(model)
+    return None
+
+
 def _is_named(bundle: Bundle, model: str) -> bool:
     return bundle.model.name.lower() == model.lower()
 

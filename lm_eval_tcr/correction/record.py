@@ -16,6 +16,7 @@ from lm_eval_tcr.runtime.gates import heads_text
 # These come from the bundle, so passing them back can only check that it is still the same.
 _BUNDLE_WEIGHTS = ("selector_weights", "scales", "scaled_families", "focus")
 _COUNTS = ("responses", "tokens", "triggers", "changed", "stood_aside")
+_DOUBTS = ("entropy_error", "undecided")
 
 
 def record_of(rule: Rule, seed: int) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class EarlierRun:
         """The earlier run, and the arguments that are left."""
         # Outside a record, `tokens=100` is a mistake, which must be left to be refused.
         is_record = not {"version", "run", "generation"}.isdisjoint(arguments)
-        outcomes = ("version", "run", "engine", *_COUNTS) if is_record else ()
+        outcomes = ("version", "run", "engine", *_COUNTS, *_DOUBTS) if is_record else ()
         left = {name: value for name, value in arguments.items() if name not in outcomes}
         bundle_weights = {name: left.pop(name) for name in _BUNDLE_WEIGHTS if name in left}
         try:

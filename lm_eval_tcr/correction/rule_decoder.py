@@ -11,6 +11,7 @@ from lm_eval_tcr.correction.bundle_choice import choose_bundle, possible_bundles
 from lm_eval_tcr.correction.controls import CONTROLS
 from lm_eval_tcr.correction.record import record_of
 from lm_eval_tcr.correction.resolve import resolve
+from lm_eval_tcr.correction.rule import Rule
 from lm_eval_tcr.correction.selectors import HeadSelector, load_scorer, trained_selector
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding import dola
@@ -45,7 +46,7 @@ class RuleDecoder(Decoder):
         backbone.check_heads(rule.heads)
         self.record()  # Reads the rule's weights, so that a damaged bundle is refused now.
         self.selector = HeadSelector(rule, load_scorer(rule, backbone))
-        self.detector, self.corrector = self._parts()
+        self.detector, self.corrector = parts_of(rule)
         resources = Resources(
             branch_bytes=settings.branch_memory,
             drafts=settings.drafts,
@@ -94,38 +95,43 @@ class RuleDecoder(Decoder):
         )
 
     def check(self, requests: Sequence[Request], context_length: int | None = None) -> None:
-        """Also warns where the bundle was not made for these requests."""
         super().check(requests, context_length)
-        rule, is_gold = self.rule, self.rule.detector == "gold"
-        for request in requests:
-            if request.task is None and (is_gold or rule.guided):
-                raise TcrError(
-                    f"{'tcr-gold (detector=gold)' if is_gold else 'guided=true'} needs a "
-                    "task with a solution template, such as parity_nl_10, and this one has none. "
-                    "Use mode=tcr without guided."
-                )
-            if is_gold:
-                gold.problem_of(request.family, request.question)
-        if rule.corrects and (caution := rule.caution({request.family for request in requests})):
-            logger.warning("%s", caution)
-        style, tokenizer = rule.bundle and rule.bundle.prompt, self.vocabulary.tokenizer
-        samples = {request.task: request for request in requests if request.task}.values()
-        if (
-            style
-            and rule.focus is None
-            and not all(style.wrote(tokenizer, request) for request in samples)
-        ):
-            logger.warning(
-                "The bundle was fitted on another prompt format (%s). What it learned may "
-                "not carry over to this one.",
-                style,
-            )
+        check_suits(self.rule, requests, self.vocabulary.tokenizer)
 
-    def _parts(self) -> tuple[Any, Any]:
-        """The detector and the corrector. The rule is both, unless the settings name others."""
-        rule, detector = self.rule, self.rule.detector
-        if detector is None:
-            return None, None
-        if isinstance(detector, str):
-            detector = gold.GoldDetector() if detector == "gold" else rule
-        return detector, CONTROLS.get(rule.mode, rule) if rule.corrector is None else rule.corrector
+
+def check_suits(rule: Rule, requests: Sequence[Request], tokenizer: Any) -> None:
+    """Refuses requests that the rule can't act on, and warns of those it was not made for."""
+    is_gold = rule.detector == "gold"
+    for request in requests:
+        if request.task is None and (is_gold or rule.guided):
+            raise TcrError(
+                f"{'tcr-gold (detector=gold)' if is_gold else 'guided=true'} needs a "
+                "task with a solution template, such as parity_nl_10, and this one has none. "
+                "Use mode=tcr without guided."
+            )
+        if is_gold:
+            gold.problem_of(request.family, request.question)
+    if rule.corrects and (caution := rule.caution({request.family for request in requests})):
+        logger.warning("%s", caution)
+    style = rule.bundle and rule.bundle.prompt
+    samples = {request.task: request for request in requests if request.task}.values()
+    if (
+        style
+        and rule.focus is None
+        and not all(style.wrote(tokenizer, request) for request in samples)
+    ):
+        logger.warning(
+            "The bundle was fitted on another prompt format (%s). What it learned may "
+            "not carry over to this one.",
+            style,
+        )
+
+
+def parts_of(rule: Rule) -> tuple[Any, Any]:
+    """The detector and the corrector. The rule is both, unless the settings name others."""
+    detector = rule.detector
+    if detector is None:
+        return None, None
+    if isinstance(detector, str):
+        detector = gold.GoldDetector() if detector == "gold" else rule
+    return detector, CONTROLS.get(rule.mode, rule) if rule.corrector is None else rule.corrector

@@ -40,18 +40,7 @@ class Decoder:
         """Refuses what can't be decoded, before any of it is."""
         limit = context_length or getattr(self.backbone.config, "max_position_embeddings", None)
         limit = min((n for n in (limit, self.backbone.stable_length) if n), default=None)
-        for request in requests:
-            budget, name = request.max_new_tokens, request.task or "a request"
-            if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
-                raise TcrError(f"max_new_tokens={budget!r} must be a whole number from 1 up.")
-            if not request.tokens:
-                raise TcrError("A prompt is empty, and the model needs at least one token.")
-            if limit and len(request.tokens) + budget > limit:
-                raise TcrError(
-                    f"The prompt of {name} ({len(request.tokens)} tokens) and its response (up to "
-                    f"{budget}) don't fit the model's context of {limit} tokens. Use fewer hops "
-                    "or demonstrations, or a lower max_new_tokens."
-                )
+        check_lengths(requests, limit)
 
     def decode(
         self,
@@ -98,3 +87,18 @@ class Decoder:
     @cached_property
     def _token_guide(self) -> TokenGuide:
         return TokenGuide(self.vocabulary, self.backbone.config.vocab_size)
+
+
+def check_lengths(requests: Sequence[Request], limit: int | None) -> None:
+    for request in requests:
+        budget, name = request.max_new_tokens, request.task or "a request"
+        if isinstance(budget, bool) or not isinstance(budget, int) or budget < 1:
+            raise TcrError(f"max_new_tokens={budget!r} must be a whole number from 1 up.")
+        if not request.tokens:
+            raise TcrError("A prompt is empty, and the model needs at least one token.")
+        if limit and len(request.tokens) + budget > limit:
+            raise TcrError(
+                f"The prompt of {name} ({len(request.tokens)} tokens) and its response (up to "
+                f"{budget}) don't fit the model's context of {limit} tokens. Use fewer hops "
+                "or demonstrations, or a lower max_new_tokens."
+            )

@@ -12,12 +12,11 @@ from lm_eval_tcr.decoding import dola
 from lm_eval_tcr.decoding.policy import Policy
 from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.scores import Scores, TokenChoice
-from lm_eval_tcr.decoding.step import DecodingStep, StepBatch, StepSource, Vote
+from lm_eval_tcr.decoding.step import DecodingStep, StepBatch, StepSource, Vote, trigger_at
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.caches import Context
 from lm_eval_tcr.runtime.gates import Gate
 from lm_eval_tcr.runtime.runner import Query, Runner
-from lm_eval_tcr.storage.traces import Trigger
 
 
 class RunningRow:
@@ -162,19 +161,7 @@ class Iteration:
         row, step, corrector = pending.running.row, pending.step, self._policy.corrector
         assert corrector is not None
         chosen = _checked_token(corrector.choose(step, votes), len(step.logits))
-        text = row.vocabulary.text
-        trigger = Trigger(
-            position=step.position,
-            offset=row.states[step.position].length,
-            entropy=step.entropy,
-            heads=[str(vote.gate) for vote in votes],
-            votes=[text(vote.token) for vote in votes],
-            before=text(step.proposed),
-            after=text(chosen),
-            vote_ids=[vote.token for vote in votes],
-            before_id=step.proposed,
-            after_id=chosen,
-        )
+        trigger = trigger_at(row, step, votes, chosen)
         if trigger.changed:
             row.rewind(step.position)
             row.push(chosen)

@@ -14,6 +14,7 @@ from lm_eval_tcr.decoding.rows import Row
 from lm_eval_tcr.decoding.scores import Scores
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.gates import Gate, Head
+from lm_eval_tcr.storage.traces import Trigger
 
 _Reader = TypeVar("_Reader")
 
@@ -147,6 +148,22 @@ class Vote:
     gate: Gate
     logits: torch.Tensor
     token: int
+
+
+def trigger_at(row: Row, step: DecodingStep, votes: Sequence[Vote], chosen: int) -> Trigger:
+    text = row.vocabulary.text
+    return Trigger(
+        position=step.position,
+        offset=row.states[step.position].length,
+        entropy=step.entropy,
+        heads=[str(vote.gate) for vote in votes],
+        votes=[text(vote.token) for vote in votes],
+        before=text(step.proposed),
+        after=text(chosen),
+        vote_ids=[vote.token for vote in votes],
+        before_id=step.proposed,
+        after_id=chosen,
+    )
 
 
 class Detector(Protocol):

@@ -15,9 +15,10 @@ from lm_eval_tcr.decoding.randomness import LM_EVAL_SEED
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import backends, evaluation
 from lm_eval_tcr.harness.backend_hooks import returning_completions
+from lm_eval_tcr.harness.command import OUR_MODELS
 from lm_eval_tcr.harness.completions import with_unfinished_thinking_marked
 from lm_eval_tcr.harness.hop_task import HopTask
-from lm_eval_tcr.harness.registration import MODEL_NAME, register
+from lm_eval_tcr.harness.registration import register
 from lm_eval_tcr.problems.budget import estimate_text_tokens
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def load_back_end(name: str, arguments: dict[str, Any]) -> Any:
             f"--model takes a back end of lm-eval, such as tcr-hf, hf or local-completions, and "
             f"not {name!r}. For a model's name, write --model-args pretrained=NAME."
         ) from None
-    defaults = {"seed": LM_EVAL_SEED} if name == MODEL_NAME else {}
+    defaults = {"seed": LM_EVAL_SEED} if name in OUR_MODELS else {}
     try:
         return kind.create_from_arg_obj(defaults | arguments)
     except (OSError, TypeError, ValueError, ImportError, AssertionError) as error:
@@ -72,9 +73,9 @@ class Asker:
         """Of the weights and the rule, where the back end shows them."""
         if "TcrLM" not in self._kinds:
             return evaluation.weights_of(self._lm).get(evaluation.WEIGHTS)
-        from lm_eval_tcr.harness.identity import identity_of, run_hash
+        from lm_eval_tcr.harness.identity import run_hash
 
-        return run_hash(identity_of(self._lm))
+        return run_hash(self._lm.identity())
 
     def batch(self, name: str, indices: range) -> Batch:
         """The task must have that many problems."""

@@ -8,6 +8,10 @@ from typing import Any
 from lm_eval_tcr.errors import TcrError
 
 MODEL_NAME = "tcr-hf"
+OUR_MODELS = {
+    MODEL_NAME: "lm_eval_tcr.harness.model:TcrLM",
+    "tcr-server": "lm_eval_tcr.harness.server_model:ServerLM",
+}
 _NOT_FOUND = "Tasks not found: "
 # Whether the `TaskManager` that is being made needs none of lm-eval's own tasks.
 only_our_tasks = ContextVar("only_our_tasks", default=False)
@@ -45,7 +49,7 @@ def from_cli(original: Callable[..., Any], namespace: Any) -> Any:
         file = getattr(namespace, "config", None)
         if not (file and "batch_size" in config.load_yaml_config(file)):
             config.batch_size = None
-    if config.model == MODEL_NAME and "version" in config.model_args:
+    if config.model in OUR_MODELS and "version" in config.model_args:
         config.metadata = without_version(config.metadata)
     return config
 

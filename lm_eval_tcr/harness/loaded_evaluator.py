@@ -20,9 +20,10 @@ from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import saving
+from lm_eval_tcr.harness.command import MODEL_NAME
 from lm_eval_tcr.harness.model import TcrLM
 from lm_eval_tcr.harness.progress import Progress
-from lm_eval_tcr.harness.registration import MODEL_NAME, register
+from lm_eval_tcr.harness.registration import register
 from lm_eval_tcr.harness.requests import Job
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.storage.reproductions import DecodingTime

@@ -56,10 +56,13 @@ class TcrLM(CheckedHFLM):
         self._weights: str | None = None
         self._noticed_loglikelihood = self._reported = self._uses_cache = False
         super().__init__(pretrained, settings, device, dtype, **arguments)
+        self._attach_decoder(given)
+        self.earlier.check_bundle(self.decoder.record())
+
+    def _attach_decoder(self, given: dict[str, Any]) -> None:
         with self._precision():
             self.corrected = CorrectedModel(self.model, self.tokenizer, **given)
         self.decoder = self.corrected._decoder
-        self.earlier.check_bundle(self.corrected.settings)
 
     @classmethod
     def create_from_arg_obj(
@@ -185,22 +188,32 @@ class TcrLM(CheckedHFLM):
             self.trace_log.restart_counts()
 
     def get_model_info(self) -> dict[str, Any]:
+        loaded, hashes = self._about_the_weights()
         about = {
             "version": version("lm_eval_tcr"),
             "pretrained": self.model.name_or_path,
-            "device": self.device.type,
-            "engine": self.corrected.engine,
-            **model_arguments.worth_recording({"dtype": self.model.dtype} | self.hf_arguments),
+            **loaded,
+            **model_arguments.worth_recording(self.hf_arguments),
             "run": self._run,
             "generation": generation_record(self.trace_log.generations),
         }
-        weights, self._reported = self._weights or weights_digest(self.model), True
-        tcr = self.corrected.settings | about | self.trace_log.counts()
-        return super().get_model_info() | {"tcr": tcr, WEIGHTS: weights}
+        self._reported = True
+        tcr = self.decoder.record() | about | self.trace_log.counts()
+        return super().get_model_info() | {"tcr": tcr} | hashes
+
+    def _about_the_weights(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What goes into `config.tcr`, and what goes beside it."""
+        dtype = model_arguments.worth_recording({"dtype": self.model.dtype})
+        weights = self._weights or weights_digest(self.model)
+        place = {"device": self.device.type, "engine": self.corrected.engine}
+        return place | dtype, {WEIGHTS: weights}
+
+    def identity(self) -> dict[str, Any]:
+        return identity_of(self)
 
     def _identify(self) -> dict[str, Any]:
         """Done for each evaluation, since the weights may have been trained in between."""
-        identity = identity_of(self)
+        identity = self.identity()
         self._weights, self._run = identity["weights"], run_hash(identity)
         return identity
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.backends import class_names
-from lm_eval_tcr.harness.command import MODEL_NAME, as_dict
+from lm_eval_tcr.harness.command import OUR_MODELS, as_dict
 from lm_eval_tcr.harness.task_settings import (
     BIG_GSM_FILE,
     SETTING_NAMES,
@@ -35,7 +35,8 @@ class RunArguments(NamedTuple):
 
     @property
     def has_our_model(self) -> bool:
-        return self.model == MODEL_NAME or "TcrLM" in class_names(self.model)
+        is_named = isinstance(self.model, str) and self.model in OUR_MODELS
+        return is_named or "TcrLM" in class_names(self.model)
 
 
 class _Use(NamedTuple):

@@ -16,17 +16,15 @@ from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness import command
-from lm_eval_tcr.harness.command import MODEL_NAME
+from lm_eval_tcr.harness.command import OUR_MODELS
 
 logger = logging.getLogger(__name__)
-
-MODEL_CLASS = "lm_eval_tcr.harness.model:TcrLM"
 
 _warned = False
 
 
 def register() -> None:
-    """Add `tcr-hf` and the tasks to lm-eval, for when the start-up hook is off.
+    """Add our models and the tasks to lm-eval, for when the start-up hook is off.
 
     Call it before making a `TaskManager` or importing `simple_evaluate`. Calling it again, or
     with the hook on, changes nothing.
@@ -103,9 +101,9 @@ def _by_name(around: Callable[..., Any]) -> Callable[..., Any]:
 def _add_model() -> None:
     from lm_eval.api.registry import model_registry
 
-    # A later lm-eval finds it by the entry point.
-    if MODEL_NAME not in model_registry:
-        model_registry.register(MODEL_NAME, target=MODEL_CLASS)
+    for name, target in OUR_MODELS.items():
+        if name not in model_registry:  # A later lm-eval finds it by the entry point.
+            model_registry.register(name, target=target)
 
 
 def _add_tasks() -> None:

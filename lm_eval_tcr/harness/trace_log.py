@@ -59,6 +59,9 @@ class TraceLog:
         if any(line.focus for line in lines):
             aside = (line.task for line in lines if line.focus and line.focus.stood_aside)
             counts["stood_aside"] = dict(Counter(aside))
+        if doubts := [line.entropy_doubt for line in lines if line.entropy_doubt]:
+            counts["entropy_error"] = max(doubt.error for doubt in doubts)
+            counts["undecided"] = sum(doubt.undecided for doubt in doubts)
         return counts
 
 

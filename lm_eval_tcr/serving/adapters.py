@@ -32,12 +32,12 @@ class Adapter:
     def of(cls, layout: Layout, factors: Mapping[Head, float]) -> "Adapter":
         matrices = {}
         for layer in sorted({head.layer for head in factors}):
-            weight = _weight(layout.output_projections[layer])
-            by_head = [factors.get(Head(layer, head), 1.0) for head in range(layout.head_count)]
-            change = torch.tensor(by_head).repeat_interleave(weight.shape[1] // len(by_head)) - 1
+            _, projection, heads, width = layout.attentions[layer]
+            by_head = [factors.get(Head(layer, head), 1.0) for head in range(heads)]
+            change = torch.tensor(by_head).repeat_interleave(width) - 1
             if len(picked := change.nonzero()[:, 0]):
                 picker = torch.nn.functional.one_hot(picked, len(change)).float()
-                matrices[layer] = picker, weight[:, picked] * change[picked]
+                matrices[layer] = picker, _weight(projection)[:, picked] * change[picked]
         # Servers take one rank for a whole adapter.
         rank, pad = max((len(a) for a, _ in matrices.values()), default=0), torch.nn.functional.pad
         for layer, (a, b) in matrices.items():

@@ -14,9 +14,9 @@ from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import families
-from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.fingerprint import sample_weights, weights_digest
-from lm_eval_tcr.runtime.gates import Head, check_heads, heads_text, rescaling
+from lm_eval_tcr.runtime.gates import heads_text
 from lm_eval_tcr.serving import gguf_files, limits, measuring
 from lm_eval_tcr.serving.adapters import SCALES_ADAPTER, Adapter, knockout_name
 from lm_eval_tcr.storage.bundles import FINGERPRINT, TRAINED_SELECTORS, BundleFile, ModelShape
@@ -50,7 +50,7 @@ def export(
     gguf_base: Path | None = None,
 ) -> Export:
     """`out` must be an empty folder, and is filled all at once or not at all."""
-    layout = Backbone(model)
+    layout = Layout(model)
     if layout.is_quantised or any(weight.is_meta for weight in model.parameters()):
         raise TcrError(
             "An adapter is cut from the model's weights, and these are quantised or offloaded. "
@@ -58,7 +58,7 @@ def export(
         )
     bundle = choose_bundle(settings, layout)
     rule = _the_vote(settings, bundle)
-    check_heads(rule.heads, layout.layer_count, layout.head_count)
+    layout.check_heads(rule.heads)
     name = model.name_or_path
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
     adapters = {knockout_name(head): Adapter.of(layout, {head: 0.0}) for head in rule.heads}
@@ -106,12 +106,11 @@ def _the_vote(settings: Settings, bundle: Bundle | None) -> Rule:
     return resolve(settings, bundle)
 
 
-def _scales(layout: Backbone, tokenizer: Any, bundle: Bundle | None) -> tuple[Adapter, ScalesGap]:
+def _scales(layout: Layout, tokenizer: Any, bundle: Bundle | None) -> tuple[Adapter, ScalesGap]:
     if bundle is None or bundle.scales is None:
         raise TcrError("--scales needs a bundle with learned scales, from `tcr fit --scales 100`.")
     scales, known = bundle.scale_tensor().float(), families()
-    factors: dict[Head, float] = {head: float(scales[head]) for head in rescaling(scales).heads}
-    adapter = Adapter.of(layout, factors)
+    adapter = Adapter.of(layout, {head: float(scales[head]) for head in layout.heads})
     if not adapter.rank:
         raise TcrError(f"The scales of {bundle.name} are all 1. Leave --scales out.")
     trained = [known[name] for name in bundle.scales.families if name in known]
@@ -121,7 +120,7 @@ def _scales(layout: Backbone, tokenizer: Any, bundle: Bundle | None) -> tuple[Ad
     )
 
 
-def _bundle(rule: Rule, layout: Backbone, name: str) -> BundleContents:
+def _bundle(rule: Rule, layout: Layout, name: str) -> BundleContents:
     source = rule.bundle
     description = BundleFile(
         model=ModelShape(name=name, layers=layout.layer_count, heads=layout.head_count),

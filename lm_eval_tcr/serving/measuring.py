@@ -8,8 +8,8 @@ import torch
 from lm_eval_tcr.decoding.prompting import PromptStyle, encode_prompt
 from lm_eval_tcr.problems import Family
 from lm_eval_tcr.runtime.architecture import Layout
-from lm_eval_tcr.runtime.gates import Head
-from lm_eval_tcr.runtime.hooks import hooked, knocked_out, scaled
+from lm_eval_tcr.runtime.gates import Head, rescaling
+from lm_eval_tcr.runtime.hooks import gate_applied, knocked_out, scaled
 from lm_eval_tcr.storage.exports import Reference, ScalesGap
 
 TRIAL_TEXT = (
@@ -58,12 +58,8 @@ def scales_gap(
 
 def _choices(layout: Layout, scales: torch.Tensor, text: list[int], first: int) -> torch.Tensor:
     """The likeliest tokens: with no scales, with scales from `first` on, and with them all over."""
-
-    def scale_response(layer: int, heads: torch.Tensor) -> torch.Tensor:
-        return torch.cat([heads[:, :first], heads[:, first:] * scales[layer, :, None].to(heads)], 1)
-
     rows = [_logprobs(layout, text).argmax(1)]
-    for edit in hooked(layout, range(len(scales)), scale_response), scaled(layout, scales):
+    for edit in gate_applied(layout, rescaling(scales), lambda: first), scaled(layout, scales):
         with edit:
             rows.append(_logprobs(layout, text).argmax(1))
     return torch.stack(rows)[:, first:]

@@ -46,6 +46,18 @@ class FocusUse:
 
 
 @dataclass(frozen=True)
+class EntropyDoubt:
+    """A server gives only the likeliest tokens' probabilities, so its entropies are estimates.
+
+    No trigger's `entropy` is off by more than `error`. At `undecided` tokens, the true entropy may
+    have been on the other side of `tau`.
+    """
+
+    error: float
+    undecided: int
+
+
+@dataclass(frozen=True)
 class Response:
     """`text` is all that was written, thinking and stop string included.
 
@@ -57,6 +69,7 @@ class Response:
     stop_reason: str
     triggers: list[Trigger] = field(default_factory=list)
     focus: FocusUse | None = None
+    entropy_doubt: EntropyDoubt | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
@@ -81,6 +94,7 @@ class TraceLine(Versioned):
     stop_reason: str
     triggers: list[Trigger]
     focus: FocusUse | None = None
+    entropy_doubt: EntropyDoubt | None = None
 
 
 class JournalLine(Versioned):

@@ -39,7 +39,9 @@ def test_the_hook_the_entry_point_and_register_agree():
     watched = runpy.run_path(str(STARTUP / "_lm_eval_tcr_hook.py"))["WATCHED"]
     assert set(watched) == set(registration.EXTENSIONS)
     (entry,) = set(entry_points(group="lm_eval.models", name="tcr-hf"))
-    assert entry.value == registration.MODEL_CLASS
+    assert entry.value == registration.OUR_MODELS["tcr-hf"]
+    declared = (STARTUP.parent / "pyproject.toml").read_text("utf-8")
+    assert all(f'{name} = "{kind}"' in declared for name, kind in registration.OUR_MODELS.items())
 
 
 @pytest.mark.parametrize(("turned_off", "found"), [("", True), ("1", False)])

@@ -45,7 +45,7 @@ def measure_horizons(model: Any, tasks: Any, out: str | Path, **options: Any) ->
     )
     lm = model
     if isinstance(model, str):
-        journal = {"journal": str(work.path / "journal")} if model == "tcr-hf" else {}
+        journal = {"journal": str(work.path / "journal")} if model.startswith("tcr-") else {}
         lm = load_back_end(model, journal | settings.model_args)
     metadata = {"split": settings.split, "data_seed": settings.data_seed}
     asker = Asker(lm, settings.chat, settings.system, task_options, metadata)

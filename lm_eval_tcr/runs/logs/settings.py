@@ -12,7 +12,7 @@ WEIGHT_HASHES = ("weights_sha256", "model_sha", "peft_sha", "delta_sha")
 # What config.tcr holds besides the model's settings. Those of generation are read from each task.
 _OUTCOMES = (
     *("run", "generation", "gen_kwargs", "responses", "tokens", "triggers", "changed"),
-    *("out_of_tokens", "stood_aside", "engine"),
+    *("out_of_tokens", "stood_aside", "engine", "entropy_error", "undecided"),
 )
 # These change where a run's output goes, or how fast, and not what the model writes.
 _INCIDENTAL = {
