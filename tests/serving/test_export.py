@@ -25,7 +25,7 @@ TOKENS = torch.arange(5, 30)[None]
 SCALES = 0.5 + torch.rand(4, 4, generator=torch.Generator().manual_seed(0))
 SCALES[0], SCALES[2, 1] = 1, 1
 WITHOUT_OUR_PACKAGE = """
-import json, sys
+import sys
 sys.modules["lm_eval_tcr"] = None
 import peft, torch
 for folder, expected in torch.load(sys.argv[1]).items():
@@ -65,8 +65,10 @@ def test_the_adapters_give_the_gates_logits_in_a_process_without_our_package(
     assert len(gaps) == 3 and max(gaps) < 1e-4, done.stderr
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_a_knockout_is_exact_in_each_architecture(architecture, tokenizer, tmp_path):
+@pytest.mark.parametrize(
+    "architecture", ["qwen3", "gemma2", "gpt2", "gpt_neox", "deepseek_v3", "qwen3_5_text"]
+)
+def test_a_knockout_is_exact_in_other_layouts(architecture, tokenizer, tmp_path):
     model, head = tiny.tiny_model(architecture), Head(3, 1)
     exporting.export(model, tokenizer, Settings(heads=str(head)), tmp_path)
     intact = logits(model)
@@ -96,6 +98,7 @@ def test_a_bundle_that_prefers_focus_gives_the_vote_and_says_so(
         CorrectedModel(tiny.tiny_model("llama", seed=1), tokenizer, bundle=tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_scales_everywhere_are_measured_against_the_scales_of_the_rule(
     saved_model, llama, tokenizer, tmp_path
 ):

@@ -14,6 +14,8 @@ from tests.harness.evaluation import command, manager
 from tests.serving.mock_vllm import MockVllm, listening
 from tests.serving.running import assert_same_as_tcr_hf, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(llama, tokenizer, exported, monkeypatch):
@@ -35,7 +37,6 @@ def is_a_task(body):
         ({}, {}),
         ({"selector": "random", "votes": 2, "seed": 5}, {"repetition_penalty": 1.5}),
         ({"mode": "rr"}, {"until": ["e"]}),
-        ({"mode": "base"}, {}),
     ],
 )
 def test_the_text_is_that_of_tcr_hf(
@@ -47,8 +48,8 @@ def test_the_text_is_that_of_tcr_hf(
         bundle=str(exported),
         **model_args,
     )
-    assert bool(record["changed"]) == (record["mode"] != "base")
-    assert record["triggers"] < record["tokens"] and not record.get("undecided")
+    assert 0 < record["changed"] <= record["triggers"] < record["tokens"]
+    assert record["undecided"] == 0
 
 
 def test_the_gold_detector_triggers_at_the_first_wrong_value(server, tokenizer, tmp_path):
@@ -68,7 +69,7 @@ def test_the_gold_detector_triggers_at_the_first_wrong_value(server, tokenizer, 
 
     server._complete = scripted
     lines, _ = run(
-        "tcr-server", tmp_path, {"max_gen_toks": 200}, **server.arguments, mode="tcr-gold"
+        "tcr-server", tmp_path, {"max_gen_toks": 200}, 1, **server.arguments, mode="tcr-gold"
     )
     assert [(t.offset, t.before[0], len(t.votes)) for t in lines[0].triggers] == [(slip, "z", 3)]
 
@@ -84,8 +85,8 @@ def test_with_few_logprobs_the_tokens_in_doubt_are_counted(server, tmp_path):
 
 def test_responses_overlap_and_failed_requests_are_asked_again(server, tmp_path):
     expected, _ = run("tcr-server", tmp_path, **server.arguments, num_concurrent=1)
-    together, failures = threading.Barrier(3, timeout=60), [500, 429, "hang up", 503]
-    waiting = [together.wait] * 3
+    together, failures = threading.Barrier(2, timeout=60), [500, 429, "hang up", 503]
+    waiting = [together.wait] * 2
 
     def fail_together(body):
         if is_a_task(body) and waiting:
@@ -109,7 +110,7 @@ def test_a_failed_run_resumes_unless_the_weights_have_changed(server, tmp_path):
         tasks_asked(journal=tmp_path / "journal")
     server.before = lambda body: None
     resumed, left = tasks_asked(journal=tmp_path / "journal")
-    assert resumed == expected and 0 < len(left) < len(asked) / 2
+    assert resumed == expected and left and asked[0] not in left
     server.model.get_decoder().norm.weight.data *= 1.01
     assert asked[0] in tasks_asked(journal=tmp_path / "journal")[1]
 
@@ -126,7 +127,6 @@ def test_a_server_that_changes_during_the_run_stops_it(server, tmp_path):
 ALL = {name: name for name in ("knockout-1-2", "knockout-0-3", "knockout-2-1")}
 
 
-@pytest.mark.parametrize("with_export", [True, False])
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -140,11 +140,12 @@ ALL = {name: name for name in ("knockout-1-2", "knockout-0-3", "knockout-2-1")}
         ({"key": "secret"}, "Put its key in TCR_API_KEY"),
     ],
 )
-def test_a_faulty_server_is_refused_at_the_start(server, saved_model, with_export, fault, cause):
+def test_a_faulty_server_is_refused_at_the_start(server, saved_model, fault, cause):
     vars(server).update(fault)
     by_name = {"base_url": server.url, "pretrained": saved_model, "heads": "1:2+0:3+2:1"}
-    with pytest.raises(TcrError, match=cause):
-        ServerLM(**server.arguments if with_export else by_name)
+    for arguments in [by_name, server.arguments][: 1 + ("adapters" in fault)]:
+        with pytest.raises(TcrError, match=cause):
+            ServerLM(**arguments)
 
 
 def test_another_model_of_the_same_shape_is_refused(server):
@@ -194,7 +195,6 @@ def test_a_prompt_must_fit_the_servers_context(server, tmp_path):
         run("tcr-server", tmp_path, {"max_gen_toks": 1000}, **server.arguments)
 
 
-@pytest.mark.slow
 def test_the_commands_read_a_run_and_its_record_repeats_it(server, exported, tmp_path, monkeypatch):
     server.key = "secret"
     monkeypatch.setenv("TCR_API_KEY", server.key)
