@@ -17,7 +17,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACK = ("tasks", "templates", "error_taxonomy")
+PACK = ("tasks", "templates", "error_taxonomy", "extra_families")
 
 
 def run(*command: object, cwd: Path, **variables: str) -> str:

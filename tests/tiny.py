@@ -178,7 +178,11 @@ def tiny_tokenizer(style="bytes"):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    texts = [plain_prompt(family.demonstrations(2), "") for family in families().values()]
+    texts = [
+        plain_prompt(family.demonstrations(2), "")
+        for family in families().values()
+        if family.paper_hops
+    ]
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
@@ -245,7 +249,7 @@ def family_tokenizer(family):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    shown = [family.demonstrations(2) for family in families().values()]
+    shown = [family.demonstrations(2) for family in families().values() if family.paper_hops]
     texts = [plain_prompt(demos, "") for demos in shown] + [demos[0].solution for demos in shown]
     numbers = [f"{n:03}\n{n % 100:02}" for n in range(1000)]
     tokenizer.train_from_iterator(texts + numbers, trainer)

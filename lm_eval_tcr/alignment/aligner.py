@@ -10,6 +10,7 @@ from lm_eval_tcr.alignment.claims.reader import Reading, read_claims
 from lm_eval_tcr.alignment.conclusions import normalised, stated_answer, template_answers
 from lm_eval_tcr.alignment.reader import Reader
 from lm_eval_tcr.alignment.restarts import restart
+from lm_eval_tcr.alignment.sources import with_source
 from lm_eval_tcr.alignment.thinking import visible_start
 from lm_eval_tcr.alignment.verdict import FirstError, Status, checked_reader
 from lm_eval_tcr.problems import Problem
@@ -97,6 +98,7 @@ def align(problem: Problem, response: str, reader: str = "any") -> Alignment:
     if not _overrules(reading, strict, response):
         return replace(strict, retracted=reading.retracted)
     status, error, retracted, *_ = reading
+    error = error and with_source(problem, error)
     return replace(strict, status=status, error=error, reader="claims", retracted=retracted)
 
 

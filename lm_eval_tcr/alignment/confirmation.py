@@ -136,6 +136,8 @@ def is_reworded(
     reach = match.end + len(rest)
     if not wrong.slot.separator and arrives_at(rest, value.expected):
         return True, reach
+    if wrong.slot.parts:
+        return stands_in(problem, text[value.start : value.end]), reach
     if wrong.slot.kind.name in ("word", "name", "words", "symbols"):
         return _only_refers(problem, match, wrong, text), reach
     result = step.values[step.form.slots[-1].name]

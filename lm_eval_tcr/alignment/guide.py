@@ -27,7 +27,8 @@ class _Thread(NamedTuple):
     shape: str  # in fixed text, what is left of it; in a choice, what is typed; else a state
     steps: int  # begun so far in this stage, this one included
     number: int  # the last step number used
-    items: int = 0  # words or list items before this one
+    words: int = 0  # before this one, in the open slot
+    terms: int = 0  # before this one, in a sum of the hops' results
 
 
 def _shapes(kind: str, shape: str) -> Iterator[tuple[frozenset[str], str]]:
@@ -52,26 +53,53 @@ def _shapes(kind: str, shape: str) -> Iterator[tuple[frozenset[str], str]]:
             yield frozenset("-'"), "joined"
 
 
+class _Form(NamedTuple):
+    """A list is spelled out as its separator and one item, after which the text may go back."""
+
+    stage: int
+    pieces: list[str | Slot]
+    separators: dict[int, int]  # the index of each list's separator, by that of its last piece
+    sums: set[int]  # the last pieces of lists that add up the hops' results
+
+    @classmethod
+    def of(cls, grammar: Grammar, stage: int, pieces: tuple[str | Slot, ...]) -> "_Form":
+        form = cls(stage, [], {}, set())
+        follows_hops = not any(later.is_hop for later in grammar.stages[stage:])
+        for piece in pieces:
+            if isinstance(piece, str) or not piece.separator:
+                form.pieces.append(piece)
+                continue
+            start, (item, *values) = len(form.pieces), piece.parts or (piece,)
+            form.pieces.extend([piece.separator, item])
+            if values:
+                form.pieces.extend([piece.link, *values])
+            form.separators[len(form.pieces) - 1] = start
+            if follows_hops and piece.separator.strip() == "+":
+                form.sums.add(len(form.pieces) - 1)
+        return form
+
+
 class _Machine:
     """Builds the states of one grammar and hop count as they are reached."""
 
     def __init__(self, grammar: Grammar, hops: int) -> None:
         self.grammar, self.cap = grammar, 2 * hops
         self.states: dict[tuple[frozenset[_Thread], str | None], Guide] = {}
-        self.forms: list[tuple[int, tuple[str | Slot, ...]]] = []
-        for index, stage in enumerate(grammar.stages):
-            self.forms += [(index, p) for p in dict.fromkeys(form.pieces for form in stage.forms)]
+        self.forms = [
+            _Form.of(grammar, index, pieces)
+            for index, stage in enumerate(grammar.stages)
+            for pieces in dict.fromkeys(form.pieces for form in stage.forms)
+        ]
         self.start = frozenset(self._next_steps(-1, 0, 0))
 
     def piece(self, thread: _Thread) -> str | Slot | None:
         """None in the gap before a step, and after the conclusion."""
-        pieces = self.forms[thread.form][1]
+        pieces = self.forms[thread.form].pieces
         return pieces[thread.piece] if 0 <= thread.piece < len(pieces) else None
 
     def slot(self, thread: _Thread) -> Slot | None:
         piece = self.piece(thread)
-        is_slot = isinstance(piece, Slot) and piece.name != STEP_NUMBER
-        return piece if is_slot and isinstance(piece, Slot) and thread.shape[:1] != "\0" else None
+        return piece if isinstance(piece, Slot) and piece.name != STEP_NUMBER else None
 
     def _next_steps(self, previous: int, steps: int, number: int) -> Iterator[_Thread]:
         stages = self.grammar.stages
@@ -80,7 +108,7 @@ class _Machine:
             # The stages that hold the hops share one count.
             count = steps + 1 if stage == previous or (in_hops and stages[stage].is_hop) else 1
             if count <= self.cap or not stages[stage].repeats:
-                for form, (owner, _) in enumerate(self.forms):
+                for form, (owner, *_) in enumerate(self.forms):
                     if owner == stage:
                         gap = self.grammar.gap(previous, stage)
                         thread = _Thread(form, -1, gap, count, number)
@@ -89,9 +117,18 @@ class _Machine:
                 return  # there is at least one hop
 
     def _enter(self, thread: _Thread) -> Iterator[_Thread]:
-        """The threads at the start of the next piece."""
-        thread = thread._replace(piece=thread.piece + 1, shape="", items=0)
-        piece, stage = self.piece(thread), self.forms[thread.form][0]
+        """The threads at the start of the next piece, or of a list's next item."""
+        form, index = self.forms[thread.form], thread.piece
+        if index in form.separators:
+            terms = thread.terms + (index in form.sums)
+            if terms < self.cap:
+                yield from self._at(thread._replace(terms=terms), form.separators[index])
+            thread = thread._replace(terms=0)
+        yield from self._at(thread, index + 1 + (index + 1 in form.separators.values()))
+
+    def _at(self, thread: _Thread, index: int) -> Iterator[_Thread]:
+        thread = thread._replace(piece=index, shape="", words=0)
+        piece, stage = self.piece(thread), self.forms[thread.form].stage
         if piece is None and stage < len(self.grammar.stages) - 1:
             yield from self._next_steps(stage, thread.steps, thread.number)
         elif isinstance(piece, str):
@@ -105,10 +142,7 @@ class _Machine:
         """Characters, the threads that they lead to, and whether they go into an open slot."""
         slot, shape = self.slot(thread), thread.shape
         if slot is None:
-            if shape.startswith("\0"):  # in the separator of a list
-                rest = "\0" + shape[2:] if shape[2:] else ""
-                yield frozenset(shape[1]), [thread._replace(shape=rest)], False
-            elif shape:
+            if shape:
                 onward = [thread._replace(shape=shape[1:])] if shape[1:] else self._enter(thread)
                 yield frozenset(shape[0]), list(onward), False
         elif slot.kind.choices:
@@ -122,22 +156,17 @@ class _Machine:
                 yield frozenset(typed[-1]), threads, False
         else:
             for chars, state in _shapes(slot.kind.name, shape):
-                moved = thread._replace(shape=state, items=thread.items + (state in _BREAKS))
-                if state in _BREAKS and moved.items >= MAX_WORDS:
+                moved = thread._replace(shape=state, words=thread.words + (state in _BREAKS))
+                if state in _BREAKS and moved.words >= MAX_WORDS:
                     continue
                 threads = [moved]
                 if state in ("value", "zero"):
                     threads += self._enter(thread)
-                    if slot.separator and thread.items + 1 < self.cap:
-                        more = thread._replace(shape="\0" + slot.separator, items=thread.items + 1)
-                        threads.append(more)
                 yield chars, threads, True
 
     def key(self, thread: _Thread) -> Hashable:
-        piece = self.piece(thread)
-        listed = isinstance(piece, Slot) and bool(piece.separator)
-        items = min(self.cap - thread.items, _FAR) if listed else thread.items
-        return *thread[:3], min(self.cap - thread.steps, 2), items
+        terms_left = min(self.cap - thread.terms, _FAR) if self.forms[thread.form].sums else 0
+        return *thread[:3], min(self.cap - thread.steps, 2), thread.words, terms_left
 
     def state(self, threads: frozenset[_Thread], open_slot: str | None) -> "Guide":
         if (threads, open_slot) not in self.states:
@@ -178,7 +207,7 @@ class Guide:
         names = [slot.name for thread in sorted(threads) if (slot := machine.slot(thread))]
         self.slot = open_slot or next(iter(names), None)
         self.in_open_slot = open_slot is not None
-        self.finished = any(t.piece == len(machine.forms[t.form][1]) for t in threads)
+        self.finished = any(t.piece == len(machine.forms[t.form].pieces) for t in threads)
         self.key = (machine.grammar, self.in_open_slot, frozenset(map(machine.key, threads)))
 
     def _build(self) -> dict[str, "Guide"]:

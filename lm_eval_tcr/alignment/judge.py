@@ -14,11 +14,13 @@ from lm_eval_tcr.alignment.confirmation import (
 )
 from lm_eval_tcr.alignment.matching import Filled, Lead, Match, State, match_step, read_lead
 from lm_eval_tcr.alignment.patterns import Pattern, patterns_of
+from lm_eval_tcr.alignment.sources import classify
 from lm_eval_tcr.alignment.verdict import FirstError, Status, Verdict
 from lm_eval_tcr.problems import Problem
 from lm_eval_tcr.problems.grammar import ANSWER
+from lm_eval_tcr.problems.sources import Element
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
-from lm_eval_tcr.problems.trace import TracedStep
+from lm_eval_tcr.problems.trace import TracedStep, written
 
 _STEP_END = re.compile(r"(?:[.)'*}]|\\[\])]){0,8}")
 _DECLARES = re.compile(r"\b(?:answer|final|boxed|therefore|thus|hence)\b", re.IGNORECASE)
@@ -43,6 +45,9 @@ class Judge:
     def match(
         self, pattern: Pattern, at: int, step: TracedStep | None, checked: int = 1_000
     ) -> Match:
+        if step and step.alternatives:
+            matches = (self.match(pattern, at, version, checked) for version in step.versions())
+            return max(matches, key=_how_far_right)
         values = step.values if step else {}
         if step and self.taxonomy.unchecked:
             values = {k: v for k, v in values.items() if self.taxonomy.type_of(step.form.name, k)}
@@ -52,15 +57,29 @@ class Judge:
         return match
 
     def _error(
-        self, step: TracedStep, cause: str, span: tuple[int, int], expected: object, **details: Any
+        self,
+        step: TracedStep,
+        cause: str,
+        span: tuple[int, int],
+        expected: object,
+        element: Element = None,
+        **details: Any,
     ) -> Verdict:
-        kind = self.taxonomy.type_of(step.form.name, cause)
+        kind, source = self.taxonomy.type_of(step.form.name, cause), None
+        forms = step.form, *self.grammar.rewordings.get(step.form.name, ())
+        slot = next((slot for form in forms for slot in form.slots if slot.name == cause), None)
+        if slot and isinstance(expected, tuple | dict):  # Elements are missing, and none is wrong.
+            expected = written(slot, expected)
+        elif slot:
+            kind, source = classify(self.problem, step, slot, self.text[slice(*span)], element)
         assert kind is not None, "only slots with a type are checked"
         hop = step.hop if cause != MORE_HOPS else self.problem.hops + 1
         if cause in (LESS_HOPS, MORE_HOPS):
             span = span[0], lexicon.skip(_STEP_END, self.text, span[1])
         found = self.raw[span[0] : span[1]]
-        error = FirstError(kind.number, kind.name, hop, *span, str(expected), found)
+        error = FirstError(
+            kind.number, kind.name, hop, *span, str(expected), found, source, element
+        )
         return self.verdict("error", error=error, doomed=True, **details)
 
     def wrong_value(
@@ -73,11 +92,8 @@ class Judge:
             self.reach = max(self.reach, reach)
             if reworded:
                 return self.verdict("off_template")
-            expected = value.expected
-            if isinstance(expected, tuple):
-                expected = wrong.slot.separator.join(map(str, expected))
-            span = value.start, value.end
-            return self._error(step, wrong.slot.name, span, expected, slot=match.slot)
+            span, name = (value.start, value.end), wrong.slot.name
+            return self._error(step, name, span, value.expected, value.element, slot=match.slot)
         if match.state == State.OPEN:
             # Before the first hop, an unlabelled line may still be prose.
             in_place = lead.number is not None or (lead.new_line and step.hop > 1)
@@ -284,6 +300,12 @@ class Judge:
                 span = item.start, item.end
                 return self._error(step, item.slot, span, step.values[item.slot], answer=answer)
         return self.verdict("correct", answer=answer)
+
+
+def _how_far_right(match: Match) -> tuple[bool, int, tuple[int, int, int]]:
+    wrong = match.first_wrong
+    is_right = not wrong and match.state != State.FAILED
+    return is_right, wrong.value.start if wrong else match.end, match.rank()
 
 
 def _body_of(text: str) -> int:

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from lm_eval_tcr.alignment import lexicon
+from lm_eval_tcr.alignment.lists import read_list
 from lm_eval_tcr.alignment.patterns import Element, Pattern
 from lm_eval_tcr.alignment.values import Value, read_values
 from lm_eval_tcr.problems.grammar import Slot
@@ -156,7 +157,7 @@ def _match(match: Match, text: str, expected: Mapping[str, Any], checked: int) -
         if text.find("\n", match.end, at) >= 0 and lexicon.NEXT_ITEM.match(text, at):
             return match
         wanted = expected.get(key.name) if index < checked else None
-        values = read_values(element, key, text, at, wanted)
+        values = (read_list if element.parts else read_values)(element, key, text, at, wanted)
         if size - at < 30 and text[at - 1] == "\\" and lexicon.CUT_MARKUP.match(text, at):
             values = []
         if len(values) > 1:

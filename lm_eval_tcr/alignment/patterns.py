@@ -28,6 +28,7 @@ class Element:
     optional: bool = False
     spellings: tuple[tuple[str, str], ...] = ()
     precedes_number: bool = False
+    parts: tuple["Element", ...] = ()  # that read each item of a list or entry of a mapping
 
     @property
     def ends_sentence(self) -> bool:
@@ -137,6 +138,26 @@ def _gap_before(key: str | Slot, before: str, previous: str | Slot | None) -> re
     return next((gap for gap in gaps if gap.fullmatch(before)), lexicon.WORD_GAP)
 
 
+def _element(
+    key: str | Slot, before: str, after: str, gap: re.Pattern[str], precedes_number: bool
+) -> Element:
+    spellings, parts = (key.kind.spellings, key.parts) if isinstance(key, Slot) else ({}, ())
+    return Element(
+        key,
+        before,
+        after,
+        gap,
+        re.compile(_choices(key) if isinstance(key, Slot) else _fixed(key), re.IGNORECASE),
+        optional=key in _OPTIONAL_WORDS,
+        spellings=tuple(
+            (lexicon.words_of(written), lexicon.words_of(meant))
+            for written, meant in spellings.items()
+        ),
+        precedes_number=precedes_number,
+        parts=tuple(_element(part, "", "", gap, True) for part in parts),
+    )
+
+
 def compile_form(form: Form, macro: str) -> Pattern:
     tokens, end = _split(form.pieces)
     keys = [key.name if isinstance(key, Slot) else f"'{key}" for key, _ in tokens]
@@ -146,22 +167,8 @@ def compile_form(form: Form, macro: str) -> Pattern:
     elements = []
     for index, (key, before) in enumerate(tokens):
         following, after = tokens[index + 1] if index + 1 < len(tokens) else (None, end)
-        spellings = key.kind.spellings if isinstance(key, Slot) else {}
-        elements.append(
-            Element(
-                key,
-                before,
-                after,
-                _gap_before(key, before, tokens[index - 1][0] if index else None),
-                re.compile(_choices(key) if isinstance(key, Slot) else _fixed(key), re.IGNORECASE),
-                optional=key in _OPTIONAL_WORDS,
-                spellings=tuple(
-                    (lexicon.words_of(written), lexicon.words_of(meant))
-                    for written, meant in spellings.items()
-                ),
-                precedes_number=_is_number(following),
-            )
-        )
+        gap = _gap_before(key, before, tokens[index - 1][0] if index else None)
+        elements.append(_element(key, before, after, gap, _is_number(following)))
     if not elements:
         raise TcrError(f"the macro {form.name} needs a word or a slot, not only punctuation")
     slots = [index for index, element in enumerate(elements) if isinstance(element.key, Slot)]

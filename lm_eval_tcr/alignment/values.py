@@ -8,6 +8,7 @@ from lm_eval_tcr.alignment.patterns import Element
 from lm_eval_tcr.problems.grammar import Slot
 from lm_eval_tcr.problems.slots import MAX_WORDS
 
+MAX_ITEMS = 2000
 _LONGEST_CHOICE = 200
 _CUT_WORD = re.compile(r"['-]?\Z")
 _CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
@@ -29,6 +30,7 @@ class Value(NamedTuple):
     wrong: bool  # for a value still open: no continuation can make it right
     open: bool  # the text ends in it
     whole: bool = True  # it is a value as it stands, and if it isn't wrong, the right one
+    element: int | str | None = None  # the wrong one in a list or a mapping
 
 
 def _judge(start: int, end: int, found: str, wanted: str, expected: Any, cut: bool) -> Value:
@@ -77,13 +79,14 @@ def _integers(element: Element, text: str, at: int, expected: Any) -> Value | No
     """A list, as its first wrong item if it has one."""
     start, end, count = at, at, 0
     wrong: Value | None = None
-    while count < 2000:
+    while count < MAX_ITEMS:
         wanted = expected[count] if expected and count < len(expected) else None
         if (item := _integer(element, text, at, wanted, listed=True)) is None:
             break
         end, count = item.end, count + 1
         if item.wrong or (expected and count > len(expected)):
             wrong = item._replace(wrong=True, expected="" if wanted is None else wanted)
+            wrong = wrong._replace(element=count)
             break
         at = lexicon.skip(lexicon.TIGHT_GAP if element.regex.pattern else _COMMA, text, end)
         # Where commas part the items, spaces or "and" may, so long as an item is missing.
@@ -101,7 +104,8 @@ def _integers(element: Element, text: str, at: int, expected: Any) -> Value | No
             return Value(start, len(text), expected, extra, True, whole=False)
     if wrong or not count:
         return wrong
-    return Value(start, end, expected, bool(expected) and count < len(expected), False)
+    is_short = bool(expected) and count < len(expected)
+    return Value(start, end, expected, is_short, False, element=count + 1 if is_short else None)
 
 
 def _choice(element: Element, text: str, at: int, expected: Any) -> Value | None:

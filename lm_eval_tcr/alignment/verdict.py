@@ -1,6 +1,6 @@
 """What a reading finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
@@ -24,6 +24,9 @@ class FirstError:
     and an extra step the last hop plus 1; their span is that conclusion or step. The span of a
     step's wrong variant starts where the variants part. `hop` is None on a route that lacks the
     solver's hops, and `type` in a task that has no family. `expected` is empty if nothing is due.
+
+    `source` says where else a misremembered value occurs. `element` is the wrong or missing one in
+    a list, by its position from 1, or in a mapping, by its key.
     """
 
     type: int | None
@@ -33,6 +36,8 @@ class FirstError:
     end: int
     expected: str
     found: str
+    source: str | None = field(default=None, compare=False)
+    element: int | str | None = field(default=None, compare=False)
 
 
 class Verdict(NamedTuple):

@@ -207,13 +207,13 @@ def _right_endings(problem: Problem, written: str, error: FirstError) -> list[st
             # The right step may stand after the template's gap, or after the one that was written.
             after_gap = before.rstrip() + step.gap
             return [start + step.text for start in (before, after_gap) if start.startswith(before)]
-        pieces = list(step.pieces()) if step.hop == error.hop else []
-        for index, (piece, slot) in enumerate(pieces):
-            kind = slot and problem.family.taxonomy.type_of(step.form.name, slot.name)
-            if piece == error.expected and kind and kind.number == error.type:
-                texts = [text for text, _ in pieces]
-                alike = _agreeing("".join(texts[:index])[::-1], before[::-1])
-                closings.append((alike, "".join(texts[index:]) + gap_after))
+        for version in step.versions() if step.hop == error.hop else ():
+            texts = [text for text, _ in version.pieces()]
+            for index, (piece, slot) in enumerate(version.pieces()):
+                kinds = problem.family.taxonomy.types_of(step.form.name, slot.name) if slot else ()
+                if piece == error.expected and any(kind.number == error.type for kind in kinds):
+                    alike = _agreeing("".join(texts[:index])[::-1], before[::-1])
+                    closings.append((alike, "".join(texts[index:]) + gap_after))
     return [before + max(closings, default=(0, error.expected))[1]]
 
 

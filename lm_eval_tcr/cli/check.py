@@ -95,11 +95,11 @@ def command(
     packs, broken = discovery.locations()
     if family is not None:
         close = discovery.suggest_task(family.rstrip(digits))  # It takes no hop count.
-        if family not in packs and close in packs:
+        if not discovery.is_family(family) and close in packs:
             raise TcrError(f"there is no task family {family!r:.80}. Did you mean {close}?")
         names, broken = [family], []
     elif discovery.user_packs():
-        names = [name for name, pack in packs.items() if pack != discovery.built_in_pack()]
+        names = [name for name, pack in packs.items() if pack in discovery.user_packs()]
     else:
         names = list(packs)
 

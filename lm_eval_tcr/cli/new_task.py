@@ -29,7 +29,7 @@ def command(
     files = loading.files_of(pack, name)
     if taken := [path for path in files if path.exists()]:
         raise TcrError(f"{taken[0]} already exists; choose another name, or remove it first")
-    if other_pack := discovery.locations()[0].get(name):
+    if (other_pack := discovery.locations()[0].get(name)) not in (None, discovery.extra_pack()):
         raise TcrError(f"{other_pack} already has a family {name}; choose another name")
 
     scaffold = Path(loading.__file__).parent / "scaffold"

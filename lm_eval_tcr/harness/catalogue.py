@@ -10,10 +10,13 @@ from lm_eval.tasks._factory import GROUP_FIELD_NAMES, TaskFactory
 from lm_eval.tasks._index import Entry, Kind
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import families, parse_task
+from lm_eval_tcr.problems import families, get_family, parse_task
 from lm_eval_tcr.problems.discovery import (
     built_in_pack,
+    extra_pack,
+    is_family,
     locations,
+    pack_of,
     paper_tasks,
     suggest_task,
     tasks_in_range,
@@ -31,22 +34,26 @@ def is_ours(name: object) -> bool:
     if not isinstance(name, str):
         return False
     parts = re.fullmatch(r"(.+)_-?[0-9]+", name)
-    return name == BIG_GSM or (parts is not None and _is_family(parts[1]))
+    return name == BIG_GSM or (parts is not None and is_family(parts[1]))
 
 
 def is_shipped(name: str) -> bool:
     """A task, range or tag of the built-in pack. A user's family may share a name with lm-eval."""
     family = re.sub(r"_[0-9]+(\.\.[0-9]+)?$", "", name)
-    return name in (BIG_GSM, PAPER_TAG) or locations()[0].get(family) == built_in_pack()
+    return name in (BIG_GSM, PAPER_TAG) or pack_of(family) in (built_in_pack(), extra_pack())
 
 
-def _is_family(name: str) -> bool:
-    return name in locations()[0]
+def _tasks_of(name: str) -> list[str]:
+    """Those of a range, or of a family at some difficulty. Empty for any other name."""
+    if not is_family(name) or name in locations()[0]:
+        return tasks_in_range(name)
+    family = get_family(name)
+    return [f"{family.name}_{hops}" for hops in family.hop_counts]
 
 
 def likely_meant(name: str) -> str | None:
     """The name of ours that this one is, or is nearly."""
-    if is_ours(name) or tasks_in_range(name):
+    if is_ours(name) or _tasks_of(name):
         return name
     return suggest_task(name)
 
@@ -78,10 +85,10 @@ class Index(dict[str, Entry]):
     """lm-eval's index of names, which also answers for unlisted hop counts, and for ranges."""
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or is_ours(name) or bool(tasks_in_range(str(name)))
+        return super().__contains__(name) or is_ours(name) or bool(_tasks_of(str(name)))
 
     def __missing__(self, name: str) -> Entry:
-        if tasks := tasks_in_range(name):
+        if tasks := _tasks_of(name):
             return Entry(name, Kind.TAG, None, tags=set(tasks))
         if not is_ours(name):
             raise KeyError(name)
@@ -154,10 +161,13 @@ def attach(manager: Any) -> None:
 def _match_tasks(manager: Any, task_list: str | list[str]) -> list[str]:
     matches = type(manager).match_tasks(manager, task_list)
     patterns = [task_list] if isinstance(task_list, str) else task_list
-    unlisted = {name for name in set(patterns) - set(matches) if is_ours(name) or _is_family(name)}
+    tags = set(filter(_tasks_of, patterns))
+    unlisted = {
+        name for name in {*patterns} - {*matches, *tags} if is_ours(name) or is_family(name)
+    }
     for name in unlisted:
         parse_task(name)  # names the fault of a hop count or of a broken family
-    return sorted({*matches, *unlisted, *filter(tasks_in_range, patterns)})
+    return sorted({*matches, *unlisted, *tags})
 
 
 def _list_all_tasks(manager: Any, *args: Any, **kwargs: Any) -> str:

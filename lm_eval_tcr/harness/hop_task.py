@@ -9,7 +9,7 @@ from lm_eval_tcr.alignment.scores import HOPS_RIGHT, STATUS_METRICS, scores_of, 
 from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.completions import Completion
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, nanmean, out_of_tokens
-from lm_eval_tcr.harness.task_settings import DataSettings, reader_of
+from lm_eval_tcr.harness.task_settings import DataSettings, at_difficulty, reader_of
 from lm_eval_tcr.problems import Problem, parse_task
 
 DEFAULT_DEMONSTRATIONS = 2
@@ -20,7 +20,8 @@ _HOPS_RIGHT = Metric(HOPS_RIGHT, higher_is_better=True, aggregation=nanmean)
 
 class HopTask(ReasoningTask):
     def __init__(self, name: str, options: dict[str, Any], metadata: dict[str, Any]) -> None:
-        self.family, hops = parse_task(name)
+        family, hops = parse_task(name)
+        self.family = at_difficulty(family, metadata)
         data = DataSettings.from_metadata(metadata)
         self._reader = reader_of(metadata)
         version = task_version(self.family.version, self.family, self._reader)
@@ -29,9 +30,9 @@ class HopTask(ReasoningTask):
         shares = [*STATUS_METRICS.values(), *(kind.metric for kind in self.family.error_types)]
         metrics = [Metric(share, share == STATUS_METRICS["correct"]) for share in shares]
         super().__init__(
-            name,
+            f"{self.family.name}_{hops}",
             options,
-            metadata | asdict(data) | {"version": version},
+            metadata | asdict(data) | {**self.family.difficulty, "version": version},
             rows=[problem.row() for problem in problems],
             metrics=[EXACT_MATCH, _EXACT_MATCH_VALID, *metrics, _HOPS_RIGHT],
             token_budget=self.family.token_budget(hops),

@@ -11,6 +11,8 @@ from lm_eval_tcr.harness.task_settings import (
     BIG_GSM_FILE,
     SETTING_NAMES,
     DataSettings,
+    at_difficulty,
+    check_difficulty_settings,
     read_generation,
     reader_of,
     warn_of_unread_settings,
@@ -32,6 +34,7 @@ class RunArguments(NamedTuple):
     gen_kwargs: Any
     use_cache: Any
     evaluation_tracker: Any
+    samples: Any
 
     @property
     def has_our_model(self) -> bool:
@@ -98,6 +101,7 @@ def _check_uses(run: RunArguments, uses: list[_Use]) -> None:
     DataSettings.from_metadata(metadata)
     reader_of(metadata)
     shots = None if run.num_fewshot is None else whole_number("num_fewshot", run.num_fewshot, 0)
+    chosen = []
     for name in sorted({use.name for use in uses}):
         if name == BIG_GSM:
             from lm_eval_tcr.harness import big_gsm
@@ -106,10 +110,20 @@ def _check_uses(run: RunArguments, uses: list[_Use]) -> None:
             if BIG_GSM_FILE in metadata:
                 big_gsm.load_rows(metadata)
         else:
-            family, _ = parse_task(name)
+            family, hops = parse_task(name)
             family.demonstrations(shots or 0)
+            chosen.append(at_difficulty(family, metadata))
+            _refuse_samples_of_a_renamed_task(run, name, f"{chosen[-1].name}_{hops}")
+    if chosen:
+        check_difficulty_settings(chosen, metadata, as_dict(run.model_args))
     warn_of_unread_settings(metadata, as_dict(run.model_args))
     read_generation(as_dict(run.gen_kwargs))
+
+
+def _refuse_samples_of_a_renamed_task(run: RunArguments, name: str, renamed: str) -> None:
+    """lm-eval would pass over the entry, and run every problem."""
+    if name != renamed and name in (run.samples or ()):
+        raise TcrError(f"At this difficulty {name} is called {renamed}. Write that in --samples.")
 
 
 def _our_tasks(

@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -11,7 +11,8 @@ from typing import Any
 from lm_eval_tcr.alignment.verdict import checked_reader
 from lm_eval_tcr.decoding.generation import BUDGET_NAMES, NUMBERS, checked_number, refuse_misspelt
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import SPLITS
+from lm_eval_tcr.problems import SPLITS, Family, families
+from lm_eval_tcr.problems.difficulty import described
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,49 @@ def warn_of_unread_settings(metadata: dict[str, Any], model_arguments: Container
     for key, meant in _LOOKALIKES.items():
         if key in metadata and key not in model_arguments and meant not in metadata:
             logger.warning("The metadata's %s does not change the problems; %s does.", key, meant)
+
+
+def at_difficulty(family: Family, metadata: dict[str, Any]) -> Family:
+    """The family at the settings that the metadata gives. Its name may give others."""
+    for key in metadata.keys() - family.settings.keys():
+        if meant := difflib.get_close_matches(str(key).lower(), family.settings, n=1, cutoff=0.8):
+            raise TcrError(
+                f"The metadata has {key!r}, which {family.name} lacks. Write {meant[0]}."
+            )
+    given = {
+        name: whole_number(name, metadata[name], setting.lowest, setting.highest)
+        for name, setting in family.settings.items()
+        if name in metadata
+    }
+    for name, value in given.items():
+        if family.difficulty[name] not in (value, family.settings[name].default):
+            raise TcrError(f"The metadata has {name}={value}, against {family.name}. Keep one.")
+    return family.with_difficulty(**given)
+
+
+def check_difficulty_settings(
+    chosen: Collection[Family], metadata: dict[str, Any], model_arguments: Container[str]
+) -> None:
+    """For a whole run, where the model's arguments can be told from the rest of the metadata."""
+    read = {name for family in chosen for name in family.settings}
+    if shared := [name for name in read if name in model_arguments]:
+        raise TcrError(
+            f"{shared[0]} sets a task's difficulty, but stands in the model's arguments. "
+            "Give it in the metadata."
+        )
+    known = {*read, *SETTING_NAMES, *_LOOKALIKES, "version"}
+    unread = [key for key in metadata if key not in known and key not in model_arguments]
+    if not unread:
+        return
+    settings = {name for family in families().values() for name in family.settings}
+    for key in unread:
+        is_number = re.fullmatch("[0-9]+", str(metadata[key]))
+        if key in settings or (read and (is_number or key == "difficulty")):
+            takes = dict.fromkeys(f"{f.base.name} takes {described(f.settings)}" for f in chosen)
+            fault = f"The metadata's {key} changes none of these problems: {'; '.join(takes)}."
+            if read:
+                raise TcrError(fault)
+            logger.warning("%s", fault)
 
 
 def reader_of(metadata: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field
 from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.options import Options, Whole
 from lm_eval_tcr.problems import Family, get_family, parse_task
-from lm_eval_tcr.problems.discovery import locations, tasks_in_range
+from lm_eval_tcr.problems.discovery import is_family, tasks_in_range
 from lm_eval_tcr.problems.family import MAX_DEMONSTRATIONS
 
 
@@ -63,4 +63,4 @@ class PromptOptions(Options):
 
 def family_and_hops(name: str) -> tuple[Family, int | None]:
     """For a task such as `objc_10`, or for a family's name, which leaves the hop count open."""
-    return (get_family(name), None) if name in locations()[0] else parse_task(name)
+    return (get_family(name), None) if is_family(name) else parse_task(name)

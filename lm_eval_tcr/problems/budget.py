@@ -16,9 +16,12 @@ def estimate_tokens(trace: Iterable[TracedStep]) -> float:
     total = 0.0
     for step in trace:
         total += len(_TOKEN.findall(step.gap + step.text))
-        for slot in step.form.slots:
-            if slot.kind.name in ("word", "name"):  # may be no common word, and split finely
-                total += len(step.values[slot.name]) / (2.5 if slot.kind.name == "word" else 8)
+        for text, slot in step.pieces():
+            if slot and slot.kind.name in (
+                "word",
+                "name",
+            ):  # may be rare, and split finely
+                total += len(text) / (2.5 if slot.kind.name == "word" else 8)
     return total
 
 

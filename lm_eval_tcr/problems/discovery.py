@@ -1,4 +1,4 @@
-"""Finding families: the built-in pack, then each folder in TCR_TASK_PATH."""
+"""Finding families: the paper's, those in TCR_TASK_PATH, installed ones, then our extra ones."""
 
 import difflib
 import functools
@@ -6,9 +6,12 @@ import logging
 import os
 import re
 import string
+import sys
+from importlib import metadata, util
 from pathlib import Path
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.difficulty import read_suffix
 from lm_eval_tcr.problems.family import Family
 from lm_eval_tcr.problems.faults import PackError
 from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG, files_of, load_family
@@ -16,11 +19,17 @@ from lm_eval_tcr.problems.loading import BIG_GSM, PAPER_TAG, files_of, load_fami
 logger = logging.getLogger(__name__)
 
 PATH_VARIABLE = "TCR_TASK_PATH"
+ENTRY_POINT_GROUP = "lm_eval_tcr.packs"
 
 
 def built_in_pack() -> Path:
     package = Path(__file__).resolve().parent.parent
     return package / "pack" if (package / "pack" / "tasks").is_dir() else package.parent
+
+
+def extra_pack() -> Path:
+    """Our families that are not the paper's. A user's family of the same name replaces one."""
+    return built_in_pack() / "extra_families"
 
 
 def _names_in(pack: Path) -> list[str]:
@@ -36,14 +45,33 @@ def _warn_once(message: str) -> None:
 def user_packs() -> list[Path]:
     entries = [entry.strip() for entry in os.environ.get(PATH_VARIABLE, "").split(os.pathsep)]
     packs = dict.fromkeys(Path(os.path.expanduser(entry)).resolve() for entry in entries if entry)
-    return [pack for pack in packs if pack != built_in_pack()]
+    return [pack for pack in packs if pack not in (built_in_pack(), extra_pack())]
+
+
+@functools.cache
+def _installed_packs(search_path: tuple[str, ...]) -> dict[str, Path | None]:
+    """The folder of the package that each entry point names, which is not imported."""
+    packs: dict[str, Path | None] = {}
+    for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.value):
+        package, *inner = entry.value.strip().split(".")
+        spec = util.find_spec(package) if package.isidentifier() else None
+        folders = (Path(f, *inner) for f in (spec and spec.submodule_search_locations) or ())
+        packs[entry.value] = next(
+            (folder.resolve() for folder in folders if _names_in(folder)), None
+        )
+    return packs
 
 
 def locations() -> tuple[dict[str, Path], list[str]]:
     """Each family's pack, and what is wrong with the search path. Loads nothing."""
     found = dict.fromkeys(_names_in(built_in_pack()), built_in_pack())
-    faults = []
-    for pack in user_packs():
+    installed = _installed_packs(tuple(sys.path))
+    faults = [
+        f"an entry point in {ENTRY_POINT_GROUP} names {name}, which is no package with tasks/*.py"
+        for name, pack in installed.items()
+        if pack is None
+    ]
+    for pack in dict.fromkeys([*user_packs(), *filter(None, installed.values())]):
         if not (names := _names_in(pack)):
             faults.append(
                 f"{PATH_VARIABLE} lists {pack}, which has no tasks/*.py; "
@@ -55,7 +83,7 @@ def locations() -> tuple[dict[str, Path], list[str]]:
                     f"{files_of(pack, name).code} is left out: {found[name]} already has a "
                     f"family {name}; rename it"
                 )
-    return found, faults
+    return found | {n: extra_pack() for n in _names_in(extra_pack()) if n not in found}, faults
 
 
 def _packs() -> dict[str, Path]:
@@ -91,6 +119,35 @@ def families() -> dict[str, Family]:
     return loaded
 
 
+def default_families() -> list[str]:
+    """What a command works on when it is given no tasks: the paper's, and TCR_TASK_PATH's."""
+    packs, chosen = _packs(), (built_in_pack(), *user_packs())
+    return [name for name in families() if packs[name] in chosen]
+
+
+def _base_and_settings(name: str, packs: dict[str, Path]) -> tuple[str, dict[str, int]] | None:
+    """For a family's name, which may end in settings of its difficulty."""
+    if name in packs:
+        return name, {}
+    for base in sorted(packs, key=len, reverse=True):
+        if name.startswith(base) and (values := read_suffix(name[len(base) :])):
+            family = _current(packs[base], base)
+            if isinstance(family, PackError) or family.settings:
+                return base, values
+    return None
+
+
+def is_family(name: str) -> bool:
+    """Whether it has the form of a family's name. Its files or its settings may be at fault."""
+    return _base_and_settings(name, locations()[0]) is not None
+
+
+def pack_of(name: str) -> Path | None:
+    packs = locations()[0]
+    found = _base_and_settings(name, packs)
+    return packs[found[0]] if found else None
+
+
 def suggest_task(name: str) -> str | None:
     """The family, task or tag that a misspelt name most likely stands for."""
     name = name[:80].strip().lower()
@@ -115,18 +172,19 @@ def _no_such_family(name: str, asked: str) -> TcrError:
 
 def get_family(name: str) -> Family:
     packs = _packs()
-    if name not in packs:
+    if not (found := _base_and_settings(name, packs)):
         raise _no_such_family(name, name)
-    family = _current(packs[name], name)
+    base, values = found
+    family = _current(packs[base], base)
     if isinstance(family, PackError):
         raise PackError(str(family)) from family.__cause__
-    return family
+    return family.with_difficulty(**values)
 
 
 def parse_task(name: str) -> tuple[Family, int]:
     """The family and hop count of a name such as `card_swaps_20`."""
     match = re.fullmatch(r"(.+)_(-?[0-9]{1,30})", name)
-    if (stem := match[1] if match else name) not in _packs():
+    if not is_family(stem := match[1] if match else name):
         raise _no_such_family(stem, name)
     family = get_family(stem)
     if not match:
@@ -138,7 +196,7 @@ def parse_task(name: str) -> tuple[Family, int]:
 def hop_range(name: str) -> tuple[Family, range] | None:
     """For a name such as `moas_2..8`, which includes both ends. None for any other name."""
     match = re.fullmatch(r"(.+)_(-?[0-9]{1,30})\.\.(-?[0-9]{1,30})", name)
-    if not match or match[1] not in _packs():
+    if not match or not is_family(match[1]):
         return None
     (family, first), (_, last) = (parse_task(f"{match[1]}_{end}") for end in match.groups()[1:])
     if first > last:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import budget
+from lm_eval_tcr.problems.difficulty import Setting, check_difficulty, suffix_of
 from lm_eval_tcr.problems.faults import PackError, blame
 from lm_eval_tcr.problems.grammar import ANSWER, Grammar
 from lm_eval_tcr.problems.questions import Facts, QuestionReader
@@ -94,14 +95,37 @@ class Family:
     kinds: Mapping[str, Kind]
     grammar: Grammar
     taxonomy: Taxonomy
-    sampler: Callable[[random.Random, int], Facts]
+    sampler: Callable[..., Facts]
     solver: Callable[..., Iterable[Step]]
     oracle: Callable[..., object] | None
     question_macro: Callable[..., str]
     question_rewordings: Rewordings | None = None
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    difficulty: Mapping[str, int] = field(default_factory=dict)  # the value of each setting
+    difficulty_of: Callable[..., Mapping[str, int]] | None = None
+    _base: "Family | None" = None
 
     def __repr__(self) -> str:
         return f"<Family {self.name} {self.version}>"
+
+    @property
+    def base(self) -> "Family":
+        """The family at its default difficulty."""
+        return self._base or self
+
+    def with_difficulty(self, **values: int) -> "Family":
+        """The family at other settings. Its name shows those that are not at their defaults."""
+        base = self.base
+        check_difficulty(base.name, self.settings, values)
+        values = {**self.difficulty, **values}
+        name = base.name + suffix_of(self.settings, values)
+        if name not in base._variants:
+            base._variants[name] = replace(base, name=name, difficulty=values, _base=base)
+        return base._variants[name]
+
+    @cached_property
+    def _variants(self) -> dict[str, "Family"]:
+        return {self.name: self}
 
     @property
     def error_types(self) -> tuple[ErrorType, ...]:
@@ -157,7 +181,12 @@ class Family:
         return self._solve(facts, self._write(facts), f"{self.name}_{hops}/any/{seed}", hops)
 
     def demonstrations(self, count: int = 2) -> list[Problem]:
-        """Short worked problems, chosen to show every kind of step as early as possible."""
+        """Short worked problems, chosen to show every kind of step as early as possible.
+
+        They have the default difficulty, so that a setting changes only the question.
+        """
+        if self._base:
+            return self._base.demonstrations(count)
         _check_count("demonstrations", count, MAX_DEMONSTRATIONS)
         streams = {hops: self._distinct(hops, "demo", 0) for hops in self.demo_hops}
         pools: dict[int, list[Problem]] = {hops: [] for hops in streams}
@@ -183,22 +212,29 @@ class Family:
         Any names, words and whole numbers may stand in it, unless the family refuses them. Letter
         case, spacing, quote and dash style, `$` signs and the prompt's labels are passed over.
         Unless `exact`, it may also have a plain instruction around it, or be in one of the
-        family's other wordings.
+        family's other wordings. The problem has the difficulty that the question shows.
         """
         facts, yes_means = self.facts_of(question), None
         if facts is None:
-            if exact or not (reworded := self._rewording_reader.read(question)):
+            if exact or not (reworded := self.base._rewording_reader.read(question)):
                 return None
             facts, yes_means = reworded
         try:
-            problem = self._solve(facts, question, f"{self.name}/read/{_hash(question):016x}")
+            family = self._at_difficulty_of(facts)
+            problem = family._solve(facts, question, f"{family.name}/read/{_hash(question):016x}")
         except PackError:  # the solver may refuse facts that the sampler would never draw
             return None
         return replace(problem, yes_means=yes_means) if 1 <= problem.hops <= self.max_hops else None
 
+    def _at_difficulty_of(self, facts: Facts) -> "Family":
+        with blame(self.files.code):
+            if not (self.settings and self.difficulty_of):
+                return self
+            return self.base.with_difficulty(**self.difficulty_of(**copy.deepcopy(facts)))
+
     def facts_of(self, question: str) -> Facts | None:
         """What a question in the template's words states, without solving it."""
-        reader = self._question_reader  # a fault in building it is the pack's, and must show
+        reader = self.base._question_reader  # a fault in building it must show
         try:
             facts = reader.read(question)
         except PackError:
@@ -229,7 +265,15 @@ class Family:
 
     def _examples(self) -> list[Facts]:
         sizes = [hops for hops in (1, 2, 3, 5, 12) if hops <= self.max_hops]
-        return [self._sample(hops, "any", seed) for hops in sizes for seed in range(24)]
+        examples = [self._sample(hops, "any", seed) for hops in sizes for seed in range(24)]
+        return examples + [
+            family._sample(hops, "any", 0) for family in self.extremes() for hops in sizes
+        ]
+
+    def extremes(self) -> list["Family"]:
+        """The family with each setting at its lowest, and at its highest."""
+        ends = ({k: v} for k, s in self.settings.items() for v in (s.lowest, s.highest))
+        return [family for end in ends if (family := self.with_difficulty(**end)) is not self]
 
     def _distinct(self, hops: int, split: str, seed: int) -> Iterator[Problem]:
         seen: set[int] = set()
@@ -256,7 +300,8 @@ class Family:
 
     def _sample(self, hops: int, *key: object) -> Facts:
         with blame(self.files.code):
-            facts = self.sampler(random.Random(_hash(self.name, hops, *key)), hops)
+            rng = random.Random(_hash(self.name, hops, *key))
+            facts = self.sampler(rng, hops, **self.difficulty)
             if not isinstance(facts, dict):
                 raise TcrError(f"sample() must return a dict of facts, not {facts!r:.60}")
         return facts

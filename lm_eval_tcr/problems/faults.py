@@ -4,12 +4,19 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 from lm_eval_tcr.errors import TcrError
 
 
 class PackError(TcrError):
     """A fault in a family's files. The message starts with the file."""
+
+
+def _line(frame: FrameType, line: int) -> int:
+    """A template runs as Python code, whose lines are not those of its file."""
+    template = frame.f_globals.get("__jinja_template__")
+    return template.get_corresponding_lineno(line) if template else line
 
 
 @contextmanager
@@ -20,8 +27,8 @@ def blame(path: Path) -> Iterator[None]:
     except PackError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [_line(frame, at) for frame, at in frames if frame.f_code.co_filename == str(path)]
         line = getattr(error, "lineno", None) or (lines[-1] if lines else None)
         where = f"{path}, line {line}" if line else str(path)
         label = "" if isinstance(error, TcrError) else f"{type(error).__name__}: "

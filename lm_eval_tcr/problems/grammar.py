@@ -8,20 +8,28 @@ from typing import Any
 from jinja2.runtime import Macro
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems.slots import INTEGER, INTEGERS, Kind
+from lm_eval_tcr.problems.slots import INTEGER, Kind
 
 STEP_NUMBER = "n"
 OPENING = "opening"
 ANSWER = "answer"
 # The mixed case shows when a filter such as `upper` has been applied to a mark.
 _MARK = re.compile("\ue000aZ(\\w+)\ue001")
+_CLOSES_A_LIST = re.compile(r"[*_'\"]*[.\]})\n]")
 
 
 @dataclass(frozen=True)
 class Slot:
     name: str
     kind: Kind
-    separator: str = ""  # between the items of a list
+    separator: str = ""  # between the items of a list, or the entries of a mapping
+    link: str = ""  # between a key and its value
+    is_part: bool = False  # of a list's item or a mapping's entry
+
+    @property
+    def parts(self) -> tuple["Slot", ...]:
+        """What each item of a list or entry of a mapping is made of."""
+        return tuple(Slot(self.name, kind, is_part=True) for kind in self.kind.parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,32 +110,48 @@ class _Mark:
             "and write a macro for each variant"
         )
 
+    __hash__ = object.__hash__
     __bool__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = __iter__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __int__ = __len__ = _refuse
+
+
+def _mark_of(name: str, kind: Kind) -> object:
+    if kind.name == "mapping":
+        return {_Mark(name): _Mark(name) for _ in range(2)}
+    return [_Mark(name)] * 2 if kind.item else _Mark(name)
+
+
+def _read_slot(macro: str, name: str, kind: Kind, rest: list[str]) -> tuple[Slot, list[str]]:
+    """`rest` has texts and names by turns. A list or a mapping was printed with two elements."""
+    if not kind.item:
+        return Slot(name, kind), rest
+    marks = 3 if kind.name == "mapping" else 1
+    between, names, rest = rest[: 2 * marks : 2], rest[1 : 2 * marks : 2], rest[2 * marks :]
+    if names != [name] * marks or not all(map(str.strip, between)) or between[0] != between[-1]:
+        way = f'list as {{{{ {name}|join(", ") }}}}'
+        if marks > 1:
+            way = f'mapping as {{{{ {name}.items()|map("join", ": ")|join(", ") }}}}'
+        raise TcrError(f"macro {macro} must print its {way}")
+    if kind.parts and not (_CLOSES_A_LIST.match(rest[0]) or rest == [""]):
+        raise TcrError(f"macro {macro} must end {name} with a closing bracket or a full stop")
+    link, separator = between[:2] if marks > 1 else ("", between[0])
+    return Slot(name, kind, separator, link), rest
 
 
 def _read_form(template: object, name: str, kinds: Mapping[str, Kind]) -> Form:
     macro = getattr(template, name, None)
     if not isinstance(macro, Macro):
         raise TcrError(f"there is no macro {name!r}; define it, or correct the name")
-    marks = {
-        slot: [_Mark(slot)] * 2 if kinds.get(slot) == INTEGERS else _Mark(slot)
-        for slot in macro.arguments
-    }
+    marks = {slot: _mark_of(slot, kinds.get(slot, INTEGER)) for slot in macro.arguments}
     parts = _MARK.split(str(macro(**marks)).strip())
     if any("\ue000" in text or "\ue001" in text for text in parts[::2]):
         raise TcrError(f"macro {name} puts a filter on a slot; change the value in solve() instead")
     pieces: list[str | Slot] = [parts.pop(0)]
     while parts:
-        slot, text, *parts = parts
-        kind, separator = kinds.get(slot, INTEGER), ""
-        if kind == INTEGERS:
-            if parts[:1] != [slot] or not text.strip():
-                raise TcrError(f'macro {name} must print its list as {{{{ {slot}|join(", ") }}}}')
-            separator, (_, text, *parts) = text, parts
+        slot, (text, *parts) = _read_slot(name, parts[0], kinds.get(parts[0], INTEGER), parts[1:])
         if not text and parts:
-            raise TcrError(f"macro {name} needs some text between {slot} and {parts[0]}")
-        pieces += [Slot(slot, kind, separator), text]
+            raise TcrError(f"macro {name} needs some text between {slot.name} and {parts[0]}")
+        pieces += [slot, text]
     if not any(isinstance(p, str) and p.strip() for p in pieces):
         raise TcrError(f"macro {name} needs some fixed text")
     return Form(name, tuple(piece for piece in pieces if piece))

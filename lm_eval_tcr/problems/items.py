@@ -63,7 +63,9 @@ def _is_stepwise(name: str, examples: list[Problem]) -> bool:
         if not isinstance(listed, list | tuple) or len(listed) != len(steps):
             return False
         items = [item if isinstance(item, dict) else {"": item} for item in listed]
-        solutions.append((items, [{text for text, slot in s.pieces() if slot} for s in steps]))
+        # A state that lists everyone names each item's people in every step.
+        printed = [{text for text, slot in s.pieces() if slot and not slot.is_part} for s in steps]
+        solutions.append((items, printed))
 
     def always_printed(field: str, shift: int) -> bool:
         return all(

@@ -13,6 +13,7 @@ import yaml
 from jinja2.runtime import Macro
 
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.problems.difficulty import read_settings
 from lm_eval_tcr.problems.family import ANSWER_KINDS, Family, Files
 from lm_eval_tcr.problems.faults import blame
 from lm_eval_tcr.problems.grammar import ANSWER, STEP_NUMBER, read_grammar
@@ -97,6 +98,11 @@ def _settings(code: dict[str, Any]) -> dict[str, Any]:
             raise TcrError(f"{name} must give hop counts from 1 to {max_hops}, not {value!r:.60}")
         return tuple(dict.fromkeys(value))
 
+    settings = read_settings(code.get("DIFFICULTY", {}))
+    if settings and not callable(code.get("difficulty_of")):
+        raise TcrError(
+            "DIFFICULTY needs a function difficulty_of(), from the facts to the settings"
+        )
     paper_hops = code.get("PAPER_HOPS")
     return {
         "hop_counts": counts("HOP_COUNTS", code.get("HOP_COUNTS")),
@@ -108,6 +114,9 @@ def _settings(code: dict[str, Any]) -> dict[str, Any]:
         "sampler": code["sample"],
         "solver": code["solve"],
         "oracle": code.get("oracle"),
+        "settings": settings,
+        "difficulty": {name: setting.default for name, setting in settings.items()},
+        "difficulty_of": code.get("difficulty_of"),
     }
 
 

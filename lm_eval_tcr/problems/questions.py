@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import slots
 from lm_eval_tcr.problems.instructions import ends_in_instruction, instruction_ends
-from lm_eval_tcr.problems.slots import INTEGER, INTEGERS, NAME, Kind
+from lm_eval_tcr.problems.slots import INTEGER, NAME, Kind
 
 Facts = dict[str, Any]
 MAX_QUESTION_LENGTH = 1_000_000
@@ -144,7 +144,7 @@ class QuestionReader:
 
     def _kind(self, name: str) -> Kind:
         kind = self._kinds.get(name, INTEGER)
-        return INTEGER if kind == INTEGERS else kind
+        return kind.item or kind
 
     def _kind_at(self, place: _Place) -> Kind:
         return self._kind(place.field or place.fact)

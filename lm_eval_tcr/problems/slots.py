@@ -28,14 +28,23 @@ class Kind:
     name: str
     choices: tuple[str, ...] = ()
     synonyms: tuple[tuple[str, str], ...] = ()
+    parts: tuple["Kind", ...] = ()  # of a list's items, or of a mapping's keys and values
+
+    @property
+    def item(self) -> "Kind | None":
+        """That of a list's items or a mapping's values."""
+        return INTEGER if self.name == "integers" else self.parts[-1] if self.parts else None
 
     def holds(self, value: object) -> bool:
         if self.name == "integer":
             return type(value) is int and abs(value) < 10**MAX_DIGITS
-        if self.name == "integers":
+        if self.name == "mapping":
+            keys, values = map(list_of, self.parts)
             return (
-                isinstance(value, list | tuple) and bool(value) and all(map(INTEGER.holds, value))
+                isinstance(value, dict) and keys.holds([*value]) and values.holds([*value.values()])
             )
+        if item := self.item:
+            return isinstance(value, list | tuple) and bool(value) and all(map(item.holds, value))
         if self.name == "choice":
             return value in self.choices
         if not isinstance(value, str) or not _SHAPES[self.name].fullmatch(value):
@@ -49,6 +58,8 @@ class Kind:
         return {option: option for option in self.choices} | dict(self.synonyms)
 
     def __str__(self) -> str:
+        if self.parts:
+            return f"{self.name}_of({', '.join(map(str, self.parts))})"
         return f"choice{self.choices}" if self.choices else self.name.upper()
 
 
@@ -72,6 +83,22 @@ def choice(*options: str, synonyms: Mapping[str, str] | None = None) -> Kind:
     if strays := set(synonyms.values()) - set(options):
         raise TcrError(f"a synonym means {min(strays)!r}, which is not one of {options}")
     return Kind("choice", options, tuple(synonyms.items()))
+
+
+def _parts(*kinds: Kind) -> tuple[Kind, ...]:
+    if not all(isinstance(kind, Kind) and not kind.item and kind != SYMBOLS for kind in kinds):
+        raise TcrError("a list or a mapping holds INTEGER, WORD, WORDS, NAME or choice()")
+    return kinds
+
+
+def list_of(item: Kind) -> Kind:
+    """One or more items in one slot, which the template prints with `join`."""
+    return INTEGERS if item == INTEGER else Kind("list", parts=_parts(item))
+
+
+def mapping_of(key: Kind, value: Kind) -> Kind:
+    """A dict of one or more entries in one slot. A response may give them in any order."""
+    return Kind("mapping", parts=_parts(key, value))
 
 
 def check_value(name: str, kind: Kind, value: object) -> None:

@@ -58,7 +58,10 @@ def error_in_context(response: str, error: FirstError, width: int) -> Text:
     text.append(_INDENT + " " * cell_len(before)).append("^" * (cell_len(wrong) or 1), "red")
     expected, found = _differing_parts(error.expected or "nothing", error.found)
     text.append(f"\n{_INDENT}expected ").append(expected, "bold green")
-    return text.append(", found ").append(found, "bold red").append("\n")
+    text.append(", found ").append(found, "bold red")
+    if error.element is not None:
+        text.append(f" at element {_start_of(str(error.element), _LONGEST_VALUE)}")
+    return text.append(f" (source: {error.source})\n" if error.source else "\n")
 
 
 def _differing_parts(expected: str, found: str) -> tuple[str, str]:
@@ -83,6 +86,9 @@ def task_summary(task: str, tally: Tally) -> Text:
     if tally.readers["claims"]:
         template, claims = tally.readers["template"], tally.readers["claims"]
         text.append(f"\nread by the template: {template}; by their claims: {claims}")
+    if tally.sources:
+        counts = (f"{count} {source}" for source, count in tally.sources.most_common())
+        text.append(f"\nsources of wrong values: {', '.join(counts)}")
     if tally.retractions:
         text.append(f"\nwith an error that was taken back: {tally.retractions}")
     if tally.out_of_tokens:

@@ -16,10 +16,11 @@ from lm_eval_tcr.alignment.answers_yes_no import (
     with_choices,
 )
 from lm_eval_tcr.alignment.claims.reader import read_claims
+from lm_eval_tcr.alignment.sources import with_demonstrations
 from lm_eval_tcr.alignment.thinking import with_opening
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem, get_family, parse_task
-from lm_eval_tcr.problems.discovery import locations
+from lm_eval_tcr.problems.discovery import is_family
 from lm_eval_tcr.problems.loading import BIG_GSM
 from lm_eval_tcr.storage.records import BadRow, Place, Record
 
@@ -29,7 +30,7 @@ COLUMNS = ("task", "question", "response")
 MAX_CHARACTERS = 1_000_000
 # The paper calls an error type a key type if it has this share of the first errors.
 KEY_TYPE_PERCENT = 30
-_ERROR_FIELDS = ("type", "name", "hop", "start", "end", "expected", "found")
+_ERROR_FIELDS = ("type", "name", "hop", "start", "end", "expected", "found", "source", "element")
 # A thousand in much of Europe, and one elsewhere.
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 read_question = lru_cache(maxsize=4096)(Family.read)
@@ -52,6 +53,7 @@ class Response:
     id: str | None
     repeat: int = 0
     cut_off: bool | None = None  # at the token limit; None where the file doesn't tell
+    prompt: str = field(default="", repr=False)
 
 
 def find_task(name: str) -> Task:
@@ -59,8 +61,9 @@ def find_task(name: str) -> Task:
     name = re.sub("[- ]", "_", name.strip().lower())
     if name == BIG_GSM:
         return Task(name)
-    if name in locations()[0]:
-        return Task(name, get_family(name))
+    if is_family(name):
+        family = get_family(name)
+        return Task(family.name, family)
     family, hops = parse_task(name)
     return Task(f"{family.name}_{hops}", family, hops)
 
@@ -90,7 +93,8 @@ class RowParser:
         if isinstance(prompt := fields.get("prompt"), str):
             text = with_opening(prompt, text)
         label = fields["id"] if isinstance(fields.get("id"), str) else None
-        return Response(record.place, task, question, text, target, label or None, repeat)
+        response = Response(record.place, task, question, text, target, label or None, repeat)
+        return replace(response, prompt=prompt) if isinstance(prompt, str) else response
 
 
 def _text(name: str, value: object) -> str:
@@ -189,13 +193,17 @@ def _judge_steps(response: Response, problem: Problem, reader: str) -> Verdict:
             "%s: the target is %.40r, but the question's answer is %.40r, which is used",
             *(response.place, given, as_asked(problem, target)),
         )
-    task = response.task.name if response.task.hops is None else problem.task
-    if task != response.task.name:
+    task = problem.family.name if response.task.hops is None else problem.task
+    if task != response.task.name and response.task.hops is not None:
+        has = f"{problem.hops} hops" if problem.hops != response.task.hops else "another difficulty"
         logger.warning(
-            "%s: the question has %d hops, so it counts under %s, not %s",
-            *(response.place, problem.hops, task, response.task.name),
+            "%s: the question has %s, so it counts under %s, not %s",
+            *(response.place, has, task, response.task.name),
         )
     alignment = align(problem, response.text, reader)
+    if alignment.error:
+        error = with_demonstrations(problem, alignment.error, response.prompt)
+        alignment = replace(alignment, error=error)
     return Verdict(
         response,
         task,
@@ -257,6 +265,7 @@ class Tally:
     out_of_tokens: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
     error_types: Counter[int] = field(default_factory=Counter)
+    sources: Counter[str] = field(default_factory=Counter)
     readers: Counter[str | None] = field(default_factory=Counter)
     retractions: int = 0
 
@@ -272,6 +281,8 @@ class Tally:
         self.retractions += bool(verdict.alignment and verdict.alignment.retracted)
         if verdict.error is not None and verdict.error.type is not None:
             self.error_types[verdict.error.type] += 1
+        if verdict.error is not None and verdict.error.source:
+            self.sources[verdict.error.source] += 1
 
     def is_key(self, error_type: int) -> bool:
         count = self.error_types[error_type]

@@ -1,5 +1,6 @@
 """The properties. Each takes a problem, and raises AssertionError if it doesn't hold."""
 
+import copy
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from lm_eval_tcr.alignment.conclusions import normalised, template_answers
 from lm_eval_tcr.alignment.lexicon import PLAIN, skip
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
+from lm_eval_tcr.problems.faults import blame
 from lm_eval_tcr.testing.crossed_types import types_fit_their_slots
 from lm_eval_tcr.testing.mutations import Corruption, corruptions
 from lm_eval_tcr.testing.oracles import solver_agrees_with_oracle, steps_agree_with_oracle, waived
@@ -226,6 +228,22 @@ def _long_problems_work(family: Family, drawn: list[Problem]) -> None:
         raise AssertionError(f"at {family.max_hops} hops (MAX_HOPS), {error}") from None
 
 
+def _settings_are_read_back(family: Family, drawn: list[Problem]) -> None:
+    if family.difficulty_of is None:
+        return
+    ends = [end.draw(hops, 0) for end in family.extremes() for hops in _short_lengths(family)[::2]]
+    for problem in drawn + ends:
+        with blame(family.files.code):
+            shown = family.difficulty_of(**copy.deepcopy(problem.facts))
+        require(
+            shown == problem.family.difficulty,
+            f"a problem sampled with {problem.family.difficulty} has the difficulty_of() {shown}",
+        )
+    for problem in ends:
+        for check in (solver_agrees_with_oracle, question_reads_back, solution_is_correct):
+            check(problem)
+
+
 def _smallest_first(problems: Iterable[Problem]) -> list[Problem]:
     return sorted(problems, key=lambda problem: (problem.hops, len(problem.question)))
 
@@ -276,7 +294,9 @@ def failures_of(family: Family, examples: int) -> Iterator[Failure]:
     ):
         failed = True
         yield failure
-    yield from _of_all(_every_type_is_reachable, family, drawn)
+    yield from _of_all(_settings_are_read_back, family, drawn)
+    if family is family.base:  # A setting may rule a type out, as when there are no distractors.
+        yield from _of_all(_every_type_is_reachable, family, drawn)
     yield from _of_all(_demonstrations_show_every_step, family, drawn)
     if not failed:
         yield from _of_all(_long_problems_work, family, drawn)

@@ -1,14 +1,17 @@
 """Gold solutions with exactly one thing wrong, and what the aligner must say of each."""
 
 import random
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from lm_eval_tcr.alignment.confirmation import may_replace, stands_in
-from lm_eval_tcr.problems import ErrorType, Family, Problem
+from lm_eval_tcr.alignment.sources import classify
+from lm_eval_tcr.problems import INTEGER, ErrorType, Family, Problem
 from lm_eval_tcr.problems.grammar import Slot
+from lm_eval_tcr.problems.sources import Element, values_by_source
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS, VARIANT
 from lm_eval_tcr.problems.trace import TracedStep
 
@@ -56,17 +59,59 @@ def _wrong_values(problem: Problem, slot: Slot, right: str) -> list[str]:
     return sorted(option for option in options if f" {right.lower()} " not in f" {option.lower()} ")
 
 
+def _values_of(step: TracedStep) -> Iterator[tuple[int, str, Slot, Element, set[str]]]:
+    """Each value's offset, text, slot and element, and all that would be right in its place."""
+    versions = [[text for text, _ in version.pieces()] for version in step.versions()]
+    at, counts = 0, Counter[str]()
+    for index, (text, slot) in enumerate(step.pieces()):
+        if slot:
+            whole, count = step.values.get(slot.name), counts[slot.name]
+            right = {texts[index] for texts in versions if index < len(texts)}
+            element: Element = count % len(whole) + 1 if isinstance(whole, tuple) else None
+            if isinstance(whole, dict) and count % 2:
+                element = versions[0][index - 2]
+            elif isinstance(whole, dict):
+                right.update(map(str, whole))
+            yield at, text, slot, element, right
+            counts[slot.name] += 1
+        at += len(text)
+
+
+def _borrowed(
+    problem: Problem, step: TracedStep, slot: Slot, element: Element, right: set[str]
+) -> list[str]:
+    """A value from each source in the problem, of the same kind as the slot's."""
+    kind = slot.kind.item or slot.kind
+    places = values_by_source(problem.trace, problem.facts, step, slot.name, element)
+    fits = str.isdigit if kind == INTEGER else kind.holds
+    seen, borrowed = set(right), []
+    for _, values in places:
+        borrowed += [value for value in values if value not in seen and fits(value)][:1]
+        seen.update(values)
+    return [value for value in borrowed if not any(f" {r} " in f" {value} " for r in right)]
+
+
 def _wrong_slots(problem: Problem, rng: random.Random) -> Iterator[Corruption]:
-    family, gold, at = problem.family, problem.solution, 0
+    """One for each value, and for each type that the source of a wrong value can give it."""
+    taxonomy, gold, offset = problem.family.taxonomy, problem.solution, 0
     for step in problem.trace:
-        at += len(step.gap)
-        for right, slot in step.pieces():
-            kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
-            if slot and kind and (options := _wrong_values(problem, slot, right)):
-                wrong = rng.choice(options)
-                response = gold[:at] + wrong + gold[at + len(right) :]
-                yield Corruption(response, slot.name, kind, step.hop, at, at + len(wrong), right)
-            at += len(right)
+        offset += len(step.gap)
+        for at, text, slot, element, right in _values_of(step):
+            kinds = taxonomy.types_of(step.form.name, slot.name)
+            options = _wrong_values(problem, slot, text) if kinds else []
+            by_type: dict[ErrorType | None, list[str]] = defaultdict(list)
+            if len(kinds) > 1:
+                for option in options + _borrowed(problem, step, slot, element, right):
+                    by_type[classify(problem, step, slot, option, element)[0]].append(option)
+            else:
+                by_type[next(iter(kinds), None)] = options
+            for kind, options in by_type.items():
+                if kind and (options := [option for option in options if option not in right]):
+                    start, wrong = offset + at, rng.choice(options)
+                    response = gold[:start] + wrong + gold[start + len(text) :]
+                    span = start, start + len(wrong)
+                    yield Corruption(response, slot.name, kind, step.hop, *span, text)
+        offset += len(step.text)
 
 
 def _wrong_steps(problem: Problem) -> Iterator[Corruption]:

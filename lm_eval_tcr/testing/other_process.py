@@ -12,8 +12,8 @@ from lm_eval_tcr.problems import Family
 _PROGRAM = """
 import json, pathlib, sys
 from lm_eval_tcr.problems.loading import load_family
-pack, name, draws = json.load(sys.stdin)
-family = load_family(pathlib.Path(pack), name)
+pack, name, difficulty, draws = json.load(sys.stdin)
+family = load_family(pathlib.Path(pack), name).with_difficulty(**difficulty)
 print("\\n" + json.dumps([family.draw(*draw).question for draw in draws]))
 """
 
@@ -23,7 +23,9 @@ def questions_of(family: Family, draws: Sequence[tuple[int, int]], hash_seed: in
     paths = os.pathsep.join(map(str, sys.path))
     done = subprocess.run(
         [sys.executable, "-c", _PROGRAM],
-        input=json.dumps([str(family.files.code.parents[1]), family.name, draws]),
+        input=json.dumps(
+            [str(family.files.code.parents[1]), family.base.name, family.difficulty, draws]
+        ),
         env=os.environ | {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": paths},
         capture_output=True,
         text=True,

@@ -27,7 +27,8 @@ def test_every_value_is_a_site_of_the_type_of_its_slot(forcing, name):
         for text, slot in [(step.gap, None), *step.pieces()]:
             kind = slot and family.taxonomy.type_of(step.form.name, slot.name)
             if kind and not slot.kind.choices and not slot.separator:
-                assert point.possible_error_type(text, problem.solution[offset:]) == kind.number
+                kinds = {k.number for k in family.taxonomy.types_of(step.form.name, slot.name)}
+                assert point.possible_error_type(text, problem.solution[offset:]) in kinds
                 checked += 1
             point, offset = point.after(text), offset + len(text)
     assert checked >= 3

@@ -75,6 +75,8 @@ def test_json_has_a_line_for_each_row(align):
     start = WRONG_SUM.index("66")
     assert lines[0]["error"] is None
     assert lines[1]["error"] == {
+        "source": None,
+        "element": None,
         "type": 5,
         "name": get_family("moas").error_types[4].name,
         "hop": 2,

@@ -49,7 +49,7 @@ def test_a_fitted_bundle_ships_whole_and_is_for_todays_tasks(name):
         assert (bundle.rule_with_trigger, bundle.scale_tensor().shape) == ("by-family", (32, 15))
     assert sum(path.stat().st_size for path in bundle.folder.iterdir()) < 5e6
     versions = json.loads((bundle.folder / "fit.json").read_bytes())["settings"]["task versions"]
-    assert versions == {name: family.version for name, family in families().items()}
+    assert versions == {name: f.version for name, f in families().items() if f.paper_hops}
 
 
 def test_smollm_gets_its_bundle(smollm):

@@ -12,13 +12,14 @@ from lm_eval_tcr.decoding import labels
 from lm_eval_tcr.decoding.prompting import PromptStyle, response_tokens
 from lm_eval_tcr.decoding.rows import Row, label_text
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
-from lm_eval_tcr.problems import families, get_family, items
+from lm_eval_tcr.problems import WORD, families, get_family, items
 from lm_eval_tcr.problems.family import Family
+from lm_eval_tcr.problems.grammar import Slot
 from lm_eval_tcr.problems.items import find_items, stepwise_lists
 from lm_eval_tcr.runtime.focus import Part
 from tests import tiny
 
-STEPWISE = sorted(set(families()) - {"mdm"})
+STEPWISE = sorted(set(families()) - {"mdm", "graph_path", "variable_chain"})
 SWAPS = Path(__file__).parents[2] / "examples" / "swaps"
 
 
@@ -146,7 +147,7 @@ def test_steps_that_take_the_items_in_another_order_get_no_focus(tmp_path, monke
 
 def test_a_step_that_prints_the_whole_list_uses_no_one_item():
     def with_all_words(problem):
-        words = [(word, True) for word in problem.facts["words"]]
+        words = [(word, Slot("word", WORD)) for word in problem.facts["words"]]
         steps = [SimpleNamespace(stage=step.stage, pieces=lambda: words) for step in problem.trace]
         return replace(problem, trace=steps)
 

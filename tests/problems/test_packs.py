@@ -67,6 +67,23 @@ def test_a_users_conclusion_gives_its_answer_after_an_error(monkeypatch):
     assert (longer.status, longer.answer) == ("error", "tea cup holder")
 
 
+def test_two_people_may_be_named_in_either_order(monkeypatch):
+    monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
+    problem = get_family("swaps").read(
+        "Al has the cup. Bo has the key. Then Al and Bo swap. What does Bo have at the end?"
+    )
+    statuses = [
+        align(problem, f"1. {pair} swap. Now {state}.\n\nAt the end, Bo has the cup.").status
+        for state in (
+            "Al has the key, and Bo has the cup",
+            "Bo has the cup, and Al has the key",
+            "Bo has the key, and Al has the cup",
+        )
+        for pair in ("Al and Bo", "Bo and Al")
+    ]
+    assert statuses == ["correct"] * 4 + ["error"] * 2
+
+
 def test_half_of_the_wrong_variant_is_not_passed_over_as_a_remark(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
     problem = get_family("swaps").read(

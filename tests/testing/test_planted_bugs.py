@@ -60,7 +60,7 @@ def first_failure(family):
         ),
         (
             "swaps",
-            swapped(TAXONOMY, "[first, second, asked]", "[first_item, second_item]"),
+            swapped(TAXONOMY, "[first, second, one, other, asked]", "[first_item, second_item]"),
             "name_recall has the slot first_item, which is worked out, and tracking has first",
         ),
         ("stock", HOPS_CROSSED, "more_hops has the slot less_hops, which is a conclusion that"),

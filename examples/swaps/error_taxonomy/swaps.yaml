@@ -1,5 +1,5 @@
 types:
-  - {number: 1, name: name_recall, slots: [first, second, asked], description: A name is wrong.}
+  - {number: 1, name: name_recall, slots: [first, second, one, other, asked], description: A name is wrong.}
   - {number: 2, name: action_recall, slots: [action], description: The action is wrong.}
   - {number: 3, name: rule, slots: [variant], description: The action has the wrong effect.}
   - {number: 4, name: tracking, slots: [first_item, second_item], description: An object is wrong.}

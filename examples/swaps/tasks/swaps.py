@@ -4,7 +4,8 @@ from lm_eval_tcr.problems import NAME, WORDS, Step, choice
 
 HOP_COUNTS = (5, 10, 20, 40)
 ACTION = choice("swap", "don't swap", synonyms={"do not swap": "don't swap"})
-SLOTS = {"action": ACTION} | dict.fromkeys(["name", "first", "second", "asked"], NAME)
+SLOTS = {"action": ACTION} | dict.fromkeys(["name", "first", "second"], NAME)
+SLOTS |= dict.fromkeys(["one", "other", "asked"], NAME)
 SLOTS |= dict.fromkeys(["item", "first_item", "second_item", "answer"], WORDS)
 NAMES = ["Amir", "Bea", "Chen", "Dora", "Emil", "Farah", "Gus", "Hana", "Mary Ann"]
 ITEMS = ["red ball", "blue ball", "kite", "old brass key", "green book", "tea cup"]
@@ -25,9 +26,12 @@ def solve(owners, meetings, asked):
         first, second = meeting["first"], meeting["second"]
         if meeting["action"] == "swap":
             held[first], held[second] = held[second], held[first]
-            yield Step("swap", **meeting, first_item=held[first], second_item=held[second])
+            now = dict(one=first, other=second, first_item=held[first], second_item=held[second])
+            step = Step("swap", **meeting, **now)
+            step.also(one=second, other=first, first_item=held[second], second_item=held[first])
         else:
-            yield Step("keep", **meeting)
+            step = Step("keep", **meeting)
+        yield step.also(first=second, second=first)
     yield Step("conclusion", asked=asked, answer=held[asked])
 
 

@@ -11,7 +11,7 @@ from lm_eval_tcr.correction.rules.majority import Majority
 from lm_eval_tcr.correction.rules.rescale import Rescale
 from lm_eval_tcr.decoding.step import DecodingStep, Vote
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems import families
+from lm_eval_tcr.problems.discovery import is_family
 from lm_eval_tcr.runtime.gates import Gate, Head
 from lm_eval_tcr.storage.bundles import SCALES
 
@@ -69,7 +69,7 @@ class ByFamily(Rule):
                 f"The bundle {name} names no families for its scales, so combine=by-family "
                 "would never use them. Use combine=rescale or majority."
             )
-        if unknown := set(rescale.families) - set(families()):
+        if unknown := [family for family in rescale.families if not is_family(family)]:
             logger.warning(
                 "The bundle %s has scales for %s, which is not a family here.", name, min(unknown)
             )

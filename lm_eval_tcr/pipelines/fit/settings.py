@@ -18,7 +18,8 @@ from lm_eval_tcr.pipelines.settings import (
     Seed,
     family_and_hops,
 )
-from lm_eval_tcr.problems import Problem, families, get_family
+from lm_eval_tcr.problems import Problem, get_family
+from lm_eval_tcr.problems.discovery import default_families
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.runs.reading import read_responses
@@ -168,7 +169,7 @@ class FitSettings(PromptOptions):
     @cached_property
     def _fitted(self) -> dict[str, list[int]]:
         tasks = self._tasks_with_run() if self.run else self.tasks
-        return _hops_by_family(tasks or (PAPER_FITTED if self.preset else list(families())))
+        return _hops_by_family(tasks or (PAPER_FITTED if self.preset else default_families()))
 
     def _tasks_with_run(self) -> list[str]:
         """The run's tasks, and those that are named if there is another source of errors too."""

@@ -21,7 +21,7 @@ from lm_eval_tcr.pipelines.settings import (
     family_and_hops,
     listed,
 )
-from lm_eval_tcr.problems import families
+from lm_eval_tcr.problems.discovery import default_families
 from lm_eval_tcr.runs.cells import METHODS
 from lm_eval_tcr.storage.work_folders import WorkRecord
 
@@ -214,7 +214,7 @@ def _tasks(asked: ReproduceSettings) -> list[str]:
     if heads and (asked.with_big_gsm or asked.baselines):
         raise TcrError("Big-GSM and the baselines need a selector. Give --bundle.")
     paper_hops, tasks = paper.hops if paper else {}, []
-    for name in asked.tasks or paper_hops or families():
+    for name in asked.tasks or paper_hops or default_families():
         family, hops = family_and_hops(name)
         if heads and family.name not in heads:
             raise TcrError(

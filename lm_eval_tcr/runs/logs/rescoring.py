@@ -174,6 +174,8 @@ def _judge(sample: Sample, line: SampleLine, parser: RowParser, reader: str) -> 
     for name, value in (("target", target), ("id", doc.get("id", line.doc_id))):
         row[name] = None if value is None else str(value)
     response = parser.parse(Record(sample.place, row), sample.repeat)
+    if not isinstance(response, BadRow):
+        response = replace(response, prompt=sample.prompt)
     verdict = sample.verdict = response if isinstance(response, BadRow) else judge(response, reader)
     if isinstance(verdict, BadRow):
         return

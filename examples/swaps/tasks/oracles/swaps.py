@@ -13,6 +13,8 @@ def step_oracle(hop, owners, meetings, asked):
     meeting = meetings[hop - 1]
     return meeting | {
         "variant": "swap" if meeting["action"] == "swap" else "keep",
+        "one": meeting["first"],
+        "other": meeting["second"],
         "first_item": held_by(meeting["first"], owners, meetings[:hop]),
         "second_item": held_by(meeting["second"], owners, meetings[:hop]),
         "asked": asked,
