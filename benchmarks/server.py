@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--task", default="moas_2")
     parser.add_argument("--problems", type=int, default=40)
-    parser.add_argument("--tokens", type=int, default=80)
+    parser.add_argument("--tokens", type=int, default=40)
     parser.add_argument("--threads", default="1")
     options = parser.parse_args()
     command = llama_server.printed_command((options.export / "README.md").read_text("utf-8"))
