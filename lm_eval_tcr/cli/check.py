@@ -33,7 +33,10 @@ def _check_family(family: "Family", examples: int, is_alone: bool) -> bool:
     for failure in failures:
         waiver = ""
         if failure.property in oracles.WAIVABLE:
-            waiver = f'\nIf that is as you mean it, set WAIVED_CHECKS = ["{failure.property}"].'
+            waiver = (
+                f'\nIf that is as you mean it, set WAIVED_CHECKS = ["{failure.property}"] in '
+                f"tasks/oracles/{family.files.code.name}."
+            )
         _show(f"{family.name}: FAILED {failure.property}: {failure.message}{waiver}")
         if (problem := failure.problem) and problem.id not in shown:
             shown.add(problem.id)

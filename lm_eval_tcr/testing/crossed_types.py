@@ -28,6 +28,7 @@ class _Use:
     is_result: bool  # It follows an equals sign.
     sources: set[str]  # where its value could be copied from, every time
     values: set[str]
+    is_new: bool = False  # At times the question lacks its value, so it isn't looked up.
 
     @property
     def is_copy(self) -> bool:
@@ -73,6 +74,7 @@ def _uses(family: Family, drawn: list[Problem]) -> dict[ErrorType | None, list[_
                 use = seen.setdefault((step.form.name, slot.name), use)
                 use.sources &= sources
                 use.values.add(value)
+                use.is_new |= value not in problem.question.lower()
                 stated.append((f"the step's {slot.name}", value))
             before = set(values.values())
     by_type = defaultdict(list)
@@ -94,7 +96,9 @@ def _copy_and_work(
         if use.is_copy and (computes or (tracks and _STEP_BEFORE not in use.sources))
     ]
     for use in uses[copying] if copies else ():
-        if use.is_worked_out and (use.is_result or len(copies) == len(uses[working])):
+        if use.is_worked_out and (
+            (use.is_result and use.is_new) or len(copies) == len(uses[working])
+        ):
             return (
                 f"{copying.name} has the slot {use.slot}, which is worked out, and {working.name} "
                 f"has {copies[0].slot}, which only repeats {min(copies[0].sources)}"

@@ -143,10 +143,27 @@ def test_a_cut_problem_gives_the_running_answer(tmp_path, name, slots, bug):
             (TAXONOMY, "name, action", "action"),
             (TAXONOMY, "name: calculation", "name: person"),
         ],
+        [
+            (CODE, "**event,", "**event, best=max(e['count'] for e in events),"),
+            (TEMPLATE, "rise(n, name", "rise(n, best, name"),
+            (TEMPLATE, "so the stock rises", "and the record = {{ best }}, so the stock rises"),
+            (TAXONOMY, "[goods,", "[best, goods,"),
+            (TAXONOMY, "[previous, answer]", "[answer]"),
+            (TAXONOMY, "[stock]", "[previous, stock]"),
+        ],
         [WRONG_SIGN, declaring("WAIVED_CHECKS = ['equations_are_true']")],
         [*HOPS_CROSSED, declaring("WAIVED_CHECKS = 'types_fit_their_slots'")],
     ],
-    ids=["modular", "floored", "derived answer", "lumped", "all recall", "waived", "one waived"],
+    ids=[
+        "modular",
+        "floored",
+        "derived answer",
+        "lumped",
+        "all recall",
+        "looked up",
+        "waived",
+        "one waived",
+    ],
 )
 def test_an_unusual_family_is_not_refused(tmp_path, edits):
     family = edited(tmp_path, "stock", *edits)
