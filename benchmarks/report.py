@@ -58,7 +58,8 @@ def time_page(path: Path) -> dict[str, list[float]]:
                 "filter": partial(page.select_option, "#change", "chain fixed"),
             }
             for name, action in actions.items():
-                seconds = timed(action)[0] + timed(partial(page.wait_for_selector, _DRAWN))[0]
+                drawn = partial(page.wait_for_selector, _DRAWN, state="attached")
+                seconds = timed(action)[0] + timed(drawn)[0]
                 times[name].append(round(seconds, 3))
             page.close()
     return times

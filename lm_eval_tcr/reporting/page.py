@@ -50,6 +50,7 @@ class _Drawing(NamedTuple):
     address: str
     width: int  # in pixels
     height: int
+    is_map: bool  # Its colours are values, so dark mode must leave them alone.
 
 
 def _drawing(chart: Chart, is_narrow: bool) -> _Drawing:
@@ -57,4 +58,5 @@ def _drawing(chart: Chart, is_narrow: bool) -> _Drawing:
     svg = rendered(chart, "svg", room=NARROW if is_narrow else WIDE)["svg"]
     size = re.search(rb'width="([\d.]+)pt" height="([\d.]+)pt"', svg)
     width, height = (round(float(points) * 4 / 3) for points in (size.groups() if size else (0, 0)))
-    return _Drawing(f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}", width, height)
+    address = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return _Drawing(address, width, height, b"<image" in svg)

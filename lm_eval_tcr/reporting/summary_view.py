@@ -66,8 +66,8 @@ def _what_was_run(runs: list[Run]) -> str:
 def _horizons(runs: list[Run], horizons: Sequence[Horizon]) -> Iterator[Finding]:
     if not horizons:
         if by_family(runs):
-            text = "No horizon can be given, since that takes two or more hop counts of a family."
-            yield Finding(text + _only_score(runs), "Accuracy", "#accuracy")
+            text = "One hop count can't place a horizon, which takes two or more of a family."
+            yield Finding(_only_score(runs) + text, "Accuracy", "#accuracy")
         return
     shown = horizons
     if len(horizons) > _FEW + 1:  # The table has them all.
@@ -96,7 +96,7 @@ def _only_score(runs: list[Run]) -> str:
         return ""
     shares = ((task, estimates.estimate(t, CHAIN)) for task, t in runs[0].tasks.items())
     parts = [f"{_percent(share)} in {task}" for task, share in shares if share]
-    return f" Whole chains are right in {listed(parts)}." if parts else ""
+    return f"The share of wholly right chains is {listed(parts)}. " if parts else ""
 
 
 def _percent(share: Estimate) -> str:

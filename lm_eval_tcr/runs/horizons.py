@@ -132,10 +132,11 @@ class Horizon:
         causes = ", ".join(f"{counts[c]} {c.replace('_', ' ')}" for c in CENSORED if counts[c])
         hops = [length.hops for length in self.lengths]
         wrong, right = (_hops_text(extreme.value, hops) for extreme in self.h50_extremes)
+        extremes = f"{wrong} if they were all wrong, and {right} if they were all right"
         yield (
             f"{self.censored} of {counts.total()} responses are censored ({causes}), and are "
-            f"taken to go on as the others did. H50 is {wrong} if they were all wrong, and {right} "
-            "if they were all right."
+            "taken to go on as the others did. "
+            + (f"H50 is {extremes}." if wrong != right else "They can't move H50.")
         )
         if lost := [str(length.hops) for length in self.lengths if not length.share]:
             yield (

@@ -241,6 +241,7 @@ def test_each_kind_of_response_is_explained(long_runs, page):
     assert matching(page, task="all", status="any", reader="claims") == 2
     free, focused = page.locator("article").first.locator(".response").all_inner_texts()
     assert "Read by its claims" in free
+    assert page.locator("article").first.locator(".step").count() == 1  # It has no step 46.
     assert "Read by the template" in focused
     assert "Focus acted on 7 tokens, and stood aside because the text left" in focused
     assert "Focus stood aside in 1 of the 2 responses of traced" in page.inner_text("#summary")

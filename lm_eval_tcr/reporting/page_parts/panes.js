@@ -47,25 +47,24 @@ function sameStep(node, other) {
   const before = letters(range.toString());
   const start = before.length < label.length ? label : before;
   const place = writtenLines(line.parentNode).indexOf(line);
-  const lines = writtenLines(other);
-  const merits = lines.map((candidate, n) => {
-    const shared = sharedStart(start, letters(candidate.textContent));
-    const isAlike = shared >= (label.length || start.length / 2);
-    return isAlike * shared * lines.length - Math.abs(n - place);
-  });
-  return lines[merits.indexOf(merits.reduce((a, b) => Math.max(a, b), -Infinity))];
+  const [best] = writtenLines(other)
+    .map((candidate, n) => [sharedStart(start, letters(candidate.textContent)), Math.abs(n - place), candidate])
+    .filter(([shared]) => shared >= (label.length || start.length / 2))
+    .sort((a, b) => b[0] - a[0] || a[1] - b[1]);
+  return best?.[2];
 }
 
-// Scrolls every pane of a card to the step of `node`.
+// Scrolls every pane of a card to the step of `node`. A text that lacks that step, since it is in
+// other words or stops early, shows its own first error or else its end.
 function showStep(node) {
   const line = node.closest(".line");
   const within = node.offsetTop - line.offsetTop; // A step can wrap, or be a whole paragraph.
   for (const text of node.closest("article").querySelectorAll("pre.text")) {
     text.querySelector(".step")?.classList.remove("step");
     const step = text.contains(node) ? line : sameStep(node, text);
-    if (!step) continue;
-    step.classList.add("step");
-    text.scrollTop = step.offsetTop + Math.min(within, step.offsetHeight) - text.clientHeight / 2;
+    step?.classList.add("step");
+    const shown = step ?? text.querySelector("mark") ?? text.lastChild;
+    text.scrollTop = shown.offsetTop + Math.min(within, shown.offsetHeight) - text.clientHeight / 2;
   }
 }
 
