@@ -43,7 +43,8 @@ def command(
     model: options.Model,
     out: options.Out,
     tasks: Annotated[
-        list[str] | None, typer.Option(help="Families or tasks; all families if left out.")
+        list[str] | None,
+        typer.Option(help="Families or tasks; by default the paper's and those in TCR_TASK_PATH."),
     ] = None,
     budget: Annotated[float | None, typer.Option(help="Minutes to size the work to; 60.")] = None,
     problems: Annotated[int | None, typer.Option(help=_PROBLEMS)] = None,
