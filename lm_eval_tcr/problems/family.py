@@ -181,12 +181,7 @@ class Family:
         return self._solve(facts, self._write(facts), f"{self.name}_{hops}/any/{seed}", hops)
 
     def demonstrations(self, count: int = 2) -> list[Problem]:
-        """Short worked problems, chosen to show every kind of step as early as possible.
-
-        They have the default difficulty, so that a setting changes only the question.
-        """
-        if self._base:
-            return self._base.demonstrations(count)
+        """Short worked problems, chosen to show every kind of step as early as possible."""
         _check_count("demonstrations", count, MAX_DEMONSTRATIONS)
         streams = {hops: self._distinct(hops, "demo", 0) for hops in self.demo_hops}
         pools: dict[int, list[Problem]] = {hops: [] for hops in streams}

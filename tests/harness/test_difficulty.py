@@ -13,13 +13,13 @@ from tests.problems.test_packs import tcr
 ONE = {"num_problems": 1}
 
 
-def test_a_difficulty_has_one_name_and_keeps_the_demonstrations():
+def test_a_difficulty_has_one_name_and_its_own_demonstrations():
     base = get_family("variable_chain")
     hard = base.with_difficulty(distractors=20, digits=3)
     assert hard.name == "variable_chain_digits3_distractors20"
     assert parse_task("variable_chain_distractors20_digits3_4") == (hard, 4)
     assert get_family("variable_chain_digits2") is base is hard.base
-    assert hard.demonstrations(2) == base.demonstrations(2)
+    assert [len(demo.facts["statements"]) for demo in hard.demonstrations(2)] == [23, 24]
     (problem,) = hard.problems(4, 1)
     assert problem.id == "variable_chain_digits3_distractors20_4/test/0/0"
     assert (len(problem.facts["statements"]), len(str(problem.facts["start"]))) == (24, 3)
