@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -121,6 +122,7 @@ class Asker:
         pauses = list(PAUSES)
         with (
             returning_completions(self._lm, {batch.task.task_name}),
+            _null_as_empty(self._lm) if "TemplateAPI" in self._kinds else nullcontext(),
             # A back end shows each response to its cache as soon as it has it.
             patch.object(self._lm, "cache_hook", SimpleNamespace(add_partial=add_partial)),
         ):
@@ -136,6 +138,16 @@ class Asker:
                 for index, response in zip(asked, responses, strict=True):
                     if index in waiting:
                         receive(index, response)
+
+
+def _null_as_empty(lm: Any) -> AbstractContextManager[Any]:
+    """lm-eval hides a null reply from its cache, so a later failure would have it asked again."""
+    parse = lm.parse_generations
+
+    def parse_generations(outputs: Any, **options: Any) -> list[str]:
+        return ["" if text is None else text for text in parse(outputs=outputs, **options)]
+
+    return patch.object(lm, "parse_generations", parse_generations)
 
 
 def _pause_or_give_up(task: str, error: Exception, pauses: list[int]) -> None:
