@@ -69,7 +69,7 @@ class Search:
     def _is_settled(self, shares: Sequence[Share], h50: Bounded) -> bool:
         if math.isnan(h50.low):
             return False
-        enough = _ENOUGH_PROBLEMS * min(1, _AT_PRECISION / self.precision) ** 2
+        enough = _ENOUGH_PROBLEMS * min(1, _AT_PRECISION / self.precision) ** 0.5
         if is_measured(h50.value) and sum(share.problems for share in shares) < enough:
             return False
         low, high = self._clipped(h50.low), self._clipped(h50.high)
