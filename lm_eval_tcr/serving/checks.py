@@ -1,11 +1,13 @@
 """Tries a server before a run, so that no rule's name is put on text that did not follow it."""
 
+import logging
 import math
 import re
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
+
+import numpy as np
 
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.decoding.sampling import Sampling
@@ -18,12 +20,15 @@ from lm_eval_tcr.serving.servers import Ask, Connection, Logprobs, Server, readi
 from lm_eval_tcr.serving.vllm import Vllm
 from lm_eval_tcr.storage.exports import Reference
 
+logger = logging.getLogger(__name__)
+
 _TOP = 20
 # In nats: more than float32's rounding of a log-probability.
 _ROUNDING = 1e-3
-# How far an adapter's effect may be from the exported one, as a share of that. An adapter that is
-# ignored is off by 1, and so is one that acts twice.
+# How far an adapter's effect may be from the exported one, as a share of that.
 _EFFECT_TOLERANCE = 0.75
+# In nats: how far log-probabilities may be from the export's without a warning, and at all.
+_SAME_MODEL, _OTHER_MODEL = 0.25, 3
 
 
 def connect(endpoint: Endpoint) -> Server:
@@ -59,10 +64,10 @@ def check_server(
         raise _not_raw()
     answers = {name: _logprobs(connection, replace(ask, adapter=name)) for name in adapters}
     for name in adapters:
-        if name in references:
-            _check_effect(connection, replace(ask, top=max_logprobs), name, references[name])
-        elif _distance(intact, answers[name]) <= noise:
+        if _distance(intact, answers[name]) <= noise:
             raise TcrError(f"The server ignores the adapter {name}: it changes no probability.")
+    most, known = replace(ask, top=max_logprobs), [n for n in adapters if n in references]
+    _check_drift([_check_effect(connection, most, name, references[name]) for name in known])
     for first, second in combinations(adapters, 2):
         if answers[first] == answers[second] != intact:
             raise TcrError(f"The server holds one adapter under the names {first} and {second}.")
@@ -105,31 +110,45 @@ def _check_vocabulary(connection: Connection, ask: Ask, vocabulary: Vocabulary) 
         )
 
 
-def _check_effect(connection: Connection, ask: Ask, name: str, reference: Reference) -> None:
-    if (error := effect_error(connection, ask, name, reference)) > _EFFECT_TOLERANCE:
+def _check_effect(connection: Connection, ask: Ask, name: str, reference: Reference) -> float:
+    """Returns how far the server's plain model is from the exported one, in nats.
+
+    Quantisation blurs an adapter's effect, so that distance is added to the tolerance.
+    """
+    ask = replace(ask, prompt=reference.prompt)
+    intact, adapted = (
+        _listed(_logprobs(connection, replace(ask, adapter=adapter)), reference.tokens, expected)
+        for adapter, expected in ((None, reference.intact), (name, reference.adapted))
+    )
+    drift = math.sqrt(np.mean((intact - reference.intact) ** 2))
+    effect = np.subtract(reference.adapted, reference.intact)
+    if np.std(adapted - intact - effect) > _EFFECT_TOLERANCE * np.std(effect) + drift:
         raise TcrError(
-            f"The server ignores the adapter {name}, or holds another adapter or model: the effect "
-            f"on its probabilities is off by {error:.0%} of what `tcr export` measured. Start it "
-            "with the command that the export printed."
+            f"The server holds another adapter under the name {name}: its effect is not the one "
+            "that `tcr export` measured. Start it with the command that the export printed."
+        )
+    return drift
+
+
+def _check_drift(drifts: list[float]) -> None:
+    """Quantisation can overturn one prediction, but only another model is far off in all."""
+    if min(drifts, default=0) > _OTHER_MODEL:
+        raise TcrError(
+            "The server holds another model than the export's: its log-probabilities are off by "
+            f"{min(drifts):.1f} nats or more. Start it with the command that `tcr export` printed."
+        )
+    if max(drifts, default=0) > _SAME_MODEL:
+        logger.warning(
+            "The server's log-probabilities are up to %.2f nats from the export's, as those of a "
+            "quantised copy or a fine-tune would be.",
+            max(drifts),
         )
 
 
-def effect_error(connection: Connection, ask: Ask, name: str, reference: Reference) -> float:
-    """Quantisation moves log-probabilities by much more than it moves an adapter's effect."""
-    ask = replace(ask, prompt=reference.prompt)
-    intact, adapted = (_logprobs(connection, replace(ask, adapter=n)) for n in (None, name))
-    expected, errors = [], []
-    for token, before, after in zip(
-        reference.tokens, reference.intact, reference.adapted, strict=True
-    ):
-        if token in intact:
-            # Of a token that has left the list, it is only known that it lies below the last.
-            found = adapted.get(token, min(after, *adapted.values()))
-            expected.append(after - before)
-            errors.append(found - intact[token] - expected[-1])
-    if len(expected) < 2 or not statistics.pstdev(expected):
-        return 1.0
-    return statistics.pstdev(errors) / statistics.pstdev(expected)
+def _listed(logprobs: Logprobs, tokens: list[int], expected: list[float]) -> np.ndarray:
+    """Of a token that is not listed, it is only known that it lies below the last one."""
+    last, pairs = min(logprobs.values()), zip(tokens, expected, strict=True)
+    return np.array([logprobs.get(token, min(value, last)) for token, value in pairs])
 
 
 def _distance(first: Logprobs, second: Logprobs) -> float:

@@ -81,8 +81,8 @@ class _Slots:
         self._slots.remove(slot)
         self._slots.append(slot)
         body = self._body(ask) | {"id_slot": slot.number, "logit_bias": bias}
-        # Some builds restore a saved prompt's cache whatever adapter filled it. A reply that took
-        # more from a cache than this slot can hold for this adapter is not to be trusted.
+        # A reply that took more from a cache than this slot holds for this adapter took it from
+        # elsewhere, where another adapter may have filled it.
         for allowed in (0 if ask.fresh else known, 0):
             reply = self._server.endpoint.ask("/completion", body | {"cache_prompt": allowed > 0})
             with reading(reply):

@@ -19,23 +19,19 @@ pytestmark = [
 ]
 
 
-def started(exported, *options):
-    command = llama_server.printed_command((exported / "README.md").read_text("utf-8"))
-    return llama_server.running([*command, *llama_server.FLOAT32, "--threads", "1", *options])
-
-
 @pytest.fixture(scope="module")
 def url(exported):
-    with started(exported) as url:
+    command = llama_server.printed_command((exported / "README.md").read_text("utf-8"))
+    with llama_server.running([*command, *llama_server.FLOAT32, "--threads", "1"]) as url:
         yield url
 
 
-def through(url, edit):
-    """A proxy that edits each completion's request."""
+def through(url, change, edit=lambda body, reply: reply):
+    """A proxy that changes each completion's request, and edits the reply."""
 
     def answer(path, body, _):
-        reply = requests.post(url + path, json=edit(body)) if body else requests.get(url + path)
-        return reply.status_code, reply.json()
+        reply = requests.post(url + path, json=body | change) if body else requests.get(url + path)
+        return reply.status_code, edit(body, reply.json())
 
     return listening(answer)
 
@@ -66,14 +62,13 @@ def test_a_seed_repeats_its_samples(url, exported, tmp_path):
     assert sampled(1) == sampled(1) != sampled(2)
 
 
-def test_a_prompt_cache_that_is_shared_between_adapters_changes_no_vote(
-    saved_model, exported, tmp_path
-):
-    """If it picks the slot, this server restores a saved prompt whatever adapter read it."""
-    with (
-        started(exported, "--cache-ram", "100") as url,
-        through(url, lambda body: body | {"id_slot": -1}) as proxy,
-    ):
+def test_a_reply_from_a_cache_of_unknown_origin_is_not_used(url, saved_model, exported, tmp_path):
+    def spoil(body, reply):
+        if not (body and body["cache_prompt"]):
+            return reply
+        return reply | {"tokens": [7], "timings": {"cache_n": len(body["prompt"]) + 1}}
+
+    with through(url, {}, spoil) as proxy:
         assert_same_as_tcr_hf(proxy, saved_model, tmp_path, bundle=str(exported))
 
 
@@ -82,7 +77,7 @@ def test_a_prompt_cache_that_is_shared_between_adapters_changes_no_vote(
     [({"lora": []}, "ignores the adapter knockout-1-2"), ({"n_probs": 0}, "no log-probabilities")],
 )
 def test_a_server_that_drops_part_of_a_request_is_refused(url, exported, tmp_path, change, cause):
-    with through(url, lambda body: body | change) as proxy, pytest.raises(TcrError, match=cause):
+    with through(url, change) as proxy, pytest.raises(TcrError, match=cause):
         run("tcr-server", tmp_path, base_url=proxy, bundle=str(exported))
 
 

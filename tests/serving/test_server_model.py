@@ -150,8 +150,17 @@ def test_a_faulty_server_is_refused_at_the_start(server, saved_model, fault, cau
 
 def test_another_model_of_the_same_shape_is_refused(server):
     tiny.randomise(server.model.get_decoder().embed_tokens, seed=1)
-    with pytest.raises(TcrError, match="another adapter or model"):
+    with pytest.raises(TcrError, match="another model than the export"):
         ServerLM(**server.arguments)
+
+
+def test_a_quantised_copy_is_accepted_with_a_warning(server, caplog):
+    for name, weight in server.model.named_parameters():
+        if "proj" in name and "lora" not in name:
+            step = weight.abs().max() / 15
+            weight.data = (weight / step).round() * step
+    ServerLM(**server.arguments)
+    assert "as those of a quantised copy" in caplog.text
 
 
 def test_a_reply_of_another_kind_of_server_is_refused(exported):
