@@ -106,7 +106,7 @@ def tiny_model(architecture, layers=4, seed=0, **changes):
     if architecture.startswith(("gemma3", "gemma4")):
         shape["tie_word_embeddings"] = False  # See Gemma-2 below.
     config = transformers.AutoConfig.for_model(architecture, num_hidden_layers=layers, **shape)
-    attention = "eager" if architecture in ("gemma2", "gpt_oss") else "sdpa"
+    attention = "eager" if architecture in ("gemma2", "gpt_oss", "deepseek_v4") else "sdpa"
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     if architecture == "gemma2":
         # Its embeddings are scaled up and tied, so it would only ever repeat the last token.

@@ -26,7 +26,16 @@ from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import Gate, Head, check_heads
 from lm_eval_tcr.runtime.memory import free_bytes, upload
 
-_PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "out_lin", "output.dense")
+_PROJECTIONS = (
+    "o_proj",
+    "out_proj",
+    "c_proj",
+    "dense",
+    "o_a_proj",
+    "Wo",
+    "out_lin",
+    "output.dense",
+)
 # In latent attention, a head's values are narrower than its keys.
 _HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
 _ROWS_AT_ONCE = 16_384
@@ -252,7 +261,9 @@ def _sized(module: Any, projection: Any, config: Any) -> Attention:
     base = getattr(projection, "base_layer", projection)
     width = _first_of(base, ("in_features", "nx", "infeatures"))
     head_dim = _first_of(module, _HEAD_WIDTHS) or width // config.num_attention_heads
-    heads = width // head_dim if width else config.num_attention_heads
+    # DeepSeek-V4 projects its heads in groups.
+    groups = getattr(base, "n_groups", 1)
+    heads = groups * width // head_dim if width else config.num_attention_heads
     return Attention(module, projection, heads, head_dim)
 
 

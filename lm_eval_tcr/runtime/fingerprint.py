@@ -25,7 +25,7 @@ def weights_digest(model: torch.nn.Module, offloaded: bool = True) -> str:
     Work folders with no record of the config have the digest of `offloaded=False`.
     """
     digest = hashlib.sha256()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in _tensors(model).items():
         if not isinstance(tensor, torch.Tensor):
             continue
         digest.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -65,6 +65,13 @@ def config_of(model: Any) -> dict[str, Any]:
     """Equal weights predict otherwise with another window, say, or another RoPE."""
     config = json.loads(model.config.to_json_string(use_diff=False))
     return {name: value for name, value in config.items() if name not in _INCIDENTAL}
+
+
+def _tensors(model: Any) -> dict[str, Any]:
+    """On a CPU, bitsandbytes unpacks 4-bit weights for `state_dict`, which ruins the model."""
+    if getattr(model, "is_quantized", False) and model.device.type == "cpu":
+        return dict(model.named_parameters()) | dict(model.named_buffers())
+    return model.state_dict()
 
 
 def _fetched(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -24,8 +24,9 @@ def hooked(layout: Layout, layers: Iterable[int], hook: Hook) -> Iterator[None]:
     """Calls `hook` in each of `layers`, before the output projection mixes the heads."""
 
     def before_projection(layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
-        heads = inputs[0].unflatten(-1, (-1, layout.attentions[layer].head_dim))
-        return (hook(layer, heads).flatten(-2), *inputs[1:])
+        joined, attention = inputs[0], layout.attentions[layer]
+        heads = joined.reshape(*joined.shape[:2], attention.heads, attention.head_dim)
+        return (hook(layer, heads).reshape(joined.shape), *inputs[1:])
 
     with ExitStack() as stack:
         for layer in layers:

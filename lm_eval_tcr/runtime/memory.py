@@ -1,6 +1,7 @@
 """A device's memory: what is free, how running out looks, and how numbers get there."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from lm_eval_tcr.errors import TcrError
 
+_NO_GRADIENT = "an autograd kernel was not registered"
 _CGROUP_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -63,8 +65,18 @@ def frozen_weights(model: torch.nn.Module, if_out_of_memory: str) -> Iterator[No
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     model.requires_grad_(False)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), warnings.catch_warnings():
+            # Torch only warns of a kernel that has no gradient, and goes on without that part.
+            warnings.filterwarnings("error", f".*{_NO_GRADIENT}")
             yield
+    except UserWarning as warning:
+        if _NO_GRADIENT not in str(warning):
+            raise
+        raise TcrError(
+            f"No gradient passes through this model's kernel {str(warning).partition(': ')[0]}. "
+            "Load the model unquantised, or do without gradients: --scan exact, and in a fit "
+            "--scales 0 --focus 0."
+        ) from None
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

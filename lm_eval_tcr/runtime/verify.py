@@ -68,6 +68,8 @@ def _fault(
         return f"{'its layers' if cached is None else 'its tokens'} can't be run in turn ({cause})"
     model, wanted = backbone.model, expected[cuts]
     exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type)
+    # Some back ends round the activations too, by what else is in the pass.
+    exact &= not getattr(model, "is_quantized", False)
     tolerance = (1e-2 if exact else 0.15) * wanted.norm(dim=1)
     agrees = (intact - wanted).norm(dim=1) <= tolerance
     if not (agrees[-1] if cached is None else agrees.all()):

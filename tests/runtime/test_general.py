@@ -168,3 +168,16 @@ def test_the_real_gpt2():
     assert (response.tokens, oracles.triggers_of(response)) == expected
     assert response.text.startswith(" Mary")
     assert response.triggers
+
+
+def test_heads_that_are_projected_in_groups():
+    """DeepSeek-V4's. The oracle zeroes the head's columns in its group's block of the weight."""
+    sizes = {"head_dim": 8, "o_groups": 2, "num_key_value_heads": 1, "qk_rope_head_dim": 4}
+    sizes |= dict.fromkeys(["o_lora_rank", "q_lora_rank", "moe_intermediate_size"], 8)
+    sizes |= {"n_routed_experts": 2, "num_experts_per_tok": 1}
+    model = tiny.tiny_model("deepseek_v4", 1, layer_types=["sliding_attention"], **sizes)
+    with apply_gates(model, Gate("0:2")):
+        logits = oracles.next_logits(model, PROMPT)
+    assert not logits.allclose(oracles.next_logits(model, PROMPT), atol=1e-2)
+    model.model.layers[0].self_attn.o_a_proj.weight.data[8:, :8] = 0
+    torch.testing.assert_close(logits, oracles.next_logits(model, PROMPT))
