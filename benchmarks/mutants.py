@@ -24,7 +24,7 @@ from benchmarks import mutant_sources
 from lm_eval_tcr import stats
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems.loading import files_of, load_family, read_source
-from lm_eval_tcr.testing.contract import failures_of
+from lm_eval_tcr.testing.contract import failures_of, value_failures
 
 ROOT = Path(__file__).parents[1]
 PACKS = (".", "extra_families", "examples/swaps")
@@ -39,6 +39,7 @@ SECONDS, BYTES = 30, 2 << 30
 DRAWS = [(hops, seed) for hops in (1, 2, 3, 5, 8, 12) for seed in range(1000, 1005)]
 # A mutant that crashes is refused too, but counting it would flatter the checks.
 BROKEN, UNCHANGED, SURVIVED = "crashes", "unchanged", "survived"
+CONTROL = "NoChange"
 
 
 class Mutant(NamedTuple):
@@ -59,10 +60,11 @@ class Mutant(NamedTuple):
         return [" ".join(line.split()) for line in lines if line[0] in "+-"]
 
 
-def mutants_of(pack: Path, family: str) -> list[Mutant]:
+def mutants_of(pack: Path, family: str, files: list[str]) -> list[Mutant]:
     found = {}
-    for file, path in files_of(pack, family)._asdict().items():
-        for operator, source in MUTATORS[file](read_source(path), random.Random(family)):
+    for file in files:
+        original = read_source(getattr(files_of(pack, family), file))
+        for operator, source in MUTATORS[file](original, random.Random(family)):
             found[source] = Mutant(pack, family, file, operator, source)
     return list(found.values())
 
@@ -82,11 +84,14 @@ def _judge(mutant: Mutant, pack: Path, right: list[tuple[str, str]], pipe: Conne
     except TcrError:
         return
     is_asked_alike = [question for question, _ in written] == [question for question, _ in right]
-    if mutant.file != "taxonomy" and (written == right or not is_asked_alike):
+    is_taxonomy = mutant.file == "taxonomy"
+    if not is_taxonomy and mutant.operator != CONTROL and (written == right or not is_asked_alike):
         return pipe.send(UNCHANGED)
     pipe.send(SURVIVED)
+    # The slow checks take the taxonomy at its word, so they can't fault it.
+    checks = value_failures if is_taxonomy else failures_of
     try:
-        if failure := next(failures_of(load_family(pack, mutant.family), EXAMPLES), None):
+        if failure := next(checks(load_family(pack, mutant.family), EXAMPLES), None):
             pipe.send(failure.property)
     except TcrError:
         pipe.send("files_work")
@@ -129,27 +134,31 @@ def main() -> None:
     options = arguments.parse_args()
     paths = [path for pack in PACKS for path in (ROOT / pack).glob("tasks/*.py")]
     packs = {path.stem: path.parents[1] for path in sorted(paths)}
-    mutants = [mutant for name, pack in packs.items() for mutant in mutants_of(pack, name)]
+    mutants = [
+        mutant for name, pack in packs.items() for mutant in mutants_of(pack, name, options.files)
+    ]
     mutants.sort(key=lambda mutant: mutant.id)
     print(f"Mutants of {len(packs)} families:", dict(Counter(mutant.file for mutant in mutants)))
     options.scores.touch()
     rows = [json.loads(line) for line in options.scores.read_text("utf-8").splitlines()]
-    done = {row["id"] for row in rows}
-    right: dict[str, list[tuple[str, str]]] = {}
-    for mutant in (mutant for mutant in mutants if mutant.file in options.files):
+    done = {row["id"] for row in rows if row["file"] in options.files}
+    if not done <= {mutant.id for mutant in mutants}:
+        raise SystemExit(f"{options.scores} has mutants of other files; give a new path")
+    right: dict[tuple[str, bool], list[tuple[str, str]]] = {}
+    for mutant in mutants:
         if mutant.id in done or int(mutant.id, 16) >= options.share * 16 ** len(mutant.id):
             continue
-        if mutant.family not in right:
-            right[mutant.family] = gold(mutant.pack, mutant.family)
+        if (key := (mutant.family, mutant.file == "taxonomy")) not in right:
+            right[key] = gold(mutant.pack, mutant.family)
             # If the family failed as it is, each of its mutants would count as refused.
-            source = read_source(files_of(mutant.pack, mutant.family).taxonomy)
-            control = mutant._replace(file="taxonomy", source=source)
-            if (outcome := outcome_of(control, right[mutant.family])) != SURVIVED:
+            source = read_source(getattr(files_of(mutant.pack, mutant.family), mutant.file))
+            control = mutant._replace(operator=CONTROL, source=source)
+            if (outcome := outcome_of(control, right[key])) != SURVIVED:
                 raise SystemExit(f"{mutant.family} itself is refused: {outcome}")
         row: dict[str, Any] = {
             name: getattr(mutant, name) for name in ("id", "family", "file", "operator")
         }
-        row["outcome"] = outcome_of(mutant, right[mutant.family])
+        row["outcome"] = outcome_of(mutant, right[key])
         if row["outcome"] == SURVIVED and mutant.file != "taxonomy":
             row["change"] = mutant.change
         rows.append(row)

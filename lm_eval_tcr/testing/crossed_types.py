@@ -130,6 +130,8 @@ def _wrong_way_round(family: Family) -> Iterator[str]:
         kind = family.taxonomy.type_of("", slot)
         if kind and clashes.search(kind.name) and not fits.search(kind.name):
             yield f"{kind.name} has the slot {slot}, which is {meaning}"
+        if kind and kind.name != slot and slot in [other.name for other in family.error_types]:
+            yield f"{kind.name} has the slot {slot}, and the type of that name doesn't"
 
 
 def types_fit_their_slots(family: Family, drawn: list[Problem]) -> None:

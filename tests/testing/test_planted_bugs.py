@@ -63,6 +63,11 @@ def first_failure(family):
             swapped(TAXONOMY, "[first, second, one, other, asked]", "[first_item, second_item]"),
             "name_recall has the slot first_item, which is worked out, and tracking has first",
         ),
+        (
+            "stock",
+            swapped(TAXONOMY, "[variant]", "[more_hops]"),
+            "direction has the slot more_hops",
+        ),
         ("stock", HOPS_CROSSED, "more_hops has the slot less_hops, which is a conclusion that"),
         ("swaps", HOPS_CROSSED, "more_hops has the slot less_hops, which is a conclusion that"),
         (
