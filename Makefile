@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO_RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-DEMO := $(BIN)/lm_eval --model tcr-hf --tasks objc_4 --limit 8 --log_samples
+DEMO := $(BIN)/lm_eval --model tcr-hf --tasks parity_nl_20 --limit 6 --log_samples
 
 .PHONY: demo test test-fast gpu lint setup try-wheel
 

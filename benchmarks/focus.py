@@ -7,6 +7,7 @@ kept in DIR, so a run resumes, and methods, tasks and problems can be added.
 """
 
 import argparse
+import json
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -67,6 +68,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--split", default="test")
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     parser.add_argument("--rate", type=float, default=1.0, help="a factor for the controls' rates")
+    parser.add_argument("--scores", type=Path, help="a file for each solution's wrong values")
     options = parser.parse_args(arguments)
     loaded, _ = load_model(options.model, "", plain=True)
     prompted = PromptedModel(loaded.model, loaded.tokenizer, gen_kwargs={"do_sample": False})
@@ -81,7 +83,11 @@ def main(arguments: list[str] | None = None) -> None:
         for task in options.tasks
         for family, hops in [parse_task(task)]
     }
-    print(table({method: wrong_values(study, method, tasks) for method in options.methods}))
+    results = {method: wrong_values(study, method, tasks) for method in options.methods}
+    print(table(results))
+    if options.scores:
+        lines = (json.dumps({"method": method, **counts}) for method, counts in results.items())
+        options.scores.write_text("\n".join(lines) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
