@@ -15,7 +15,7 @@ NODES = ["".join(letters) for letters in product("BCDFGHJKMNPQRSTVZ", repeat=3)]
 def sample(rng, hops, distractors):
     """Each node has one edge in and one out, so nothing but the path singles out the answer."""
     nodes = rng.sample(NODES, hops + distractors)
-    cut = rng.choice([*range(hops + 1, len(nodes) - 1), len(nodes)])
+    cut = rng.randint(hops + 1, len(nodes))  # the length of the path's cycle
     edges = [
         {"tail": cycle[at - 1], "head": node}
         for cycle in (nodes[:cut], nodes[cut:])
@@ -27,6 +27,10 @@ def sample(rng, hops, distractors):
 
 def difficulty_of(edges, start, moves):
     return {"distractors": len(edges) - moves}
+
+
+def guess_rate(distractors):
+    return 1 / distractors  # by walking back from the start
 
 
 def solve(edges, start, moves):

@@ -24,17 +24,22 @@ def sample(rng, hops, people):
         for a, b in pairs:
             origins[a], origins[b] = origins[b], origins[a]
             moves.update([origins[a], origins[b]])
-        # Ask for the object that moved most, and that no reader of the first lines could guess.
+        # Ask for an object that changed hands, twice if one did. The one that moved most would
+        # too often be an object of the first swap.
         if changed := [at for at in rng.sample(range(people), people) if origins[at] != at]:
             return {
                 "owners": [{"name": n, "item": i} for n, i in zip(names, items, strict=True)],
                 "swaps": [{"first": names[a], "second": names[b]} for a, b in pairs],
-                "asked": names[max(changed, key=lambda at: moves[origins[at]])],
+                "asked": names[max(changed, key=lambda at: moves[origins[at]] > 1)],
             }
 
 
 def difficulty_of(owners, swaps, asked):
     return {"people": len(owners)}
+
+
+def guess_rate(people):
+    return 1 / (people - 1)
 
 
 def solve(owners, swaps, asked):

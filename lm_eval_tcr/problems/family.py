@@ -103,6 +103,7 @@ class Family:
     settings: Mapping[str, Setting] = field(default_factory=dict)
     difficulty: Mapping[str, int] = field(default_factory=dict)  # the value of each setting
     difficulty_of: Callable[..., Mapping[str, int]] | None = None
+    guesser: Callable[..., float] | None = None
     _base: "Family | None" = None
 
     def __repr__(self) -> str:
@@ -138,6 +139,17 @@ class Family:
     @property
     def answer_choices(self) -> tuple[str, ...]:
         return tuple(option.lower() for option in self.kinds.get(ANSWER, INTEGER).choices)
+
+    @property
+    def guess_rate(self) -> float:
+        """How often a guess at the answer is right, or 0 if that is not known."""
+        if self.guesser is None:
+            return 1 / len(self.answer_choices) if self.answer_choices else 0.0
+        with blame(self.files.code):
+            rate = self.guesser(**self.difficulty)
+            if not isinstance(rate, int | float) or not 0 <= rate < 1:
+                raise TcrError(f"guess_rate() must be from 0 to less than 1, not {rate!r:.60}")
+        return rate
 
     def check_hops(self, hops: int) -> None:
         if type(hops) is not int or not 1 <= hops <= self.max_hops:

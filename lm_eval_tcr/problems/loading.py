@@ -13,7 +13,7 @@ import yaml
 from jinja2.runtime import Macro
 
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.problems.difficulty import read_settings
+from lm_eval_tcr.problems.difficulty import Setting, read_settings
 from lm_eval_tcr.problems.family import ANSWER_KINDS, Family, Files
 from lm_eval_tcr.problems.faults import blame
 from lm_eval_tcr.problems.grammar import ANSWER, STEP_NUMBER, read_grammar
@@ -71,6 +71,13 @@ def run_source(path: Path, source: str) -> dict[str, Any]:
     return module.__dict__
 
 
+def _has_settings(code: dict[str, Any]) -> bool:
+    """A family may have a constant of its own that is called DIFFICULTY."""
+    declared = code.get("DIFFICULTY")
+    values = declared.values() if isinstance(declared, dict) else [declared]
+    return "difficulty_of" in code or any(isinstance(value, Setting) for value in values)
+
+
 def _settings(code: dict[str, Any]) -> dict[str, Any]:
     for name in ("sample", "solve"):
         if not callable(code.get(name)):
@@ -98,7 +105,7 @@ def _settings(code: dict[str, Any]) -> dict[str, Any]:
             raise TcrError(f"{name} must give hop counts from 1 to {max_hops}, not {value!r:.60}")
         return tuple(dict.fromkeys(value))
 
-    settings = read_settings(code.get("DIFFICULTY", {}))
+    settings = read_settings(code.get("DIFFICULTY", {})) if _has_settings(code) else {}
     if settings and not callable(code.get("difficulty_of")):
         raise TcrError(
             "DIFFICULTY needs a function difficulty_of(), from the facts to the settings"
@@ -116,7 +123,8 @@ def _settings(code: dict[str, Any]) -> dict[str, Any]:
         "oracle": code.get("oracle"),
         "settings": settings,
         "difficulty": {name: setting.default for name, setting in settings.items()},
-        "difficulty_of": code.get("difficulty_of"),
+        "difficulty_of": code.get("difficulty_of") if settings else None,
+        "guesser": code["guess_rate"] if callable(code.get("guess_rate")) else None,
     }
 
 
@@ -166,4 +174,5 @@ def load_family(pack: Path, name: str) -> Family:
         **settings,
     )
     family.draw(family.demo_hops[0], 0)  # most faults show on any problem: report them now
+    _ = family.guess_rate
     return family

@@ -293,5 +293,5 @@ def horizon_of(run: str, name: str, tasks: dict[int, TaskRun], metric: str | Non
         )
     family, _ = hop_task(f"{name}_{max(tasks)}") or (None, 0)
     lengths = [Length.of(tasks[hops], family, hops, metric) for hops in sorted(tasks)]
-    choices = family.answer_choices if family and metric != CHAIN else ()
-    return Horizon(run, name, metric, lengths, 1 / len(choices) if choices else 0.0)
+    guessing = family.guess_rate if family and metric != CHAIN else 0.0
+    return Horizon(run, name, metric, lengths, guessing)

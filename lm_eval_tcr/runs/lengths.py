@@ -155,8 +155,8 @@ def _life_table(weights: dict[Fate, float], hops: int) -> tuple[LifeTable, dict[
 
 
 def _chance(family: Family | None, targets: list[str]) -> float | None:
-    """How often one would be right by giving another problem's answer."""
-    if family and family.answer_choices:
-        return 1 / len(family.answer_choices)
+    """Unless the family knows it, how often another problem's answer would be right."""
+    if family and family.guess_rate:
+        return family.guess_rate
     pairs = len(targets) * (len(targets) - 1)
     return sum(n * (n - 1) for n in Counter(targets).values()) / pairs if pairs else None

@@ -1,16 +1,19 @@
 """The families that are not the paper's, and packs that are installed."""
 
+import json
 import shutil
 from collections import Counter
 
 import pytest
 
+from lm_eval_tcr import read_horizons
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import discovery, families, get_family
 from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.testing import check_family
 from tests.problems.figures import BUILT_IN
 from tests.problems.test_packs import EXAMPLE, tcr
+from tests.testing.packs import declaring, edited
 
 EXTRA = ("graph_path", "shuffled_objects", "variable_chain")
 
@@ -39,6 +42,11 @@ def _before(problem, node):
     return next(edge["tail"] for edge in problem.facts["edges"] if edge["head"] == node)
 
 
+def _of_first_swap(problem):
+    names = [name for name in problem.facts["swaps"][0].values() if name != problem.facts["asked"]]
+    return _by_owner(problem, names[0])
+
+
 def _sum_of_all(problem):
     terms = (int(f"{s['sign']}{s['amount']}") for s in problem.facts["statements"])
     return problem.facts["start"] + sum(terms)
@@ -50,7 +58,9 @@ def _sum_of_all(problem):
         ("shuffled_objects", lambda p: _by_owner(p, p.facts["asked"]), 0),
         ("shuffled_objects", lambda p: p.facts["owners"][0]["item"], 0.22),
         ("shuffled_objects", lambda p: _by_owner(p, p.facts["swaps"][-1]["first"]), 0.22),
+        ("shuffled_objects", _of_first_swap, 0.25),
         ("graph_path", lambda p: p.facts["start"], 0),
+        ("graph_path_distractors2", lambda p: _before(p, _before(p, p.facts["start"])), 0.6),
         ("graph_path", lambda p: _before(p, p.facts["start"]), 0.15),
         ("graph_path", lambda p: p.facts["edges"][-1]["head"], 0.1),
         ("variable_chain", _sum_of_all, 0.02),
@@ -60,6 +70,40 @@ def test_a_shortcut_does_no_better_than_chance(name, guess, most):
     problems = get_family(name).problems(10, 200, "train")
     assert sum(str(guess(p)).lower() == p.answer for p in problems) <= most * 200
     assert max(Counter(p.answer for p in problems).values()) < 20
+
+
+@pytest.mark.parametrize(
+    ("name", "chance"), [("shuffled_objects_people3", 1 / 2), ("graph_path_distractors4", 1 / 4)]
+)
+def test_a_horizon_of_answers_allows_for_guessing(tmp_path, name, chance):
+    """Every answer is right at 2 hops, and at 8 hops a little more than a guess would be."""
+    family, rows = get_family(name), []
+    for hops, right in ((2, 40), (8, 22)):
+        for index, problem in enumerate(family.problems(hops, 40, "train")):
+            last = problem.trace[-1]
+            wrong = last.text.replace(last.values["answer"], "QQQ")
+            rows.append(
+                {
+                    "task": name,
+                    "question": problem.question,
+                    "response": last.text if index < right else wrong,
+                }
+            )
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    (horizon,) = read_horizons(tmp_path / "rows.json", metric="exact_match")
+    assert [length.chance for length in horizon.lengths] == [chance, chance]
+    assert 2 < horizon.h50.value < 8
+
+
+def test_a_guess_rate_must_be_a_share(tmp_path):
+    with pytest.raises(TcrError, match=r"stock.py: guess_rate.. must be from 0"):
+        edited(tmp_path, "stock", declaring("guess_rate = lambda: 25"))
+
+
+@pytest.mark.parametrize("line", ["DIFFICULTY = 3", "DIFFICULTY = {'easy': 1}", "guess_rate = 2"])
+def test_a_family_keeps_a_constant_of_its_own(tmp_path, line):
+    family = edited(tmp_path, "stock", declaring(line))
+    assert (family.settings, family.guess_rate) == ({}, 0)
 
 
 @pytest.mark.parametrize(
