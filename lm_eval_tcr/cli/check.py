@@ -24,20 +24,20 @@ def _show(text: str) -> None:
 
 
 def _check_family(family: "Family", examples: int, is_alone: bool) -> bool:
-    from lm_eval_tcr.testing import check_family, oracles, overview
+    from lm_eval_tcr.testing import check_family, contract, oracles, overview
 
     failures = check_family(family, examples)
     if not failures:
         _show(f"{family.name}: ok, {len(family.error_types)} error types")
-    shown = set()
-    for failure in failures:
+    shown, verdict = set(), "FAILED" if failures else "WARNING"
+    for failure in failures or contract.doubts(family, examples):
         waiver = ""
         if failure.property in oracles.WAIVABLE:
             waiver = (
                 f'\nIf that is as you mean it, set WAIVED_CHECKS = ["{failure.property}"] in '
                 f"tasks/oracles/{family.files.code.name}."
             )
-        _show(f"{family.name}: FAILED {failure.property}: {failure.message}{waiver}")
+        _show(f"{family.name}: {verdict} {failure.property}: {failure.message}{waiver}")
         if (problem := failure.problem) and problem.id not in shown:
             shown.add(problem.id)
             _show(f"\nThe smallest failing problem, of {problem.task}:\n\n{problem.question}")

@@ -15,14 +15,16 @@ from lm_eval_tcr.alignment.lexicon import PLAIN, skip
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import Family, Problem
 from lm_eval_tcr.problems.faults import blame
-from lm_eval_tcr.testing.crossed_types import types_fit_their_slots
+from lm_eval_tcr.testing.crossed_types import crossed_types, types_fit_their_slots
 from lm_eval_tcr.testing.mutations import Corruption, corruptions
 from lm_eval_tcr.testing.oracles import solver_agrees_with_oracle, steps_agree_with_oracle, waived
 from lm_eval_tcr.testing.other_process import questions_of
 from lm_eval_tcr.testing.relations import (
     cut_problems_give_the_running_answer,
     equations_are_true,
+    false_equations,
     state_is_carried,
+    unmoved_state,
 )
 from lm_eval_tcr.testing.requirement import line_at, require
 
@@ -272,9 +274,26 @@ def _short_lengths(family: Family) -> list[int]:
     return [hops for hops in _HOPS if hops <= family.max_hops]
 
 
-def value_failures(family: Family, examples: int) -> Iterator[Failure]:
+def _of_each_length(family: Family, examples: int) -> list[Problem]:
     lengths = dict.fromkeys((*_short_lengths(family), *family.hop_counts))
-    drawn = _smallest_first(family.draw(hops, seed) for hops in lengths for seed in range(examples))
+    return _smallest_first(family.draw(hops, seed) for hops in lengths for seed in range(examples))
+
+
+def doubts(family: Family, examples: int) -> Iterator[Failure]:
+    """What looks wrong in a family that passes, though it may be meant."""
+    drawn = _of_each_length(family, examples)
+    findings = {
+        "equations_are_true": chain.from_iterable(map(false_equations, drawn)),
+        "state_is_carried": unmoved_state(drawn),
+        "types_fit_their_slots": crossed_types(family, drawn),
+    }
+    for name, found in findings.items():
+        if name not in waived(family) and (finding := next(found, None)):
+            yield Failure(name, finding.fault)
+
+
+def value_failures(family: Family, examples: int) -> Iterator[Failure]:
+    drawn = _of_each_length(family, examples)
     yield from _of_each(equations_are_true, drawn)
     yield from _of_all(state_is_carried, family, drawn)
     for check in _OF_VALUES[1:]:

@@ -9,8 +9,10 @@ from itertools import pairwise, permutations
 from lm_eval_tcr.problems import ErrorType, Family, Problem
 from lm_eval_tcr.problems.grammar import ANSWER, Form, Slot
 from lm_eval_tcr.problems.items import stepwise_lists
+from lm_eval_tcr.problems.sources import leaves
 from lm_eval_tcr.problems.taxonomy import LESS_HOPS, MORE_HOPS
 from lm_eval_tcr.testing.oracles import spelled
+from lm_eval_tcr.testing.requirement import Finding, refuse_plain
 
 _COPIES = re.compile(r"copy|recall")
 _COMPUTES = re.compile(r"calc|comput|arithmetic")
@@ -76,7 +78,10 @@ def _uses(family: Family, drawn: list[Problem]) -> dict[ErrorType | None, list[_
                 use.values.add(value)
                 use.is_new |= value not in problem.question.lower()
                 stated.append((f"the step's {slot.name}", value))
-            before = set(values.values())
+            before = {
+                *values.values(),
+                *map(spelled, leaves([step.values[s.name] for s in values])),
+            }
     by_type = defaultdict(list)
     for (macro, name), use in seen.items():
         by_type[family.taxonomy.type_of(macro, name)].append(use)
@@ -85,7 +90,7 @@ def _uses(family: Family, drawn: list[Problem]) -> dict[ErrorType | None, list[_
 
 def _copy_and_work(
     copying: ErrorType, working: ErrorType, uses: dict[ErrorType | None, list[_Use]]
-) -> str | None:
+) -> Finding | None:
     computes, tracks = _COMPUTES.search(working.name), _TRACKS.search(working.name)
     if _COPIES.search(working.name) or not _COPIES.search(copying.name):
         return None
@@ -95,13 +100,14 @@ def _copy_and_work(
         for use in uses[working]
         if use.is_copy and (computes or (tracks and _STEP_BEFORE not in use.sources))
     ]
+    only_copies = len(copies) == len(uses[working])
     for use in uses[copying] if copies else ():
-        if use.is_worked_out and (
-            (use.is_result and use.is_new) or len(copies) == len(uses[working])
-        ):
-            return (
+        if use.is_worked_out and ((use.is_result and use.is_new) or only_copies):
+            return Finding(
                 f"{copying.name} has the slot {use.slot}, which is worked out, and {working.name} "
-                f"has {copies[0].slot}, which only repeats {min(copies[0].sources)}"
+                f"has {copies[0].slot}, which only repeats {min(copies[0].sources)}",
+                # A fact may be recalled from outside the question, and a name may be tracked.
+                bool(computes) and only_copies,
             )
     return None
 
@@ -115,29 +121,39 @@ def _named_slots(family: Family, kind: ErrorType) -> dict[str, ErrorType | None]
     }
 
 
-def _each_others_names(family: Family, one: ErrorType, other: ErrorType) -> str | None:
+def _each_others_names(family: Family, one: ErrorType, other: ErrorType) -> Finding | None:
     mine, theirs = _named_slots(family, one), _named_slots(family, other)
     if set(mine.values()) == {other} and set(theirs.values()) == {one}:
-        return f"{one.name} has the slot {min(theirs)}, and {other.name} has {min(mine)}"
+        fault = f"{one.name} has the slot {min(theirs)}, and {other.name} has {min(mine)}"
+        return Finding(fault, True)
     return None
 
 
-def _wrong_way_round(family: Family) -> Iterator[str]:
+def _wrong_way_round(family: Family) -> list[Finding]:
+    clashing, misnamed = [], []
     for slot, fits, clashes, meaning in (
         (LESS_HOPS, _TOO_FEW, _TOO_MANY, "a conclusion that comes too early"),
         (MORE_HOPS, _TOO_MANY, _TOO_FEW, "a step after the last hop"),
     ):
         kind = family.taxonomy.type_of("", slot)
         if kind and clashes.search(kind.name) and not fits.search(kind.name):
-            yield f"{kind.name} has the slot {slot}, which is {meaning}"
+            clashing.append(f"{kind.name} has the slot {slot}, which is {meaning}")
         if kind and kind.name != slot and slot in [other.name for other in family.error_types]:
-            yield f"{kind.name} has the slot {slot}, and the type of that name doesn't"
+            misnamed.append(f"{kind.name} has the slot {slot}, and the type of that name doesn't")
+    # By itself, a name such as missing_stop may well mean a step too many.
+    is_plain = len(clashing) > 1 or bool(misnamed)
+    return [Finding(fault, is_plain) for fault in clashing + misnamed]
+
+
+def crossed_types(family: Family, drawn: list[Problem]) -> Iterator[Finding]:
+    uses, findings = _uses(family, drawn), _wrong_way_round(family)
+    for one, other in permutations(family.error_types, 2):
+        findings += filter(
+            None, [_copy_and_work(one, other, uses), _each_others_names(family, one, other)]
+        )
+    for fault, is_plain in findings:
+        yield Finding(f"the types in {family.files.taxonomy.name} are crossed: {fault}", is_plain)
 
 
 def types_fit_their_slots(family: Family, drawn: list[Problem]) -> None:
-    uses, faults = _uses(family, drawn), list(_wrong_way_round(family))
-    for one, other in permutations(family.error_types, 2):
-        if fault := _copy_and_work(one, other, uses) or _each_others_names(family, one, other):
-            faults.append(fault)
-    if faults:
-        raise AssertionError(f"the types in {family.files.taxonomy.name} are crossed: {faults[0]}")
+    refuse_plain(crossed_types(family, drawn))

@@ -13,14 +13,18 @@ from lm_eval_tcr.problems.faults import PackError
 from lm_eval_tcr.problems.items import stepwise_lists
 from lm_eval_tcr.problems.trace import TracedStep
 from lm_eval_tcr.testing.oracles import declared_names, spelled, waived
-from lm_eval_tcr.testing.requirement import line_at, require
+from lm_eval_tcr.testing.requirement import Finding, line_at, refuse_plain, require
 
-# A question in which "9 + 5 = 2" may be right.
+# A problem in which "9 + 5 = 2" may be right.
 _OTHER_ARITHMETIC = re.compile(
     r"\b(?:mod(?:ulo|ular|ulus)?|base.\d+|binary|octal|hexadecimal|xor|o'clock|clock|dial"
-    r"|wrap\w*|remainder|last digit)\b|% ?\d",
+    r"|wrap\w*|remainder|last digit|defined?|means|stands for|operator|concatenat\w+)\b|% ?\d"
+    r"|\b[a-z] ?[-+*] ?[a-z] ?=",
     re.I,
 )
+_ROUND_NUMBERS = {2, 7, 10, 12, 24, 26, 60, 100, 360, 1000}  # of cycles, limits and units
+_NUMBER = re.compile(r"\d+")
+_BETWEEN = r"\D{1,4}"
 _EXTREME = re.compile(
     r"(?<![-+*/] )\b(max|min)\((-?\d+(?:, ?-?\d+)+)\) = (-?\d+)(?=[.,;]?$|\. )", re.M
 )
@@ -41,14 +45,41 @@ def _false_results(solution: str) -> Iterator[tuple[Span, str]]:
             yield found.span(3), str(due)
 
 
-def equations_are_true(problem: Problem) -> None:
-    if "equations_are_true" in waived(problem.family) or _OTHER_ARITHMETIC.search(problem.question):
-        return
-    for (start, end), due in _false_results(problem.solution):
-        raise AssertionError(
-            f"the gold solution has a false equation in {line_at(problem.solution, start)}: "
-            f"{problem.solution[start:end]} should be {due}"
+def _may_be_meant(problem: Problem, span: Span, due: str) -> bool:
+    """A slip may look so by chance, but it won't in every problem."""
+    question, solution = problem.question, problem.solution
+    if _OTHER_ARITHMETIC.search(f"{question}\n{solution}"):
+        return True
+    claimed = _NUMBER.findall(solution[: span[1]])[-3:]
+    if re.search(rf"(?<!\d){_BETWEEN.join(claimed)}(?!\d)", question) and "=" in question:
+        return True  # It is quoted, to be judged.
+    if not all(re.fullmatch(r"-?\d+", text) for text in (due, solution[slice(*span)])):
+        return False
+    result, exact = int(solution[slice(*span)]), int(due)
+    stated = set(map(int, _NUMBER.findall(question)))
+    is_clamped = (exact < result and result in (0, 1)) or (
+        exact > result and result in stated | _ROUND_NUMBERS
+    )
+    wraps = any(
+        0 <= result <= size and not 0 < exact < size and (exact - result) % size == 0
+        for size in (stated | _ROUND_NUMBERS) - {0}
+    )
+    return is_clamped or wraps or any(exact * unit == result for unit in _ROUND_NUMBERS)
+
+
+def false_equations(problem: Problem) -> Iterator[Finding]:
+    solution = problem.solution
+    for (start, end), due in _false_results(solution):
+        yield Finding(
+            f"the gold solution has a false equation in {line_at(solution, start)}: "
+            f"{solution[start:end]} should be {due}",
+            not _may_be_meant(problem, (start, end), due),
         )
+
+
+def equations_are_true(problem: Problem) -> None:
+    if "equations_are_true" not in waived(problem.family):
+        refuse_plain(false_equations(problem))
 
 
 def _loop(problem: Problem) -> list[TracedStep]:
@@ -94,8 +125,8 @@ def cut_problems_give_the_running_answer(problem: Problem) -> None:
 
 
 def _state_names(problem: Problem) -> list[str]:
-    """The loop's slots, and their error types, whose names say that they hold a state."""
-    family, names = problem.family, []
+    """The loop's slots, and their error types, that a name or a kind shows to hold a state."""
+    family, names, compound = problem.family, [], set()
     items = [problem.facts[name][0] for name in stepwise_lists(family)]
     # A slot such as `track` or `update` may only repeat a part of the question.
     stated = {*problem.facts, *(key for item in items if isinstance(item, dict) for key in item)}
@@ -104,10 +135,11 @@ def _state_names(problem: Problem) -> list[str]:
             kind = family.taxonomy.type_of(form.name, slot.name)
             if not {slot.name, f"{slot.name}s"} & stated:
                 names += [slot.name, *([kind.name] if kind else [])]
-    return sorted(set(filter(_NAMES_STATE.search, names)))
+                compound |= {slot.name} if slot.kind.item else set()
+    return sorted({*filter(_NAMES_STATE.search, names), *compound})
 
 
-def state_is_carried(family: Family, drawn: list[Problem]) -> None:
+def unmoved_state(drawn: list[Problem]) -> Iterator[Finding]:
     """Puts a later item in the place of an earlier one, and sees what else changes."""
     trials, steps_follow, answer_follows = 0, False, False
     for problem in drawn:
@@ -122,9 +154,15 @@ def state_is_carried(family: Family, drawn: list[Problem]) -> None:
             answer_follows |= other.answer != problem.answer
             if steps_follow and answer_follows:
                 return
-    if trials >= _ENOUGH_TRIALS and (names := _state_names(drawn[-1])):
+    if trials >= _ENOUGH_TRIALS and ((names := _state_names(drawn[-1])) or not answer_follows):
         unmoved = "the answer" if steps_follow else "any later step"
-        raise AssertionError(
-            f"the state never updates: in {trials} trials, changing a hop never changed {unmoved}, "
-            f"though the name {names[0]} says that a state is carried"
+        yield Finding(
+            f"the state never updates: in {trials} trials, changing a hop never changed {unmoved}"
+            + (f", though {names[0]} seems to hold a state" if names else ""),
+            # Steps may stand alone, and a search may end on the last item whatever came before.
+            bool(names) and not answer_follows,
         )
+
+
+def state_is_carried(family: Family, drawn: list[Problem]) -> None:
+    refuse_plain(unmoved_state(drawn))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lm_eval_tcr.problems import get_family
-from lm_eval_tcr.problems.discovery import built_in_pack
+from lm_eval_tcr.problems.discovery import built_in_pack, extra_pack
 from lm_eval_tcr.problems.loading import files_of, load_family
 from lm_eval_tcr.testing import check_family, contract, oracles, overview
 from tests.problems.figures import BUILT_IN
@@ -35,14 +35,10 @@ def first_failure(family):
             [(TEMPLATE, "{{ previous }} - {{ count }}", "max(0, {{ previous }})")],
             "false eq",
         ),
+        ("stock", [(CODE, UPDATE, f"{UPDATE}\n        stock += 1")], "false equation"),
         ("stock", [(CODE, UPDATE, "pass")], r"false equation in '.*: (\d+) . \d = \1\."),
         ("stock", [(CODE, "previous = stock", "previous = stock = start")], "state never updates"),
         ("swaps", [(CODE, SWAP, "pass")], "state never updates.* any later step"),
-        (
-            "swaps",  # The answer is right, but the steps show the first owners.
-            [(CODE, "_item=held[", "_item={o['name']: o['item'] for o in owners}[")],
-            "state never updates.* any later step",
-        ),
         (
             "swaps",
             [(CODE, "answer=held[", "answer={o['name']: o['item'] for o in owners}[")],
@@ -57,11 +53,6 @@ def first_failure(family):
             "stock",
             swapped(TAXONOMY, "[previous, answer]", "[stock]"),
             "stock_copy has the slot stock, which is worked out, and calculation has previous",
-        ),
-        (
-            "swaps",
-            swapped(TAXONOMY, "[first, second, one, other, asked]", "[first_item, second_item]"),
-            "name_recall has the slot first_item, which is worked out, and tracking has first",
         ),
         (
             "stock",
@@ -176,6 +167,110 @@ def test_an_unusual_family_is_not_refused(tmp_path, edits):
     contract.claims_agree_with_the_template(family.draw(6, 0))
 
 
+def then(line):
+    return CODE, UPDATE, f"{UPDATE}\n        {line}"
+
+
+def asking(words):
+    return TEMPLATE, "How many are", f"{words} How many are"
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "doubt"),
+    [
+        ("stock", [then("stock %= 45"), asking("The counter shows 45 values.")], "false equation"),
+        ("stock", [then("stock = min(stock, 40)"), asking("40 fit in.")], "false equation"),
+        (
+            "stock",
+            [
+                (CODE, "if stock >= count", "if True"),
+                (CODE, "10, 40", "1, 9"),
+                then("stock = max(stock, 0)"),
+            ],
+            "false equation",
+        ),
+        (
+            "stock",
+            [then("stock += 1"), asking("Here a + b = a plus b plus one.")],
+            "false equation",
+        ),
+        (
+            "stock",  # It judges the question's own equations.
+            [
+                (CODE, '"count": count}', '"count": count, "claim": rng.randint(50, 99)}'),
+                (
+                    TEMPLATE,
+                    "{{ event.count }}.",
+                    "{{ event.count }} and says 2 + {{ event.count }} = {{ event.claim }}.",
+                ),
+                (TEMPLATE, "(n, name,", "(n, claim, name,"),
+                (
+                    TEMPLATE,
+                    "{{ count }}, so",
+                    "{{ count }} and says 2 + {{ count }} = {{ claim }}. Ignore that, so",
+                ),
+                (TAXONOMY, "[goods,", "[claim, goods,"),
+            ],
+            "false equation",
+        ),
+        (
+            "stock",
+            [(TAXONOMY, "name: more_hops", "name: missing_stop")],
+            "missing_stop has the slot",
+        ),
+        (
+            "stock",  # A fact from outside the question is recalled.
+            [
+                (CODE, "**event,", "**event, code=1000 + ord(event['name'][0]),"),
+                (TEMPLATE, "rise(n, name", "rise(n, code, name"),
+                (TEMPLATE, "so the stock rises", "whose code = {{ code }}, so the stock rises"),
+                (TAXONOMY, "[goods,", "[code, goods,"),
+                (TAXONOMY, "[previous, answer]", "[answer]"),
+                (TAXONOMY, "[stock]", "[previous, stock]"),
+            ],
+            "event_recall has the slot code",
+        ),
+        (
+            "swaps",  # The steps stand alone, and only the answer needs them all.
+            [(CODE, "_item=held[", "_item={o['name']: o['item'] for o in owners}[")],
+            "state never updates.* any later step",
+        ),
+        (
+            "swaps",
+            swapped(TAXONOMY, "[first, second, one, other, asked]", "[first_item, second_item]"),
+            "name_recall has the slot first_item, which is worked out, and tracking has first",
+        ),
+        (
+            "swaps",  # No name speaks of a state.
+            [(CODE, SWAP, "pass"), (TAXONOMY, "name: tracking", "name: wrong_object")],
+            "state never updates",
+        ),
+    ],
+)
+def test_what_may_be_meant_gets_only_a_warning(tmp_path, name, edits, doubt):
+    family = edited(tmp_path, name, *edits)
+    assert first_failure(family) is None
+    (warning,) = contract.doubts(family, 6)
+    assert re.search(doubt, warning.message)
+
+
+def test_a_list_that_never_updates_is_refused_whatever_its_name(tmp_path):
+    shutil.copytree(extra_pack(), tmp_path, dirs_exist_ok=True)
+    code, _, taxonomy = files_of(tmp_path, "shuffled_objects")
+    edit(code, "items[a], items[b] = items[b], items[a]", "pass")
+    edit(taxonomy, "state_update", "wrong_list")
+    assert "never updates" in first_failure(load_family(tmp_path, "shuffled_objects"))
+
+
+@pytest.mark.slow
+def test_the_command_warns_and_succeeds(tmp_path, monkeypatch):
+    edited(tmp_path, "stock", (TAXONOMY, "name: more_hops", "name: missing_stop"))
+    monkeypatch.setenv("TCR_TASK_PATH", str(tmp_path))
+    result = tcr("check", "--examples", "5")
+    assert result.exit_code == 0
+    assert re.search("WARNING types_fit_their_slots: .*\n.*WAIVED_CHECKS", result.stdout)
+
+
 def test_a_familys_own_reader_must_confirm_its_gold_solutions(tmp_path):
     for part in ("tasks", "templates", "error_taxonomy"):
         shutil.copytree(built_in_pack() / part, tmp_path / part)
@@ -208,6 +303,7 @@ def test_a_broken_oracle_is_named(tmp_path, line, fault):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_built_in_family_has_both_oracles(name):
     assert all(oracles.declared(get_family(name), oracle) for oracle in ("oracle", "step_oracle"))
+    assert not list(contract.doubts(get_family(name), 2))
 
 
 @pytest.mark.slow
