@@ -38,6 +38,8 @@ def command(
     """Write each of a bundle's knockouts as a peft adapter, and print how to serve them."""
     out = out.expanduser().absolute()
     gguf_base = gguf_base and gguf_base.expanduser().absolute()
+    if gguf and gguf_base:
+        raise TcrError("--gguf converts the model, and --gguf-base names one. Give only one.")
     if "," in str(out):
         raise TcrError("lm_eval can't load a path with a comma in it. Give another --out.")
     check_writable(out, "--out", folder=True)

@@ -15,10 +15,14 @@ _LLAMA = gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH.LLAMA]
 def architecture_of(path: Path) -> str:
     """llama.cpp loads an adapter only if it names the same architecture as the model's file."""
     try:
-        return gguf.GGUFReader(path).fields[gguf.Keys.General.ARCHITECTURE].contents()
+        fields = gguf.GGUFReader(path).fields
+        architecture = fields[gguf.Keys.General.ARCHITECTURE].contents()
     except (OSError, ValueError, KeyError, IndexError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not a model in GGUF"
         raise TcrError(f"--gguf-base {path} can't be read: {cause}.") from None
+    if gguf.Keys.Adapter.TYPE in fields:
+        raise TcrError(f"--gguf-base {path} is an adapter. Give the model's own file.")
+    return architecture
 
 
 def write_adapter(path: Path, adapter: Adapter, architecture: str) -> None:

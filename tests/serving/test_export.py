@@ -164,6 +164,13 @@ def test_a_model_unlike_smollm_is_left_to_the_converter_of_llama_cpp(tokenizer, 
     assert not any(tmp_path.iterdir())
 
 
+def test_gguf_base_takes_a_model_and_stands_alone(saved_model, exported, tmp_path):
+    with pytest.raises(TcrError, match="is an adapter"):
+        export(saved_model, tmp_path, "--gguf-base", exported / "knockout-1-2.gguf")
+    with pytest.raises(TcrError, match="only one"):
+        export(saved_model, tmp_path, "--gguf", "--gguf-base", exported / "model.gguf")
+
+
 def test_a_bundle_is_not_overwritten(saved_model, tmp_path):
     bundle = tiny.bundle_with_scales(tmp_path, SCALES, 0.1)
     with pytest.raises(TcrError, match="not empty"):
