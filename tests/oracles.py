@@ -124,9 +124,9 @@ def focus(model, prompt, weights, labels_of, count, eos):
 
 @torch.no_grad()
 def next_logits(model, tokens):
-    return model(
-        input_ids=torch.tensor([tokens], device=model.device), use_cache=False, logits_to_keep=1
-    ).logits[0, -1]
+    """With `logits_to_keep=1`, Gemma-4's upper layers would show hooks the last token alone."""
+    inputs, last = torch.tensor([tokens], device=model.device), torch.tensor([len(tokens) - 1])
+    return model(input_ids=inputs, use_cache=False, logits_to_keep=last).logits[0, -1]
 
 
 def best_token(logits, tokens, penalty):

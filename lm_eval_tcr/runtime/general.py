@@ -21,7 +21,7 @@ from lm_eval_tcr.runtime.caches import Span
 from lm_eval_tcr.runtime.hooks import gate_applied
 
 # The argument's name has changed between releases of transformers.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _KEYS_AND_VALUES = (DynamicLayer, DynamicSlidingWindowLayer)
 # A pass over one token is taken to cost as much as this many tokens of a prefill.
 _TOKENS_A_STEP = 16
@@ -33,7 +33,7 @@ class GeneralEngine:
     def __init__(self, layout: Layout, cached: bool) -> None:
         self._layout = layout
         self._parameters = inspect.signature(layout.inner.forward).parameters
-        self._cache_name = next((n for n in _CACHE_NAMES if cached and n in self._parameters), None)
+        self._cache_name = next((n for n in CACHE_NAMES if cached and n in self._parameters), None)
         outputs: list[Any] = []
         with layout.decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
             self._forward([0], 0, None, stores=False)
@@ -73,7 +73,7 @@ class GeneralEngine:
         step = 1 if start and not self.rolls_back else span.stop
         for first in range(start, span.stop, step):
             tokens = span.context.tokens[first : min(first + step, span.stop)]
-            with self._gated(span, first):
+            with self._gated(span, first, first + len(tokens)):
                 states, cache = self._forward(tokens, first, cache, stores or start > 0, taps)
             parts.append(states)
         if span.cache is not None:
@@ -96,11 +96,11 @@ class GeneralEngine:
         return start, snapshots[start]
 
     @contextmanager
-    def _gated(self, span: Span, first: int) -> Iterator[None]:
+    def _gated(self, span: Span, first: int, stop: int) -> Iterator[None]:
         """For a pass that begins at position `first`, which may lie before the span."""
         layout, gate = self._layout, span.gate
         begins = {"context": 0, "response": span.context.response_from, "token": span.start}
-        applied = gate and gate_applied(layout, gate, lambda: begins[gate.scope] - first)
+        applied = gate and gate_applied(layout, gate, lambda: stop - begins[gate.scope])
         layout.tokens_reread = max(0, span.start - first)
         try:
             with applied or nullcontext():

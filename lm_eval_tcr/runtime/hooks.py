@@ -50,16 +50,19 @@ def gated(
 
 
 def gate_applied(
-    layout: Layout, gate: Gate, spared: Callable[[], int]
+    layout: Layout, gate: Gate, reach: Callable[[], int]
 ) -> AbstractContextManager[None]:
-    """For the model's own `forward`. The gate leaves a pass's first `spared()` tokens alone."""
+    """For the model's own `forward`. The gate acts on a pass's last `reach()` tokens.
+
+    They are counted from the end, since Gemma-4's upper layers may see only the last ones.
+    """
     scales, offsets = gate.scales, gate.offsets(layout.widths(gate))
 
     def apply_gate(layer: int, heads: torch.Tensor) -> torch.Tensor:
         places = [
             place for place in gate.by_layer[layer] if gate.heads[place].head < heads.shape[2]
         ]
-        first = max(0, spared())
+        first = max(0, heads.shape[1] - reach())
         chosen = [gate.heads[place].head for place in places]
         factors = torch.tensor([scales[place] for place in places], device=heads.device)
         edited = (heads[:, first:, chosen] * factors[:, None]).to(heads.dtype)

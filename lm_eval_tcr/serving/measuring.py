@@ -59,7 +59,8 @@ def scales_gap(
 def _choices(layout: Layout, scales: torch.Tensor, text: list[int], first: int) -> torch.Tensor:
     """The likeliest tokens: with no scales, with scales from `first` on, and with them all over."""
     rows = [_logprobs(layout, text).argmax(1)]
-    for edit in gate_applied(layout, rescaling(scales), lambda: first), scaled(layout, scales):
+    in_response = gate_applied(layout, rescaling(scales), lambda: len(text) - first)
+    for edit in in_response, scaled(layout, scales):
         with edit:
             rows.append(_logprobs(layout, text).argmax(1))
     return torch.stack(rows)[:, first:]

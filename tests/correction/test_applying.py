@@ -37,6 +37,55 @@ def test_a_bundles_scales_act_from_the_prompts_last_token(llama, tmp_path, adapt
         assert generated(model, **options) != expected
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prefill_chunk_size": 5}])
+def test_a_padded_batch_gets_what_each_prompt_gets_alone(options):
+    """Gemma-4, since its upper layers see only the last of the prompt's tokens."""
+    model, gate = tiny.tiny_model("gemma4_text"), Gate("1:2+2:0+2:1+3:0", scope="response")
+    with apply_gates(model, gate, prompt_length=12):
+        together = generated(model, **options)
+    plain = {"use_cache": False, "output_hidden_states": True, "return_dict_in_generate": True}
+    for prompt, tokens in zip(PROMPTS, together, strict=True):
+        with apply_gates(model, gate, prompt_length=len(prompt)):
+            beams = options.get("num_beams", 1)
+            alone = model.generate(
+                torch.tensor([prompt]), max_new_tokens=6, num_beams=beams, **plain
+            )
+        assert alone.sequences[0, len(prompt) :].tolist() == tokens
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_prompt_length_beyond_the_prompt_is_refused(llama, use_cache):
+    gated = apply_gates(llama, Gate("0:1", scope="response"), prompt_length=40)
+    with pytest.raises(TcrError, match="more than this prompt"), gated:
+        generated(llama, use_cache=use_cache)
+
+
+def test_padding_on_the_right_is_refused(llama):
+    tokens = torch.tensor([[5, 6, 7], [5, 6, tiny.EOS]])
+    gated = apply_gates(llama, Gate("0:1", scope="response"), prompt_length=3)
+    with pytest.raises(TcrError, match="Pad on the left"), gated:
+        llama.generate(tokens, attention_mask=(tokens != tiny.EOS).long(), max_new_tokens=1)
+
+
+def test_a_cache_of_many_texts_is_refused(llama):
+    gated = apply_gates(llama, Gate("0:1", scope="response"), prompt_length=3)
+    with pytest.raises(TcrError, match="where a response begins"), gated:
+        llama(input_ids=torch.tensor(PROMPTS[:1]), cache=object())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_gates_act_in_a_model_that_was_compiled_before():
+    model, tokens = tiny.tiny_model("llama", layers=1), torch.tensor(PROMPTS[:1])
+    with oracles.columns_zeroed(model, (0, 1)):
+        expected = model(tokens).logits
+    model.compile(backend="eager")
+    intact = model(tokens, use_cache=False).logits
+    with apply_gates(model, Gate("0:1")):
+        torch.testing.assert_close(model(tokens, use_cache=False).logits, expected)
+    assert model(tokens, use_cache=False).logits.equal(intact)
+
+
 def test_a_users_hook_sees_the_gated_heads_and_gradients_pass(llama):
     seen, offset = [], torch.arange(8.0)
     projection = llama.model.layers[1].self_attn.o_proj

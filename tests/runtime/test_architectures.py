@@ -92,12 +92,15 @@ def test_an_architecture(name, tokenizer, caplog):
     with oracles.output_replaced(model, HEADS[0], lambda output: output.clone() * factor):
         model(input_ids=torch.tensor([PROMPT]), use_cache=False).logits[0, 15, 9].backward()
     torch.testing.assert_close(scales.grad[HEADS[0]], factor.grad, atol=1e-4, rtol=1e-3)
-    with apply_gates(model, Gate([HEADS[0]], scope="response"), prompt_length=len(PROMPT)):
+    with apply_gates(model, Gate(HEADS, scope="response"), prompt_length=len(PROMPT)):
         options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
         output = model.generate(torch.tensor([PROMPT]), max_new_tokens=2, **options)
-    with oracles.output_replaced(model, HEADS[0], torch.zeros_like, slice(-2, None)):
-        expected = oracles.next_logits(model, output.sequences[0, :-1].tolist())
-    torch.testing.assert_close(output.logits[-1][0], expected, atol=2e-4, rtol=0)
+    with (
+        oracles.output_replaced(model, HEADS[0], torch.zeros_like, slice(-2, None)),
+        oracles.output_replaced(model, HEADS[1], torch.zeros_like, slice(-2, None)),
+    ):
+        expected = model(input_ids=output.sequences[:, :-1], use_cache=False).logits[0, -2:]
+    torch.testing.assert_close(torch.cat(output.logits), expected, atol=2e-4, rtol=0)
 
     if has_lens:
         assert residuals_at(backbone, PROMPT, [15])[0].heads.shape == (4, 4, 32)
