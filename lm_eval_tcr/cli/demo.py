@@ -9,7 +9,7 @@ from lm_eval_tcr.errors import TcrError
 
 
 def command(
-    task: Annotated[str, typer.Option(help="A family and a hop count.")] = "parity_nl_20",
+    task: Annotated[str, typer.Option(help="A family and a hop count.")] = "objc_6",
     seed: Annotated[int, typer.Option(help="Another seed gives another problem.")] = 0,
     model_args: options.ModelArgs = "",
     gen_kwargs: options.GenKwargs = "",

@@ -104,7 +104,7 @@ def _stood_aside(run: Run) -> str:
         task: sum(e.config.tcr.get("stood_aside", {}).get(task, 0) for e in task_run.evaluations)
         for task, task_run in run.tasks.items()
     }
-    return ", ".join(f"{count} responses of {task}" for task, count in counts.items() if count)
+    return ", ".join(f"{n} response{'s' * (n > 1)} of {task}" for task, n in counts.items() if n)
 
 
 def read_verdicts(

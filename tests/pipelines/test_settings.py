@@ -66,7 +66,7 @@ def test_a_misspelt_task_gets_a_plain_question():
 
 
 def test_any_path_like_object_names_a_path(tmpdir):
-    tmpdir.join("work", "fit.json").ensure()
+    tmpdir.join("work", "fit.json").write('{"format": 1, "settings": {}}', ensure=True)
     assert InspectSettings.of({"task": "objc_4", "fit": tmpdir}).fit == Path(tmpdir)
     with pytest.raises(TcrError, match="check the path"):
         FitSettings.of({"run": tmpdir / "absent.jsonl"})
