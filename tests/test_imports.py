@@ -70,13 +70,18 @@ def test_only_the_harness_imports_lm_eval():
 
 
 @pytest.mark.parametrize(
-    ("folders", "extra"),
-    [(("lm_eval_tcr", "tasks", "startup", "examples"), None), (("tests", "benchmarks"), "dev")],
+    ("folders", "extras"),
+    [
+        (("lm_eval_tcr", "tasks", "extra_families", "startup", "examples"), ()),
+        (("tests",), ("dev",)),
+        (("benchmarks",), ("dev", "mutants")),
+    ],
 )
-def test_every_imported_package_is_declared(folders, extra):
+def test_every_imported_package_is_declared(folders, extras):
     tomllib = pytest.importorskip("tomllib", reason="It came with Python 3.11.")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    requirements = project["dependencies"] + project["optional-dependencies"].get(extra, [])
+    optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    requirements = project["dependencies"] + optional
     declared = {normalised(re.match(r"[\w.-]+", line)[0]) for line in requirements}
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     modules = {name.partition(".")[0] for path in paths for name in imports_of(path)}

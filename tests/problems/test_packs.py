@@ -49,7 +49,7 @@ def test_the_scaffold_keeps_the_contract_and_runs_at_any_hop_count(files):
 @pytest.mark.slow
 def test_the_example_pack_keeps_the_contract(monkeypatch):
     monkeypatch.setenv("TCR_TASK_PATH", str(EXAMPLE))
-    assert tcr("check", "swaps").stdout.startswith("swaps: ok, 7 error types\n")
+    assert tcr("check", "swaps", "--examples", "5").stdout.startswith("swaps: ok, 7 error types\n")
 
 
 def test_a_users_conclusion_gives_its_answer_after_an_error(monkeypatch):

@@ -56,7 +56,7 @@ def test_base_is_plain_though_the_server_starts_with_its_adapters_on(
 
 def test_a_seed_repeats_its_samples(url, exported, tmp_path):
     def sampled(seed):
-        arguments = {"base_url": url, "bundle": str(exported), "seed": seed, "mode": "sham"}
+        arguments = {"base_url": url, "bundle": str(exported), "seed": seed, "mode": "base"}
         return [x.tokens for x in run("tcr-server", tmp_path, {"temperature": 2}, **arguments)[0]]
 
     assert sampled(1) == sampled(1) != sampled(2)
