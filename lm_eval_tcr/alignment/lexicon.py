@@ -77,6 +77,7 @@ SPELLED_WORD = re.compile(rf"[^\W_]{{1,100}}(?:{_LETTER_GAP}[^\W_]{{1,100}}){{1,
 CUT_SPELLED_WORD = re.compile(rf"(?:[^\W_]{{1,100}}{_LETTER_GAP}){{1,200}}[^\W_]{{0,100}}\Z")
 FIRST_WORD = re.compile(WORD_PATTERN.replace("*(", "{0,100}(").replace("+)*", "{1,100}){0,8}"))
 NEXT_WORD = re.compile(rf"[ *_]{{1,5}}(?={FIRST_WORD.pattern})")
+CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 NEXT_LISTED = re.compile(rf"[ *_']{{0,4}}[,;][ *_']{{0,5}}(?={FIRST_WORD.pattern})")
 SYMBOLS = re.compile(r"[^\s'*,:()\[\]]{1,200}")
 

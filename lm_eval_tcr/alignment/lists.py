@@ -22,7 +22,6 @@ _OPENS = re.compile(rf"[\[{{(]{_MARKUP}\Z")
 _CLOSES = re.compile(rf"{_MARKUP}[.\]}})\n$\\]")
 _ARTICLE = re.compile(r"(?:the|an?) [*_']{0,3}(?=[^\W_])", re.IGNORECASE)
 _CUT_ARTICLE = re.compile(r"(?:t|th|(?:the|an?)(?: [*_']{0,3})?|)\Z", re.IGNORECASE)
-_CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 _LONGEST_JOINER = 40
 
 
@@ -65,7 +64,7 @@ def _words(text: str, at: int, wanted: str | None, ways: Sequence[str]) -> Value
         if not word or word[0].lower() in stops:
             break
         end = word.end()
-    is_cut = _CUT_WORDS.match(text, end) is not None
+    is_cut = lexicon.CUT_WORDS.match(text, end) is not None
     if wanted is None or lexicon.words_of(text[at:end]) == lexicon.words_of(wanted):
         return Value(at, end, wanted, False, is_cut)
     on_course = is_cut and bool(known) and _may_grow_into(ways, text, at + len(wanted))

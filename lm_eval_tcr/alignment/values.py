@@ -11,7 +11,6 @@ from lm_eval_tcr.problems.slots import MAX_WORDS
 MAX_ITEMS = 2000
 _LONGEST_CHOICE = 200
 _CUT_WORD = re.compile(r"['-]?\Z")
-_CUT_WORDS = re.compile(r"['-]?[ *_]{0,5}\Z")
 _CUT_CHOICE = re.compile(r"[- *_]{0,5}\Z")
 _CUT_MINUS = re.compile(r"- ?\Z")
 _SPACES = re.compile(r"'?[ *_,;]+'?")
@@ -167,7 +166,7 @@ def _words(element: Element, slot: Slot, text: str, at: int, expected: Any) -> l
         value = _judge(at, word.end(), found, wanted, expected, word.end() == len(text))
         begun = _spaced(text[at : word.end() + 1])
         undecided = expected is not None and (found != wanted or readings)
-        if undecided and _CUT_WORDS.match(text, word.end()):
+        if undecided and lexicon.CUT_WORDS.match(text, word.end()):
             # A space at the end of the text may be the one that closes the value too early.
             on_course = f"{spaced} ".startswith(begun) or begun == f"{spaced}'"
             whole = not on_course or found == wanted

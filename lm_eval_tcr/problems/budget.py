@@ -17,10 +17,7 @@ def estimate_tokens(trace: Iterable[TracedStep]) -> float:
     for step in trace:
         total += len(_TOKEN.findall(step.gap + step.text))
         for text, slot in step.pieces():
-            if slot and slot.kind.name in (
-                "word",
-                "name",
-            ):  # may be rare, and split finely
+            if slot and slot.kind.name in ("word", "name"):  # may be rare, and split finely
                 total += len(text) / (2.5 if slot.kind.name == "word" else 8)
     return total
 
