@@ -2,10 +2,11 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Follower, Guide, Reader, align
+from lm_eval_tcr.alignment import Guide, Reader, align
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.testing import PROPERTIES
+from tests.alignment.streaming import assert_right_at_every_character
 
 CODE = """
 from lm_eval_tcr.problems import *
@@ -98,11 +99,7 @@ def test_the_contract_holds_even_where_a_list_is_longer_than_the_chain(hops):
 def test_a_right_state_is_right_at_every_character(old, new):
     problem, response = edited(old, new)
     assert align(problem, response, "template").status == "correct"
-    reader = Reader(problem)
-    for at, char in enumerate(response):
-        reader = reader.feed(char)
-        assert not reader.doomed and reader.error is None, response[: at + 1]
-    assert Follower(problem.family.grammar).feed(response + "\n").concluded
+    assert_right_at_every_character(problem, response)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from lm_eval_tcr.alignment import Follower, Reader
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.testing import PROPERTIES
 from tests.alignment.by_template import align
+from tests.alignment.streaming import assert_right_at_every_character
 
 TAXONOMY = """
 types:
@@ -114,11 +114,7 @@ def test_a_right_step_is_right_throughout(name, old, new):
     problem, response = edited(name, old, new)
     result = align(problem, response)
     assert (result.status, result.answer_correct) == ("correct", True)
-    reader = Reader(problem)
-    for at, char in enumerate(response):
-        reader = reader.feed(char)
-        assert not reader.doomed and reader.error is None, response[: at + 1]
-    assert Follower(problem.family.grammar).feed(response + "\n").concluded
+    assert_right_at_every_character(problem, response)
 
 
 @pytest.mark.parametrize(
