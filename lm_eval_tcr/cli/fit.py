@@ -14,6 +14,7 @@ from lm_eval_tcr.runtime.distributed import process_rank
 SETTINGS = options.EXTRA_TASKS
 
 _PROBLEMS = "Training problems a family, in place of a budget. Half as many validate, up to 1,000."
+_HOLD_OUT = "Tasks that only test the selector, with commas, or none. The preset has objc and nums."
 _RUN = (
     "Responses to train problems, in any form that tcr align reads. All are trained on, whatever "
     "the budget. They set the tasks, which --tasks narrows."
@@ -52,6 +53,7 @@ def command(
         str | None,
         typer.Option(help="paper: its tasks, sizes and selector. Other options beat it."),
     ] = None,
+    hold_out: Annotated[list[str] | None, typer.Option(help=_HOLD_OUT)] = None,
     source: Annotated[
         str | None, typer.Option(help="Of errors: gold (the default), sampled or both.")
     ] = None,
@@ -91,8 +93,8 @@ def command(
     if stage not in STAGES:
         raise TcrError(f"--stage {stage} is unknown. Choose from: {', '.join(STAGES)}.")
     given = options.given_options(context, FitSettings)
-    if context.args and (scale_tasks or focus_tasks):
-        other = "--scale-tasks" if scale_tasks else "--focus-tasks"
+    lists = {"--scale-tasks": scale_tasks, "--focus-tasks": focus_tasks, "--hold-out": hold_out}
+    if context.args and (other := next(filter(lists.get, lists), None)):
         raise TcrError(
             f"{context.args[0]!r} may be meant for --tasks or {other}. Join each list with commas."
         )

@@ -98,5 +98,30 @@ def test_the_paper_preset_holds_out_no_task_that_is_named():
     assert (named.held_out, named.hops["objc"], named.problems) == (["nums"], [4], None)
 
 
+@pytest.mark.parametrize(
+    ("given", "held_out", "hops"),
+    [
+        ({"preset": "paper", "tasks": "llc_3", "hold_out": "none"}, [], {"llc": [3]}),
+        (
+            {"preset": "paper", "tasks": "llc_3", "hold_out": "objc_4,nums"},
+            ["objc", "nums"],
+            {"llc": [3], "objc": [4], "nums": [10]},
+        ),
+        ({"tasks": "llc_3", "hold_out": "objc"}, ["objc"], {"llc": [3], "objc": []}),
+    ],
+)
+def test_the_tasks_to_hold_out_can_be_named(given, held_out, hops):
+    settings = FitSettings.of(given)
+    assert (settings.held_out, settings.hops) == (held_out, hops)
+    assert settings.identity() != FitSettings.of(given | {"hold_out": None}).identity()
+
+
+def test_a_family_is_not_both_fitted_and_held_out():
+    assert FitSettings.of({"preset": "paper", "hold_out": "moas_4"}).hops["moas"] == [4]
+    for given in ({"tasks": "moas_6"}, {"focus_tasks": "moas_6"}):
+        with pytest.raises(TcrError, match="moas can't be both"):
+            FitSettings.of(given | {"hold_out": "moas_4"})
+
+
 def test_no_final_norm_may_be_given_as_none():
     assert InspectSettings.of({"task": "objc_4", "final_norm": None}).final_norm is False

@@ -32,6 +32,7 @@ DEFAULT_BUDGET = 60.0
 DEFAULT_FOCUS = 60
 PAPER_FITTED = ["parity_nl", "mdm", "llc", "clf", "moas"]
 PAPER_HELD_OUT = ["objc", "nums"]
+NO_TASK = "none"
 _PAPER_PRESET = {"problems": 20_000, "source": "sampled", "scan": "exact", "selector": "lora+probe"}
 _FOR_FOCUS_ALONE = {"bundle", "tasks", "focus", "focus_tasks", "seed", *PromptOptions.names()}
 _LENGTH_LIMITS = {"stop", "until", "max_new_tokens", "max_gen_toks"}
@@ -42,6 +43,8 @@ class FitSettings(PromptOptions):
 
     tasks: Names = Field(default_factory=list)
     preset: Literal["paper"] | None = None
+    # Tasks that only test the selector, or `none`. Empty leaves them to the preset.
+    hold_out: Names = Field(default_factory=list)
     # One of these two sizes the work, and the other is None.
     budget: Minutes | None = None
     problems: Count | None = None
@@ -101,14 +104,14 @@ class FitSettings(PromptOptions):
     @cached_property
     def hops(self) -> dict[str, list[int]]:
         """By family, the held-out ones included. An empty list leaves them to the hop search."""
+        hops = self._fitted | self._held_out_hops
         if not self.preset:
-            return self._fitted
-        hops: dict[str, list[int]] = self._fitted | {name: [] for name in self.held_out}
+            return hops
         return {name: counts or _paper_hops(name) for name, counts in hops.items()}
 
-    @cached_property
+    @property
     def held_out(self) -> list[str]:
-        return [name for name in PAPER_HELD_OUT if self.preset and name not in self._fitted]
+        return list(self._held_out_hops)
 
     @property
     def scale_hops(self) -> dict[str, list[int]]:
@@ -148,6 +151,7 @@ class FitSettings(PromptOptions):
             **self.model_dump(
                 include={"gen_kwargs", "max_new_tokens", "bundle"}, exclude_none=True
             ),
+            **({"hold_out": self.hold_out} if self.hold_out else {}),
             "task versions": {name: get_family(name).version for name in names_in_use},
         }
 
@@ -169,7 +173,15 @@ class FitSettings(PromptOptions):
     @cached_property
     def _fitted(self) -> dict[str, list[int]]:
         tasks = self._tasks_with_run() if self.run else self.tasks
-        return _hops_by_family(tasks or (PAPER_FITTED if self.preset else default_families()))
+        usual = PAPER_FITTED if self.preset else default_families()
+        held_out = self._held_out_hops if self.hold_out else {}
+        return _hops_by_family(tasks or [name for name in usual if name not in held_out])
+
+    @cached_property
+    def _held_out_hops(self) -> dict[str, list[int]]:
+        if self.hold_out:
+            return _hops_by_family([] if self.hold_out == [NO_TASK] else self.hold_out)
+        return {name: [] for name in PAPER_HELD_OUT if self.preset and name not in self._fitted}
 
     def _tasks_with_run(self) -> list[str]:
         """The run's tasks, and those that are named if there is another source of errors too."""
@@ -198,6 +210,8 @@ class FitSettings(PromptOptions):
             )
         if self.max_new_tokens and not self.samples:
             raise TcrError("max_new_tokens is for sampled responses. Add --source sampled.")
+        if self.hold_out and (both := set(self.held_out) & {*self._fitted, *self.focus_hops}):
+            raise TcrError(f"{min(both)} can't be both fitted and held out. Leave it out of one.")
         if self.scale_tasks and self.scales == 0:
             raise TcrError("scales=0 trains no scales. Leave it out, or leave out scale_tasks.")
         if self.focus_tasks and self.focus == 0:
