@@ -16,7 +16,7 @@ from statistics import fmean
 from benchmarks.focus_controls import METHODS, Likeliest, Study
 from lm_eval_tcr.analysis.collecting import gold_errors
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
-from lm_eval_tcr.cli.model_options import load_model
+from lm_eval_tcr.cli.model_options import load_plain_model
 from lm_eval_tcr.harness.model import DEFAULT_MODEL
 from lm_eval_tcr.pipelines import cards
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
@@ -70,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rate", type=float, default=1.0, help="a factor for the controls' rates")
     parser.add_argument("--scores", type=Path, help="a file for each solution's wrong values")
     options = parser.parse_args(arguments)
-    loaded, _ = load_model(options.model, "", plain=True)
+    loaded, _ = load_plain_model(options.model, "")
     prompted = PromptedModel(loaded.model, loaded.tokenizer, gen_kwargs={"do_sample": False})
     work = StageRunner(options.out, "focus-controls")
     work.check_out()

@@ -1,9 +1,7 @@
 """`tcr export`: a bundle's knockouts as peft adapters, for a server."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
-from unittest.mock import patch
 
 import typer
 
@@ -65,9 +63,7 @@ def command(
     loading = [
         item for item in model_args.split(",") if item.partition("=")[0].strip() not in chosen
     ]
-    # The model is loaded plain, and that is not the rule of the export.
-    with patch.object(logging.getLogger("lm_eval_tcr.correction.rule_decoder"), "disabled", True):
-        loaded, _ = options.load_model(model, ",".join(loading), plain=True)
+    loaded, _ = options.load_plain_model(model, ",".join(loading))
     written = export(
         loaded.model, loaded.tokenizer, settings, out, scales=scales, gguf=gguf, gguf_base=gguf_base
     )

@@ -66,7 +66,7 @@ def load_for_pipeline(
     work = WorkFolder(out, command)
     work.check_out()
     check_writable(work.out, "--out", folder=True)
-    loaded, template_args = load_model(model, model_args, plain=True)
+    loaded, template_args = load_plain_model(model, model_args)
     return loaded.model, loaded.tokenizer, {"chat_template_args": template_args or None}
 
 
@@ -97,27 +97,35 @@ def generation_settings(text: str) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in read_generation(given).items()}
 
 
-def load_model(
-    model: str | None, model_args: str, plain: bool = False
-) -> tuple[Any, dict[str, Any]]:
-    """The `CorrectedModel` that `tcr-hf` would use, and the arguments of its chat template.
-
-    `plain` is for commands that study the model as it is.
-    """
-    from lm_eval_tcr.correction.settings import Settings
+def load_model(model: str | None, model_args: str) -> tuple[Any, dict[str, Any]]:
+    """The `CorrectedModel` that `tcr-hf` would use, and the arguments of its chat template."""
     from lm_eval_tcr.decoding.randomness import LM_EVAL_SEED
 
-    given = parse_arguments("--model-args", model_args)
-    if plain and (unused := set(Settings.names()) & set(given)):
+    arguments, template = _loading_arguments(model, model_args)
+
+    from lm_eval_tcr.harness.model import TcrLM
+
+    return TcrLM(**{"seed": LM_EVAL_SEED} | arguments, journal=False).corrected, template
+
+
+def load_plain_model(model: str, model_args: str) -> tuple[Any, dict[str, Any]]:
+    """For commands that study the model as it is, and so follow no rule."""
+    from lm_eval_tcr.correction.settings import Settings
+
+    arguments, template = _loading_arguments(model, model_args)
+    if unused := set(Settings.names()) & set(arguments):
         raise TcrError(f"{min(unused)} is a setting of decoding. Leave it out of --model-args.")
-    arguments: dict[str, Any] = {"seed": LM_EVAL_SEED}
-    arguments |= ({"mode": "base"} if plain else {}) | given
+
+    from lm_eval_tcr.harness.loading import CheckedHFLM
+
+    return CheckedHFLM(arguments.pop("pretrained"), Settings(mode="base"), **arguments), template
+
+
+def _loading_arguments(model: str | None, model_args: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    arguments = parse_arguments("--model-args", model_args)
     if model is not None and arguments.setdefault("pretrained", model) != model:
         raise TcrError("The model is named twice. Leave pretrained out of --model-args.")
     if unused := _ONLY_UNDER_LM_EVAL & set(arguments):
         raise TcrError(f"{min(unused)} works only under lm_eval. Leave it out of --model-args.")
     template = {name: arguments.pop(name) for name in ["enable_thinking"] if name in arguments}
-
-    from lm_eval_tcr.harness.model import TcrLM
-
-    return TcrLM(**arguments, journal=False).corrected, template
+    return arguments, template

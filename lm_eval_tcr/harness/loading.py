@@ -25,8 +25,16 @@ class CheckedHFLM(HFLM):
     """Fetches no weights of a model that can't be corrected with these `settings`."""
 
     def __init__(
-        self, pretrained: Any, settings: Settings, /, device: Any, dtype: Any, **arguments: Any
+        self,
+        pretrained: Any,
+        settings: Settings,
+        /,
+        device: Any = None,
+        dtype: Any = None,
+        **arguments: Any,
     ) -> None:
+        model_arguments.check_names(arguments)
+        model_arguments.check_values(arguments | {"dtype": dtype})
         self._settings, self.hf_arguments = settings, arguments
         if isinstance(pretrained, str | os.PathLike):
             pretrained, device = os.fspath(pretrained), _existing_device(device)

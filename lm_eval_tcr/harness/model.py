@@ -45,8 +45,6 @@ class TcrLM(CheckedHFLM):
         self.earlier, arguments = EarlierRun.split(arguments)
         given = {name: arguments.pop(name) for name in Settings.names() if name in arguments}
         settings = Settings(**given)
-        model_arguments.check_names(arguments)
-        model_arguments.check_values(arguments | {"dtype": dtype})
         check_parts(settings)
         self.trace_log, self._journal_root = TraceLog(trace), journal_root(journal)
         self._journal: Journal | None = None

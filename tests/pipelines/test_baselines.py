@@ -293,7 +293,7 @@ def test_a_family_stands_for_the_fit_s_hop_count_else_the_paper_s(root):
 )
 @pytest.mark.slow
 def test_mistakes_are_named_before_a_model_loads(root, tmp_path, monkeypatch, words, message):
-    monkeypatch.delattr(model_options, "load_model")
+    monkeypatch.delattr(model_options, "load_plain_model")
     kind, *rest = words.format(root=root).split()
     result = run(kind, "any-model", "--out", tmp_path / "out", *rest)
     assert isinstance(result.exception, TcrError) and message in str(result.exception)

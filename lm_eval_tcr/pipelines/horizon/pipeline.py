@@ -8,6 +8,7 @@ from typing import Any
 
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.harness.asking import Asker, Batch, load_back_end
+from lm_eval_tcr.harness.command import OUR_MODELS
 from lm_eval_tcr.harness.task_settings import read_generation
 from lm_eval_tcr.pipelines.hop_search import FEWEST_DISTINCT, first_hops
 from lm_eval_tcr.pipelines.horizon.search import Search, round_size
@@ -45,7 +46,7 @@ def measure_horizons(model: Any, tasks: Any, out: str | Path, **options: Any) ->
     )
     lm = model
     if isinstance(model, str):
-        journal = {"journal": str(work.path / "journal")} if model.startswith("tcr-") else {}
+        journal = {"journal": str(work.path / "journal")} if model in OUR_MODELS else {}
         lm = load_back_end(model, journal | settings.model_args)
     metadata = {"split": settings.split, "data_seed": settings.data_seed}
     asker = Asker(lm, settings.chat, settings.system, task_options, metadata)
