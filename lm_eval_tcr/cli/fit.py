@@ -36,7 +36,11 @@ _FOCUS_TASKS = (
     "With commas. Each hop count is the longest to train on. If left out, the fit's families, at "
     "up to 30 hops."
 )
-_BUNDLE = "Only add focus to this bundle: a folder or a shipped name. --focus defaults to 60."
+_ABSTAINING = "Problems a task that train the selector of combine=abstaining, outside the budget."
+_BUNDLE = (
+    "Only add focus or the abstaining selector to this bundle: a folder or a shipped name. "
+    "Without --abstaining, --focus defaults to 60."
+)
 
 
 def command(
@@ -69,6 +73,7 @@ def command(
     scale_tasks: Annotated[list[str] | None, typer.Option(help=_SCALE_TASKS)] = None,
     focus: Annotated[int | None, typer.Option(help=_FOCUS)] = None,
     focus_tasks: Annotated[list[str] | None, typer.Option(help=_FOCUS_TASKS)] = None,
+    abstaining: Annotated[int | None, typer.Option(help=_ABSTAINING)] = None,
     bundle: Annotated[str | None, typer.Option(help=_BUNDLE)] = None,
     seed: Annotated[int, typer.Option(help="For problems, sampling and training.")] = 0,
     stage: Annotated[str, typer.Option(help="Stop after this stage, and print it.")] = "calibrate",

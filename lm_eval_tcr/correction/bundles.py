@@ -15,9 +15,21 @@ from lm_eval_tcr.decoding.prompting import PromptStyle
 from lm_eval_tcr.errors import TcrError, first_fault
 from lm_eval_tcr.runtime.focus import TABLE_SHAPE, Focus
 from lm_eval_tcr.runtime.gates import check_heads
-from lm_eval_tcr.storage.bundles import FINGERPRINT, FOCUS, SCALES, TRAINED_SELECTORS, BundleFile
+from lm_eval_tcr.storage.bundles import (
+    ABSTAINING,
+    FINGERPRINT,
+    FOCUS,
+    SCALES,
+    TRAINED_SELECTORS,
+    BundleFile,
+)
 
 SHIPPED = Path(__file__).parent / "shipped"
+_LEARNED = {
+    SCALES: "its scales are",
+    FOCUS: "its focus is",
+    ABSTAINING: "its abstaining selector is",
+}
 
 
 def _prompt_style(fields: Any) -> PromptStyle | None:
@@ -41,7 +53,7 @@ class Bundle(BundleFile):
         check_heads(self.heads, *self.shape)
         preferred = self.combine, self.focus and self.focus.otherwise
         needed = {Settings(combine=combine).needed_weights for combine in preferred}
-        for stem, fault in ((SCALES, "its scales are"), (FOCUS, "its focus is")):
+        for stem, fault in _LEARNED.items():
             if (stem in needed or self.has(stem)) and not (self.has(stem) and stem in self.sha256):
                 raise ValueError(f"{fault} incomplete")
         for kind, selector in self.trained.items():
@@ -142,7 +154,7 @@ def load_bundle(name: str | Path) -> Bundle:
 def _fetch(repository: str) -> Path | None:
     import huggingface_hub
 
-    stems = (FINGERPRINT, SCALES, FOCUS, *TRAINED_SELECTORS)
+    stems = (FINGERPRINT, *_LEARNED, *TRAINED_SELECTORS)
     files = ["bundle.json", *(f"{stem}.safetensors" for stem in stems)]
     try:
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))

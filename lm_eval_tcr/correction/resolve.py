@@ -10,9 +10,11 @@ from lm_eval_tcr.correction.rules import rules
 from lm_eval_tcr.correction.settings import PLAIN_MODES, Settings
 from lm_eval_tcr.decoding.dola import candidate_layers
 from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.storage.bundles import ABSTAINING
 
 # These say how knockouts vote, so to give one is to ask for the vote.
 _VOTE_SETTINGS = ("heads", "selector", "votes", "scope", "corrector")
+_NOUNS = {ABSTAINING: "an abstaining selector"}
 
 
 def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Rule:
@@ -33,7 +35,8 @@ def resolve(settings: Settings, bundle: Bundle | None, config: Any = None) -> Ru
         return Rule(**values)
     if kind.weights and not (bundle and bundle.has(kind.weights)):
         raise TcrError(
-            f"combine={combine} needs a bundle with {kind.weights}, and this model has none. "
+            f"combine={combine} needs a bundle with {_NOUNS.get(kind.weights, kind.weights)}, and "
+            "this model has none. "
             f"Train one with `tcr fit MODEL --out DIR --{kind.weights} 100`, or use "
             "combine=majority."
         )

@@ -11,6 +11,7 @@ _RULES = {
     "focus": "is a bias on attention, which no adapter can hold",
     "rescale": _SCALES,
     "by-family": _SCALES,
+    "abstaining": "reads hidden states, which a server doesn't give",
 }
 _SELECTORS = {
     "probe": "reads hidden states, which a server doesn't give",

@@ -9,7 +9,8 @@ from lm_eval_tcr.storage.formats import Stored, Versioned
 # The stems of a bundle's safetensors files. A trained selector's file has the selector's name.
 # `scales.safetensors` holds one tensor, `scales`, of layers by heads.
 # `focus.safetensors` holds `biases` and `scales`, as runtime/focus.py lays them out.
-FINGERPRINT, SCALES, FOCUS = "fingerprint", "scales", "focus"
+# `abstaining.safetensors` holds a probe, with a row for the intact model before those of the heads.
+FINGERPRINT, SCALES, FOCUS, ABSTAINING = "fingerprint", "scales", "focus", "abstaining"
 TRAINED_SELECTORS = ("probe", "lora")
 
 SelectorName = Literal["ranked", "random", "probe", "lora"]
@@ -53,6 +54,7 @@ class BundleFile(Versioned):
     combine: str | None = None
     scales: Scales | None = None
     focus: TrainedFocus | None = None
+    abstaining: TrainedSelector | None = None
     # By family, those of `heads` without which the model can't do that task at all.
     basic: dict[str, Any] = Field(default_factory=dict)
     source: Any = ""

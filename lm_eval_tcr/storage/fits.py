@@ -117,6 +117,9 @@ class TauEffect(Stored):
     broken: int
     problems: int
     net_per_problem: Measured
+    # Problems with no wrong token, with the rule and without. The first release left these out.
+    right_chains: int | None = None
+    plain_chains: int | None = None
 
     @property
     def net(self) -> int:
@@ -180,3 +183,13 @@ class FocusFile(Versioned):
     rival: str
     validation: list[FocusCheck]
     combine: str
+
+
+class AbstainingFile(Calibration, Versioned):
+    """`problems` is the number for each task, and `sites` the number that was trained on."""
+
+    NAME: ClassVar[str] = "abstaining.json"
+
+    tasks: list[str]
+    problems: int
+    sites: int

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -71,9 +72,9 @@ def hit_rates(examples: Iterable[Example]) -> HitRates | None:
 
 def effects_by_tau(examples: Iterable[Example]) -> list[TauEffect]:
     """The paper's vote at every site of gold solutions. Any token but a right one is broken."""
-    errors, changed = 0, []
+    errors, changed = [], []
     for example in examples:
-        errors += sum(site.wrong for site in example.trajectory.sites)
+        errors.append(sum(site.wrong for site in example.trajectory.sites))
         changed.append(_changed_by_the_vote(example))
 
     def effect(tau: float) -> TauEffect:
@@ -81,19 +82,21 @@ def effects_by_tau(examples: Iterable[Example]) -> list[TauEffect]:
         gains = [[1 if s.wrong else -1 for s in sites if s.entropy > tau] for sites in changed]
         return TauEffect(
             tau=tau,
-            errors=errors,
+            errors=sum(errors),
             fixed=sum(problem.count(1) for problem in gains),
             broken=sum(problem.count(-1) for problem in gains),
             problems=len(gains),
             net_per_problem=ratio([(sum(problem), 1) for problem in gains]),
+            right_chains=sum(map(operator.eq, map(sum, gains), errors)),
+            plain_chains=errors.count(0),
         )
 
     return list(map(effect, TAUS)) if changed else []
 
 
 def best_tau(effects: list[TauEffect]) -> float:
-    """Of equals, the highest, which triggers least."""
-    return max(effects, key=lambda effect: (effect.net, effect.tau)).tau
+    """By right chains, and then by tokens. Of equals, the highest, which triggers least."""
+    return max(effects, key=lambda effect: (effect.right_chains or 0, effect.net, effect.tau)).tau
 
 
 def _changed_by_the_vote(example: Example) -> list[Site]:

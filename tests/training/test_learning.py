@@ -103,3 +103,14 @@ def test_tau_keeps_the_fixes_and_avoids_the_breaks():
     by_tau = {row.tau: (row.fixed, row.broken) for row in effects}
     assert (by_tau[0.3], by_tau[0.5], by_tau[1.0]) == ((1, 2), (1, 0), (0, 0))
     assert measures.best_tau(effects) == 0.75
+
+
+def test_tau_is_chosen_by_right_chains_before_tokens():
+    examples = [
+        example("right until broken", [[WRONG] * 3], written=RIGHT, entropy=0.4),
+        example("only half mended", [[RIGHT] * 3] * 2 + [[WRONG] * 3], entropy=0.4),
+    ]
+    effects = measures.effects_by_tau(examples)
+    by_tau = {row.tau: (row.net, row.plain_chains, row.right_chains) for row in effects}
+    assert (by_tau[0.3], by_tau[0.5]) == ((1, 1, 0), (0, 1, 1))
+    assert measures.best_tau(effects) == 2.0

@@ -1,11 +1,13 @@
 """A bundle's card: what it was fitted to, and what was measured, in Markdown."""
 
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from lm_eval_tcr.pipelines import cards
 from lm_eval_tcr.stats import Estimate, paired_interval
 from lm_eval_tcr.storage.fits import (
+    AbstainingFile,
     FamilySites,
     FitFile,
     FocusFile,
@@ -15,7 +17,6 @@ from lm_eval_tcr.storage.fits import (
 )
 from lm_eval_tcr.storage.measurements import Measured
 
-_FOCUS_TITLE = "## Focus"
 _HITS = {
     "sampled": "selector, sampled",
     "argmax": "selector, argmax",
@@ -38,7 +39,6 @@ def card(report: FitFile) -> str:
 
 
 def with_focus(card: str, focus: FocusFile) -> str:
-    """`card` may be that of a bundle whose earlier focus this one replaces."""
     training, checks = focus.training, focus.validation
     changes = [
         change
@@ -47,18 +47,37 @@ def with_focus(card: str, focus: FocusFile) -> str:
     ]
     gain = Estimate(fmean(changes), paired_interval(changes), signed=True)
     rows = [[c.task, c.problems, c.right - c.fixed + c.broken, c.right] for c in checks]
-    return cards.document(
+    return _with_section(
+        card,
+        "Focus",
         [
-            card.partition(_FOCUS_TITLE)[0].strip() or "# TCR bundle",
-            _FOCUS_TITLE,
             f"Trained on {training.problems} problems of up to {', '.join(training.tasks)}. "
             f"`{focus.NAME}` has every figure. The table counts right chains among validation "
             "problems, decoded greedily.",
             cards.table(["task", "problems", f"`{focus.rival}`", "`focus`"], rows),
             f"Focus changes the share of right chains by {gain} points, with a 95% interval."
             f"{_verdict(gain.interval)} The default is `combine={focus.combine}`.",
-        ]
+        ],
     )
+
+
+def with_abstaining(card: str, trained: AbstainingFile) -> str:
+    return _with_section(
+        card,
+        "Abstaining selector",
+        [
+            f"Trained on {trained.sites} sites, in {trained.problems} problems each of "
+            f"{', '.join(trained.tasks)}. `{trained.NAME}` has every figure. To use it, pass "
+            "`combine=abstaining`.",
+            f"With a `tau` of {trained.tau}, {_effect(trained.by_tau['check'], trained.tau)}",
+        ],
+    )
+
+
+def _with_section(card: str, title: str, paragraphs: list[str]) -> str:
+    """It replaces any earlier section of that title."""
+    others = re.sub(rf"(?ms)^## {title}$.*?(?=^## |\Z)", "", card).strip()
+    return cards.document([others or "# TCR bundle", f"## {title}", *paragraphs])
 
 
 def out_of_tokens_notice(sites: dict[str, FamilySites]) -> str | None:
@@ -131,10 +150,12 @@ def _effect(by_tau: list[TauEffect], tau: float) -> str:
     if effect is None:
         return "there were too few validation problems to check it."
     net = effect.net_per_problem
+    chains = f" Right chains go from {effect.plain_chains} to {effect.right_chains}."
     return (
         f"in the gold solutions of {effect.problems} unseen problems, with {effect.errors} wrong "
         f"tokens, it fixes {effect.fixed} tokens and breaks {effect.broken}: a net "
         f"{_with_interval(net, 1, 2)} for each problem.{_verdict(net.ci)}"
+        f"{'' if effect.right_chains is None else chains}"
     )
 
 

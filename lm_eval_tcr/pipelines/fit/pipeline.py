@@ -19,16 +19,18 @@ from lm_eval_tcr.correction.bundles import BundleContents
 from lm_eval_tcr.correction.settings import Settings
 from lm_eval_tcr.decoding.randomness import digest
 from lm_eval_tcr.errors import TcrError
-from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice, with_focus
+from lm_eval_tcr.pipelines.fit.abstaining_stage import AbstainingStage
+from lm_eval_tcr.pipelines.fit.card import card, out_of_tokens_notice, with_abstaining, with_focus
 from lm_eval_tcr.pipelines.fit.focus_stage import FocusStage, focus_tasks
 from lm_eval_tcr.pipelines.fit.plan import describe, focus_problems, make_plan, scale_problems
 from lm_eval_tcr.pipelines.fit.scale_stage import ScaleStage
 from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
-from lm_eval_tcr.pipelines.fit.settings import FitSettings
+from lm_eval_tcr.pipelines.fit.settings import ONLY_ADDS, FitSettings
 from lm_eval_tcr.pipelines.fit.site_stages import SiteStages
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.fingerprint import sample_weights
+from lm_eval_tcr.runtime.gates import parse_heads
 from lm_eval_tcr.storage import fits
 from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile, ModelShape, TrainedSelector
 from lm_eval_tcr.storage.formats import Stored
@@ -38,6 +40,7 @@ from lm_eval_tcr.training.selectors import TrainableLoraSelector, TrainableProbe
 logger = logging.getLogger(__name__)
 
 _CARD = "README.md"
+_ADDED_FILES = (fits.FocusFile.NAME, fits.AbstainingFile.NAME)
 
 
 class NothingToFitError(Exception):
@@ -117,10 +120,14 @@ class Fit:
         """What focus was trained on, and its curve; None if there is none."""
         return self._focus.train().to_json() if self._focus else None
 
+    def abstain(self) -> dict[str, Any] | None:
+        """What the abstaining selector was trained on, and its `tau`; None if there is none."""
+        return self._abstaining.train().to_json() if self._abstaining else None
+
     def calibrate(self) -> dict[str, Any]:
         """Chooses `tau` and `combine`, writes the bundle, and returns what its card reports."""
         if given := self._given_bundle:
-            paths = (given.folder / name for name in (_CARD, fits.FitFile.NAME))
+            paths = (given.folder / name for name in (_CARD, fits.FitFile.NAME, *_ADDED_FILES))
             files = {path.name: path.read_bytes() for path in paths if path.is_file()}
             contents = BundleContents.of(given)
             # The paper's bundles go by the model's name, but focus suits only these weights.
@@ -157,12 +164,20 @@ class Fit:
     @cached_property
     def _plan(self) -> fits.FitPlan:
         if self._given_bundle:
-            raise TcrError("With `bundle`, a fit only adds focus, and has no other stage.")
+            raise TcrError(f"{ONLY_ADDS}, and has no other stage.")
         given = self._prompted, self._settings, self._work, self._lora_size, self._focus_tasks
         planning = partial(make_plan, *given)
         plan = self._work.compute_once("plan", planning, fits.FitPlan)
         self._work.announce(describe(plan, self._settings))
         return plan
+
+    @property
+    def _fitted_hops(self) -> dict[str, list[int]]:
+        return {
+            name: [trial.hops for trial in trials]
+            for name, trials in self._plan.trials.items()
+            if name not in self._settings.held_out
+        }
 
     @cached_property
     def _site_stages(self) -> SiteStages:
@@ -238,11 +253,7 @@ class Fit:
             raise TcrError("This fit was planned without scales. Give their size with --scales.")
         if not problems:
             return None
-        hops = settings.scale_hops or {
-            name: [trial.hops for trial in trials]
-            for name, trials in self._plan.trials.items()
-            if name not in settings.held_out
-        }
+        hops = settings.scale_hops or self._fitted_hops
         return ScaleStage(self._prompted, self._work, hops, problems, self._settings.seed)
 
     def _train_scales(self, stage: ScaleStage) -> fits.SolutionTraining:
@@ -259,25 +270,45 @@ class Fit:
     @cached_property
     def _focus(self) -> FocusStage | None:
         settings = self._settings
-        problems = settings.focus or focus_problems(self._plan, settings)
+        problems = settings.focus
+        if problems is None:
+            problems = focus_problems(self._plan, settings)
         if settings.focus_tasks and not problems:
             raise TcrError("This fit was planned without focus. Give its size with --focus.")
         if not problems:
             return None
         return FocusStage(self._prompted, self._work, self._focus_tasks, problems, settings.seed)
 
+    @cached_property
+    def _abstaining(self) -> AbstainingStage | None:
+        settings, given = self._settings, self._given_bundle
+        if not settings.abstaining:
+            return None
+        hops = settings.hops if given else self._fitted_hops
+        tasks = [f"{name}_{count}" for name, counts in hops.items() for count in counts]
+        heads = given.heads if given else parse_heads(self.cover())
+        return AbstainingStage(
+            self._prompted, self._work, tasks, settings.abstaining, heads, settings.seed
+        )
+
     def _write_bundle(
         self, bundle: BundleContents, files: dict[str, bytes], trained: list[str]
     ) -> dict[str, Any]:
-        """Adds focus, if there is to be one, and returns its figures."""
+        """Adds focus and the abstaining selector, if they are wanted. Returns their figures."""
         figures = {}
         if self._focus:
             bundle, report = self._focus.add_to(bundle)
             files[_CARD] = with_focus(files.get(_CARD, b"").decode(), report).encode()
             files[report.NAME], figures["focus"] = report.to_bytes(indent=1), report.to_json()
             trained = [*trained, self._focus.name]
+        if self._abstaining:
+            bundle, added = self._abstaining.add_to(bundle)
+            files[_CARD] = with_abstaining(files.get(_CARD, b"").decode(), added).encode()
+            files[added.NAME], figures["abstaining"] = added.to_bytes(indent=1), added.to_json()
+            trained = [*trained, self._abstaining.name]
         if self._work.leads:
-            (self._work.out / fits.FocusFile.NAME).unlink(missing_ok=True)
+            for name in _ADDED_FILES:
+                (self._work.out / name).unlink(missing_ok=True)
             self._work.write_results(files | bundle.files())
         # An empty unit, at which the other processes wait until this bundle is written.
         self._work.write_once(f"bundles/{digest(*trained)}", dict)

@@ -12,7 +12,7 @@ import torch
 from lm_eval_tcr.analysis.prompted_model import PromptedModel
 from lm_eval_tcr.analysis.teacher_forcing import TeacherForcing, texts_of
 from lm_eval_tcr.decoding.randomness import digest
-from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages
+from lm_eval_tcr.pipelines.fit.selector_stages import SelectorStages, calibrated
 from lm_eval_tcr.pipelines.stage_runner import StageRunner
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.runtime.gates import rescaling
@@ -71,7 +71,7 @@ class ScaleStage:
                     if (example.trajectory.family in self.hops) == of_trained_families:
                         yield replace(example, votes=column.long(), scores=column.float())
 
-        chosen = labels.calibrated(partial(examples, True))
+        chosen = calibrated(partial(examples, True), labels.settings.held_out)
         elsewhere = effects_by_tau(examples(False))
         return ScalesResult(**dict(training), **dict(chosen), elsewhere=elsewhere)
 

@@ -22,6 +22,16 @@ from lm_eval_tcr.training.selectors import SelectorTrainer, TrainableProbe, Trai
 PARTS = ("train", "validation", "check", "held_out")
 
 
+def calibrated(examples: Callable[[], Iterable[Example]], held_out: list[str]) -> Calibration:
+    """`tau` is chosen on one half of the validation problems, and reported on the other."""
+    effects = {
+        part: effects_by_tau(e for e in examples() if part_of(e.trajectory, held_out) == part)
+        for part in ("validation", "check")
+    }
+    tau = best_tau(effects["validation"]) if effects["validation"] else DEFAULT_TAU
+    return Calibration(tau=tau, by_tau=effects)
+
+
 @dataclass(frozen=True)
 class SelectorStages:
     """`units` name the files of labels. `scored_by` is always the name of a trained selector."""
@@ -59,16 +69,7 @@ class SelectorStages:
                     if families is None or example.trajectory.family in families:
                         yield example
 
-        return self.calibrated(examples)
-
-    def calibrated(self, examples: Callable[[], Iterable[Example]]) -> Calibration:
-        """`tau` is chosen on one half of the validation problems, and reported on the other."""
-        effects = {
-            part: effects_by_tau(example for example in examples() if self._part(example) == part)
-            for part in ("validation", "check")
-        }
-        tau = best_tau(effects["validation"]) if effects["validation"] else DEFAULT_TAU
-        return Calibration(tau=tau, by_tau=effects)
+        return calibrated(examples, self.settings.held_out)
 
     def gold_examples(self, unit: str, scored_by: str | None = None) -> list[Example]:
         """Those that choose `tau` or report on it."""

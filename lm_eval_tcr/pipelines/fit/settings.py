@@ -26,15 +26,24 @@ from lm_eval_tcr.runs.reading import read_responses
 from lm_eval_tcr.storage.records import BadRow
 from lm_eval_tcr.storage.sites import Site, Trajectory
 
-STAGES = ("collect", "locate", "cover", "label", "train", "scale", "focus", "calibrate")
+STAGES = ("collect", "locate", "cover", "label", "train", "scale", "focus", "abstain", "calibrate")
 DEFAULT_BUDGET = 60.0
 # Problems a task, when focus is added to a bundle.
 DEFAULT_FOCUS = 60
 PAPER_FITTED = ["parity_nl", "mdm", "llc", "clf", "moas"]
 PAPER_HELD_OUT = ["objc", "nums"]
 NO_TASK = "none"
+ONLY_ADDS = "With `bundle`, a fit only adds focus or an abstaining selector"
 _PAPER_PRESET = {"problems": 20_000, "source": "sampled", "scan": "exact", "selector": "lora+probe"}
-_FOR_FOCUS_ALONE = {"bundle", "tasks", "focus", "focus_tasks", "seed", *PromptOptions.names()}
+_FOR_A_BUNDLE = {
+    "bundle",
+    "tasks",
+    "focus",
+    "focus_tasks",
+    "abstaining",
+    "seed",
+    *PromptOptions.names(),
+}
 _LENGTH_LIMITS = {"stop", "until", "max_new_tokens", "max_gen_toks"}
 
 
@@ -65,7 +74,9 @@ class FitSettings(PromptOptions):
     # As `scales`, but for each of the tasks, whose hop counts are the longest to train on.
     focus: Annotated[Whole, Field(ge=0, le=10**5)] | None = None
     focus_tasks: Names = Field(default_factory=list)
-    # A bundle to add focus to, in place of all other stages.
+    # Problems a task that train the selector of `combine=abstaining`.
+    abstaining: Count | None = None
+    # A bundle to add focus or that selector to, in place of all other stages.
     bundle: Annotated[str, BeforeValidator(str)] | None = None
 
     @classmethod
@@ -73,7 +84,7 @@ class FitSettings(PromptOptions):
         """An option that is left out, or None, takes the preset's value or else its default."""
         given = cls.without_nones(options)
         if "bundle" in given:
-            return cls._for_focus_alone(given)
+            return cls._for_a_bundle(given)
         defaults = dict(_PAPER_PRESET) if "preset" in given else {}
         if "run" in given:
             defaults["source"] = None
@@ -92,12 +103,15 @@ class FitSettings(PromptOptions):
         return settings.model_copy(update=unwanted)
 
     @classmethod
-    def _for_focus_alone(cls, given: dict[str, Any]) -> "FitSettings":
-        settings = cls(**{"focus": DEFAULT_FOCUS} | given)
-        if unused := set(settings.model_dump(exclude_defaults=True)) - _FOR_FOCUS_ALONE:
-            raise TcrError(f"With `bundle`, a fit only adds focus. Leave `{min(unused)}` out.")
-        if not settings.focus:
-            raise TcrError("With `bundle`, a fit only adds focus, so focus can't be 0.")
+    def _for_a_bundle(cls, given: dict[str, Any]) -> "FitSettings":
+        wants_focus = "abstaining" not in given or given.get("focus_tasks")
+        settings = cls(**{"focus": DEFAULT_FOCUS if wants_focus else 0} | given)
+        if unused := set(settings.model_dump(exclude_defaults=True)) - _FOR_A_BUNDLE:
+            raise TcrError(f"{ONLY_ADDS}. Leave `{min(unused)}` out.")
+        if not (settings.focus or settings.abstaining):
+            raise TcrError(f"{ONLY_ADDS}, so focus can't be 0.")
+        if settings.abstaining and not all(settings.hops.values()):
+            raise TcrError("With `bundle`, abstaining needs tasks with hop counts, as in objc_6.")
         settings._check()
         return settings
 

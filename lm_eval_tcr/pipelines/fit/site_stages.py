@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +18,7 @@ from lm_eval_tcr.pipelines.stage_runner import StageRunner, Unit
 from lm_eval_tcr.problems import Problem, get_family
 from lm_eval_tcr.problems.family import split_of
 from lm_eval_tcr.runs.judging import KEY_TYPE_PERCENT
-from lm_eval_tcr.runtime.gates import parse_heads
+from lm_eval_tcr.runtime.gates import Head, parse_heads
 from lm_eval_tcr.storage.fits import FamilySites, FitPlan, OutOfTokens, TypeCounts
 from lm_eval_tcr.storage.measurements import HeadRoles
 from lm_eval_tcr.storage.sites import Trajectory
@@ -33,6 +33,26 @@ def part_of(trajectory: Trajectory, held_out: list[str]) -> str:
     if split_of(trajectory.question) == "train":
         return "train"
     return "validation" if keyed_integer(trajectory.question) % 2 else "check"
+
+
+def with_possible_triggers(trajectory: Trajectory) -> Trajectory:
+    """Its errors, and the right tokens at which a rule could trigger."""
+    sites = [s for s in trajectory.sites if s.wrong or s.entropy > collecting.LOWEST_TAU]
+    return trajectory.with_sites(sites)
+
+
+def label_unit(
+    forcing: TeacherForcing,
+    work: StageRunner,
+    unit: str,
+    trajectories: list[Trajectory],
+    heads: Sequence[Head],
+) -> list[Trajectory]:
+    """Writes the unit's tensors, and returns what belongs in its JSON file."""
+    read = [trajectory for trajectory in trajectories if trajectory.sites]
+    nothing = {"hidden": torch.zeros(0, 0), "votes": torch.zeros(0, len(heads)).long()}
+    work.write_tensors(unit, label(forcing, read, heads) if read else nothing)
+    return trajectories
 
 
 @dataclass(frozen=True)
@@ -100,19 +120,15 @@ class SiteStages:
         candidates = parse_heads(heads)
         forcing = TeacherForcing(self.prompted, candidates, len(candidates))
 
-        def label_unit(unit: str) -> list[Trajectory]:
+        def labelled(unit: str) -> list[Trajectory]:
             trajectories = [
                 kept
                 for trajectory in self._trajectories(unit)
                 if (kept := self._to_label(trajectory, key_types.get(trajectory.family, [])))
             ]
-            read = [trajectory for trajectory in trajectories if trajectory.sites]
-            nothing = {"hidden": torch.zeros(0, 0), "votes": torch.zeros(0, len(heads)).long()}
-            tensors = label(forcing, read, candidates) if read else nothing
-            self.work.write_tensors(f"labels/{unit}", tensors)
-            return trajectories
+            return label_unit(forcing, self.work, f"labels/{unit}", trajectories, candidates)
 
-        jobs = ((f"labels/{unit}", partial(label_unit, unit)) for unit in units)
+        jobs = ((f"labels/{unit}", partial(labelled, unit)) for unit in units)
         self.work.compute_shared("Labelling", jobs, len(units))
 
     def _collect_unit(
@@ -155,8 +171,7 @@ class SiteStages:
         """Errors; and in the gold solutions that calibrate `tau`, all that could trigger."""
         part = part_of(trajectory, self.settings.held_out)
         if trajectory.source == "gold" and part != "train":
-            sites = [s for s in trajectory.sites if s.wrong or s.entropy > collecting.LOWEST_TAU]
-            return trajectory.with_sites(sites)
+            return with_possible_triggers(trajectory)
         sites = [site for site in trajectory.sites if self.settings.learns(site, key_types)]
         return trajectory.with_sites(sites) if sites else None
 

@@ -75,6 +75,8 @@ def own_rule(settings: Mapping[str, Any], family: str | None) -> str | None:
         return None
     if settings.get("combine") == "focus":
         return "focus"
+    if settings.get("combine") == "abstaining":
+        return "an abstaining selector"
     families = filter(None, settings.get("scaled_families", "").split("+"))
     is_scaled = "scales" in settings and (
         settings.get("combine") == "rescale" or family in families
