@@ -1,4 +1,6 @@
+import gc
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests import tiny
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # Threads that share cores with other workers wait for each other.
+    # Threads that share cores with other workers wait for each other, in child processes too.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Otherwise each full garbage collection would walk all of torch and transformers."""
+    gc.freeze()
 
 
 def pytest_itemcollected(item):
@@ -21,6 +30,16 @@ def _separate_journal_folder(tmp_path, monkeypatch):
     """No test may resume from another's journal, or from the user's."""
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_survey_of_the_machine():
+    """lm-eval ends each run by listing installed packages and devices, which takes seconds."""
+    with (
+        mock.patch("lm_eval.evaluator.add_env_info", lambda results: None),
+        mock.patch("lm_eval.evaluator.get_git_commit_hash", lambda: None),
+    ):
+        yield
 
 
 @pytest.fixture(scope="session")

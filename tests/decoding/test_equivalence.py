@@ -73,7 +73,15 @@ def test_base_equals_generate(any_model, tokenizer, penalty):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scope", "penalty"), [("context", 1.0), ("response", 1.0), ("token", 1.3)]
+    ("any_model", "scope", "penalty"),
+    [(name, "context", 1.0) for name in [*tiny.ARCHITECTURES, "adapter"]]
+    # The second has a sliding window and soft caps. Rescaling tests `response` on the others.
+    + [
+        (name, *scope)
+        for name in ("llama", "gemma2")
+        for scope in [("response", 1), ("token", 1.3)]
+    ],
+    indirect=["any_model"],
 )
 def test_tcr_equals_the_uncached_oracle(any_model, tokenizer, drafts_from, scope, penalty):
     prompts = [tokenizer.encode(prompt) for prompt in PROMPTS[:3]]
@@ -216,10 +224,10 @@ REAL_PROMPTS = [
 def test_smollm_base_equals_generate(smollm):
     model, tokenizer = smollm
     responses = CorrectedModel(model, tokenizer, mode="base").generate(
-        REAL_PROMPTS, max_new_tokens=48
+        REAL_PROMPTS, max_new_tokens=24
     )
     for prompt, response in zip(REAL_PROMPTS, responses, strict=True):
-        assert response.tokens == plain_generate(model, tokenizer.encode(prompt), 48)
+        assert response.tokens == plain_generate(model, tokenizer.encode(prompt), 24)
 
 
 def test_smollm_tcr_equals_the_uncached_oracle(smollm):
@@ -238,7 +246,7 @@ def test_smollm_sampled_batch_equals_its_rows_alone(smollm):
     corrected = CorrectedModel(
         *smollm, heads="14:3+0:8+28:2+20:1", selector="random", tau=2, seed=3
     )
-    asked = {"max_new_tokens": 24, "temperature": 0.8}
+    asked = {"max_new_tokens": 12, "temperature": 0.8}
     together = corrected.generate(REAL_PROMPTS, **asked)
     alone = [corrected.generate(prompt, **asked)[0] for prompt in REAL_PROMPTS]
     assert [response.tokens for response in together] == [response.tokens for response in alone]

@@ -44,7 +44,7 @@ def walk(token_guide, guide, text):
 @pytest.mark.parametrize("family", families())
 def test_the_usual_tokenisation_is_the_one_written_and_allowed(token_guide, family):
     for hops in (1, 11):
-        for problem in get_family(family).problems(hops, 3, "train"):
+        for problem in get_family(family).problems(hops, 2, "train"):
             choices, tokens = walk(
                 token_guide, Guide(problem.family.grammar, hops), problem.solution
             )

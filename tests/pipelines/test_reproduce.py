@@ -36,9 +36,7 @@ SMALL = f"--tasks moas_3 --problems 3 {SHORT}"
 
 
 @pytest.fixture(autouse=True)
-def _no_slow_housekeeping(monkeypatch):
-    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
-    monkeypatch.setattr("gc.collect", lambda: 0)
+def _no_timing(monkeypatch):
     # The test with two processes times the model.
     monkeypatch.setattr(Timing, "of_decoding", lambda *_: Timing(tokens=1000, seconds=1))
 

@@ -32,19 +32,17 @@ CELLS = {
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     out = tmp_path_factory.mktemp("reproduction")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
-        for key, (count, wrong, seconds) in CELLS.items():
-            cell = Cell(*key)
-            write_run(cell.folder(out), failing(wrong), [cell.task], count=count, seed=cell.seed)
-            record = {
-                "problems": count,
-                "data": "v1",
-                "settings": {"rr": {"tau": 0.5}, "tcr": {"tau": 0.3}}.get(cell.method, {}),
-                "time": {"responses": count, "wall": seconds, "processor": seconds / 2},
-                "hit_at_1": None,
-            }
-            CellRecord(**cell._asdict() | record).write(cell.folder(out) / CELL_FILE)
+    for key, (count, wrong, seconds) in CELLS.items():
+        cell = Cell(*key)
+        write_run(cell.folder(out), failing(wrong), [cell.task], count=count, seed=cell.seed)
+        record = {
+            "problems": count,
+            "data": "v1",
+            "settings": {"rr": {"tau": 0.5}, "tcr": {"tau": 0.3}}.get(cell.method, {}),
+            "time": {"responses": count, "wall": seconds, "processor": seconds / 2},
+            "hit_at_1": None,
+        }
+        CellRecord(**cell._asdict() | record).write(cell.folder(out) / CELL_FILE)
     layout = {"model": "scripted", "protocol": "qwen2.5-7b", "split": "test", "data_seed": 0}
     layout |= {"guided": False, "generation": {"do_sample": True}, "prompt": "plain"}
     layout |= {"tasks": TASKS, "error_tasks": TASKS, "sweep_tasks": [], "other_tasks": []}

@@ -42,9 +42,6 @@ def failing(wrong, hop=2):
     return answer
 
 
-# lm-eval's survey of the machine takes most of a small run's time.
-@mock.patch("lm_eval.evaluator.add_env_info", lambda results: None)
-@mock.patch("lm_eval.evaluator.get_git_commit_hash", lambda: None)
 def write_run(folder, answer=None, tasks=("objc_3",), model=None, count=20, seed=0, **arguments):
     tracker = EvaluationTracker(output_path=str(folder))
     metadata = {"num_problems": count} | arguments.pop("metadata", {})
