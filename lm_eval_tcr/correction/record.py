@@ -12,11 +12,10 @@ from lm_eval_tcr.correction.selectors import trained_selector
 from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.gates import heads_text
+from lm_eval_tcr.storage.lm_eval_logs import TCR_OUTCOMES
 
 # These come from the bundle, so passing them back can only check that it is still the same.
 _BUNDLE_WEIGHTS = ("selector_weights", "scales", "scaled_families", "focus")
-_COUNTS = ("responses", "tokens", "triggers", "changed", "stood_aside")
-_DOUBTS = ("entropy_error", "undecided")
 
 
 def record_of(rule: Rule, seed: int) -> dict[str, Any]:
@@ -73,7 +72,7 @@ class EarlierRun:
         """The earlier run, and the arguments that are left."""
         # Outside a record, `tokens=100` is a mistake, which must be left to be refused.
         is_record = not {"version", "run", "generation"}.isdisjoint(arguments)
-        outcomes = ("version", "run", "engine", *_COUNTS, *_DOUBTS) if is_record else ()
+        outcomes = TCR_OUTCOMES if is_record else ()
         left = {name: value for name, value in arguments.items() if name not in outcomes}
         bundle_weights = {name: left.pop(name) for name in _BUNDLE_WEIGHTS if name in left}
         try:

@@ -24,6 +24,12 @@ from pydantic import (
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.storage.records import Place, json_values
 
+# The fields of `config.tcr` that say what came of a run, and not how to make it.
+TCR_OUTCOMES = (
+    *("version", "run", "engine", "responses", "tokens", "triggers", "changed", "stood_aside"),
+    *("entropy_error", "undecided"),
+)
+
 UNFILTERED = "none"
 
 

@@ -7,16 +7,14 @@ from typing import Any
 
 from lm_eval_tcr.problems.discovery import family_name
 from lm_eval_tcr.runs.logs.finding import Evaluation
+from lm_eval_tcr.storage.lm_eval_logs import TCR_OUTCOMES
 
 WEIGHT_HASHES = ("weights_sha256", "model_sha", "peft_sha", "delta_sha")
 # What config.tcr holds besides the model's settings. Those of generation are read from each task.
-_OUTCOMES = (
-    *("run", "generation", "gen_kwargs", "responses", "tokens", "triggers", "changed"),
-    *("out_of_tokens", "stood_aside", "engine", "entropy_error", "undecided"),
-)
+_OUTCOMES = (*TCR_OUTCOMES, "generation", "gen_kwargs", "out_of_tokens")
 # These change where a run's output goes, or how fast, and not what the model writes.
 _INCIDENTAL = {
-    *("seed", "data_seed", "num_problems", "trace", "journal", "device", "version"),
+    *("seed", "data_seed", "num_problems", "trace", "journal", "device"),
     *("batch_size", "max_batch_size", "drafts", "fast_linear", "branch_memory", "parallelize"),
     *("num_concurrent", "max_retries", "timeout", "cache_dir", "gpu_memory_utilization"),
     *("tensor_parallel_size", "data_parallel_size"),
@@ -157,6 +155,6 @@ def _run_inputs(evaluation: Evaluation) -> list[Any]:
     config = evaluation.config
     inputs = {name: value for name, value in config.model_args.items() if name not in _INCIDENTAL}
     inputs |= config.tcr
-    for name in (*_OUTCOMES, "version", "skip_basic", "skipped_heads", "dtype"):
+    for name in (*_OUTCOMES, "skip_basic", "skipped_heads", "dtype"):
         inputs.pop(name, None)
     return [inputs, config.model_dtype, evaluation.results.transformers_version]
