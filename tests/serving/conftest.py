@@ -1,6 +1,5 @@
 import pytest
 
-from tests.harness.conftest import _no_survey_of_the_machine  # noqa: F401
 from tests.serving.exporting import export
 
 
