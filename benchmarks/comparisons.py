@@ -4,12 +4,14 @@ import copy
 import json
 import subprocess
 from functools import partial
+from operator import eq
 from pathlib import Path
 from typing import Any
 
 import torch
 from lm_eval.models.huggingface import HFLM
 
+from benchmarks import llama_server
 from benchmarks.loaded_model import LoadedModel
 from benchmarks.timing import timed
 from lm_eval_tcr.problems import parse_task
@@ -19,10 +21,10 @@ from tests import oracles
 BATCH_SIZES = (4, 8, 16, 32)
 
 
-def with_hf(
-    loaded: LoadedModel, task: str, count: int, with_tcr: bool, twice: bool
+def with_peers(
+    loaded: LoadedModel, task: str, count: int, with_tcr: bool, server: str | None = None
 ) -> dict[str, Any]:
-    """The ceiling, timed around each run, and a second run of `base` show the machine's drift."""
+    """`server` is a `llama-server` program. The ceiling, timed around each run, shows drift."""
     requests, ceilings = loaded.requests(task, count), [loaded.ceiling()]
 
     def run(lm: Any) -> tuple[float, list[str]]:
@@ -31,35 +33,33 @@ def with_hf(
         return result
 
     base = loaded.ours("base")
-    first, texts = run(base)
+    seconds, texts = run(base)
     estimates = _hf_decoding_estimates(loaded, requests, texts)
     batch_size = min(estimates, key=lambda size: estimates[size])
     hf_time, hf_texts = run(HFLM(loaded.model, tokenizer=loaded.tokenizer, batch_size=batch_size))
-    times = [first, run(loaded.ours("base"))[0]] if twice else [first]
     layers = loaded.model.config.num_hidden_layers
     row = {
         "problems": count,
         "hf": hf_time,
         "hf_batch_size": batch_size,
         "hf_decoding_estimates": estimates,
-        "base": times,
-        "speed_up": [hf_time / seconds for seconds in times],
-        "same_text": sum(
-            text == peer_text for text, peer_text in zip(texts, hf_texts, strict=True)
-        ),
+        "base": seconds,
+        "same_text": sum(map(eq, texts, hf_texts)),
         "tokens_written": base.trace_log.counts()["tokens"],
         "tokens_fed": base.decoder.work.token_layers // layers,
         "ceiling_tokens_per_second": ceilings,
     }
+    ratios = {"hf_over_base": hf_time / seconds}
+    if server:
+        with llama_server.as_peer(server, loaded.model, loaded.tokenizer, requests) as peer:
+            row["server"], served = run(peer)
+        row["same_text_as_server"] = sum(map(eq, texts, served))
+        ratios["server_over_base"] = row["server"] / seconds
     if with_tcr:
         tcr = loaded.ours("tcr")
-        seconds, _ = run(tcr)
-        row |= {
-            "tcr": seconds,
-            "tcr_over_hf": seconds / hf_time,
-            "tcr_counts": tcr.trace_log.counts(),
-        }
-    return row
+        row |= {"tcr": run(tcr)[0], "tcr_counts": tcr.trace_log.counts()}
+        ratios["tcr_over_hf"] = row["tcr"] / hf_time
+    return row | {"ratios": ratios}
 
 
 @torch.no_grad()

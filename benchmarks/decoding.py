@@ -10,9 +10,11 @@ in `HEADS`, with tau=0.3.
 
 import argparse
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import comparisons
@@ -34,11 +36,9 @@ def plan(options: argparse.Namespace) -> Iterator[tuple[str, Callable[[], dict[s
     count = options.problems or (4 if quick else 32)
     for size in ["135M"] if quick else HEADS:
         for task in ["objc_3"] if quick else TASKS:
-            with_tcr = task.startswith("objc")
-            yield (
-                f"hf {size} {task}",
-                partial(row, size, comparisons.with_hf, task, count, with_tcr, not options.once),
-            )
+            peers = (task, count, task.startswith("objc"), options.llama_server)
+            for run in range(1, 1 + (1 if quick else options.repeats)):
+                yield f"hf {size} {task}, {run}", partial(row, size, comparisons.with_peers, *peers)
         task = "parity_nl_2" if quick else "parity_nl_20"
         yield (
             f"rereading {size} {task}",
@@ -60,12 +60,14 @@ def main() -> None:
     parser.add_argument("--dola-python", help="a Python that has transformers 4.55.4")
     parser.add_argument("--problems", type=int, help="of each task; 32, or 4 with --quick")
     parser.add_argument("--dola-problems", type=int, help="those that DoLa's peer runs; all")
-    parser.add_argument("--once", action="store_true", help="run base once, not twice")
+    parser.add_argument("--llama-server", help="that program, built for this machine")
+    parser.add_argument("--repeats", type=int, default=3, help="of the rows named hf")
     parser.add_argument("--rereads", type=int, default=16, help="triggers to time the peer on")
     options = parser.parse_args()
     saved = options.out.read_text("utf-8") if options.out and options.out.exists() else ""
     done = {json.loads(line)["name"]: line for line in saved.splitlines()}
     rows = dict(plan(options))
+    ratios: dict[str, list[float]] = defaultdict(list)
     for name in [name for start in options.only for name in rows if name.startswith(start)]:
         if name not in done:
             done[name] = json.dumps({"name": name} | rows[name]())
@@ -73,6 +75,10 @@ def main() -> None:
                 with options.out.open("a", encoding="utf-8") as file:
                     file.write(done[name] + "\n")
         print(done[name], flush=True)
+        for what, ratio in json.loads(done[name]).get("ratios", {}).items():
+            ratios[f"{name.partition(',')[0]}, {what}"].append(ratio)
+    for what, runs in ratios.items():
+        print(f"{what}: {median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f}, n={len(runs)})")
 
 
 if __name__ == "__main__":

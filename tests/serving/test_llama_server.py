@@ -6,6 +6,7 @@ import pytest
 import requests
 
 from benchmarks import llama_server
+from benchmarks.loaded_model import LoadedModel
 from lm_eval_tcr.errors import TcrError
 from tests.serving.mock_vllm import listening
 from tests.serving.running import assert_same_as_tcr_hf, run
@@ -52,6 +53,15 @@ def test_base_is_plain_though_the_server_starts_with_its_adapters_on(
     url, saved_model, exported, tmp_path
 ):
     assert_same_as_tcr_hf(url, saved_model, tmp_path, bundle=str(exported), mode="base")
+
+
+def test_as_the_benchmarks_peer_it_writes_what_plain_decoding_does(saved_model):
+    loaded = LoadedModel(saved_model, "0:1", "cpu")
+    asked = loaded.requests("llc_1", 2)
+    for request in asked:
+        request.args[1]["max_gen_toks"] = 12
+    with llama_server.as_peer("llama-server", loaded.model, loaded.tokenizer, asked) as peer:
+        assert peer.generate_until(asked) == loaded.ours("base").generate_until(asked)
 
 
 def test_a_seed_repeats_its_samples(url, exported, tmp_path):
