@@ -62,7 +62,7 @@ class Scheduler:
         free = backbone.free_bytes() - (kernels.packed_bytes if kernels else 0)
         self._memory = int(CACHE_SHARE_OF_FREE_MEMORY * free)
         layers = {head.layer for head in self._heads}
-        pooled = backbone.on_accelerator
+        pooled = backbone.on_accelerator and not backbone.pool_fault
         self._runner = Runner(backbone, layers, kernels=kernels, work=work, pooled=pooled)
         self._start_graphs()
         self._branch_bytes = resources.branch_bytes
@@ -89,14 +89,16 @@ class Scheduler:
         """
         # In this order, prompts that share a prefix are in the batch together.
         self._queue.extend(sorted(enumerate(requests), key=lambda item: item[1].tokens))
-        while self._queue or self._running:
-            self._admit(new_row, on_progress)
-            self._advance(on_progress)
-            for running in [running for running in self._running if running.row.finished]:
-                index, _ = self._running.pop(running)
-                self._runner.close(running.context)
-                yield index, running.row.response()
-        self._runner.clear()
+        try:
+            while self._queue or self._running:
+                self._admit(new_row, on_progress)
+                self._advance(on_progress)
+                for running in [running for running in self._running if running.row.finished]:
+                    index, _ = self._running.pop(running)
+                    self._runner.close(running.context)
+                    yield index, running.row.response()
+        finally:
+            self._runner.clear()
 
     def _start_graphs(self) -> None:
         if not self._backbone.general:

@@ -34,12 +34,16 @@ from lm_eval_tcr.runtime.span_attention import SpanAttention
 
 
 class Backbone(Layout):
-    """`obstacle` says why the fast engine doesn't fit. verify.py then sets `general`."""
+    """`obstacle` says why the fast engine doesn't fit. verify.py then sets `general`.
+
+    It also sets `pool_fault`, if attention over the pool doesn't work on this device.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.general: GeneralEngine | None = None
         self.obstacle = self._find_parts()
+        self.pool_fault: str | None = None
 
     @property
     def engine(self) -> str:

@@ -87,13 +87,15 @@ def has_flash(
     """The operator is private to torch, so it is first compared with the public one."""
     if device.type != "cuda" or dtype.itemsize != 2:
         return False
+    reason = "it gives other numbers"
     try:
         if all(_agrees(device, dtype, heads, key_heads, dim, *case) for case in CASES):
             return True
     except (AttributeError, RuntimeError, TypeError) as error:
         if is_out_of_memory(error):
             raise
-    logger.warning("FlashAttention doesn't work here, so decoding uses slower attention.")
+        reason = str(error).strip().partition("\n")[0]
+    logger.warning("FlashAttention doesn't work here (%s), so decoding is slower.", reason)
     return False
 
 

@@ -9,13 +9,14 @@ and a branch can still join at any layer.
 import gc
 import logging
 import warnings
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules import module as torch_module
 
 from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.attention import Attend, Options
@@ -27,6 +28,9 @@ logger = logging.getLogger(__name__)
 SIZES = (16, 64, 128, 192, 256, 384, 512, 768)
 # A capture costs about as much as this many calls, so a shape must first come up that often.
 EAGER_CALLS = 2
+# cuBLAS keeps a workspace for each stream, and destroying a graph frees that of its stream. So
+# streams are used again, but never by two decodings at once.
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class LayerInputs(NamedTuple):
@@ -54,11 +58,14 @@ class Cuda:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._memory = device, torch.cuda.graph_pool_handle()
+        idle = _idle_streams[device]
+        self._stream = idle.pop() if idle else torch.cuda.Stream(device)
+        weakref.finalize(self, idle.append, self._stream)
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Graphs can't be captured on the default stream."""
-        usual, stream = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        usual, stream = torch.cuda.current_stream(self._device), self._stream
         stream.wait_stream(usual)
         try:
             with torch.cuda.stream(stream):
@@ -84,17 +91,12 @@ class Cuda:
         return graph
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
-
-
 def graphs_for(layout: Layout, call_layer: CallLayer) -> "LayerGraphs | None":
     """None, with the reason logged, where a replay could differ from a call."""
-    if layout.device.type != "cuda":
+    if not layout.on_accelerator:
         return None
-    if reason := obstacle(layout):
+    is_cuda = layout.device.type == "cuda"
+    if reason := obstacle(layout) or (None if is_cuda else f"the device is {layout.device.type}"):
         _say_eager(reason)
         return None
     return LayerGraphs(call_layer, Cuda(layout.device))
@@ -104,7 +106,9 @@ def obstacle(layout: Layout) -> str | None:
     modules = [module for layer in layout.layers for module in layer.modules()]
     if any(weight.device != layout.device for m in layout.layers for weight in m.parameters()):
         return "the model is split between devices"
-    if any(m._forward_hooks or m._forward_pre_hooks or hasattr(m, "_hf_hook") for m in modules):
+    hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+    hooks += [each for m in modules for each in (m._forward_hooks, m._forward_pre_hooks)]
+    if any(hooks) or any(hasattr(module, "_hf_hook") for module in modules):
         return "the model's layers have hooks"
     if layout.is_quantised:
         return "the model is quantised"
@@ -203,16 +207,25 @@ class LayerGraphs:
 
     def _capture_and_check(self, layer: int, padded: LayerInputs, inputs: LayerInputs) -> _Captured:
         """The plain call also warms the libraries up, and makes the buffers of attention."""
+        count, expected, replayed = inputs.hidden.shape[1], [], []
 
         def echo(query: torch.Tensor, fresh: torch.Tensor, _: Options) -> torch.Tensor:
+            expected.append(fresh[:count].clone())
             return self._hand_over(query, fresh).copy_(query)
 
+        def echo_replay(query: torch.Tensor, fresh: torch.Tensor, _: Options) -> torch.Tensor:
+            replayed.append(fresh)
+            return query
+
         with self._cuda.aside(), self._cuda.never_waiting():
-            expected = self._call_layer(layer, padded, echo)[:, : inputs.hidden.shape[1]]
+            expected.append(self._call_layer(layer, padded, echo)[:, :count])
         captured = self._capture(layer, padded)
-        output = self._replay(captured, inputs, lambda query, *_: query)
-        if not torch.allclose(output, expected, rtol=1e-2, atol=1e-3, equal_nan=True):
-            raise RuntimeError("its replay gives other numbers")
+        for name in ("query", "fresh"):
+            self._buffers[name].zero_()  # The plain call left the right values there.
+        replayed.append(self._replay(captured, inputs, echo_replay))
+        for output, wanted in zip(replayed, expected, strict=True):
+            if not torch.allclose(output, wanted, rtol=1e-2, atol=1e-3, equal_nan=True):
+                raise RuntimeError("its replay gives other numbers")
         return captured
 
     def _capture(self, layer: int, padded: LayerInputs) -> _Captured:

@@ -19,6 +19,8 @@ from lm_eval_tcr.runtime.span_attention import SpanAttention
 
 # Spans up to this length are padded to one length, and attend in one call.
 SHORT_SPAN = 64
+# Bounds the keys that one call copies: 512 MiB for Qwen2.5-7B.
+MOST_GATHERED = 2**18
 # CUDA's attention copies a mask whose rows are not a multiple of this.
 _ALIGNMENT = 16
 
@@ -85,18 +87,17 @@ class PooledAttention:
         shares = []
         if sum(map(len, masked.values())) < count:
             shares.append(_Share(self._in_place(options.window, heads // key_heads, device), None))
-        for is_short in (True, False):
-            ends = {stop: s for stop, s in masked.items() if (len(s) <= SHORT_SPAN) == is_short}
-            if spans := list(ends.values()):
-                tokens = [n for stop, span in ends.items() for n in range(stop - len(span), stop)]
-                attend: Attend = (
-                    _Gathered(spans, self._pool, query, key_heads, options.window)
-                    if is_short
-                    else SpanAttention(spans, device)
-                )
-                shares.append(
-                    _Share(attend, None if len(tokens) == count else upload(tokens, device))
-                )
+        short = {stop: span for stop, span in masked.items() if len(span) <= SHORT_SPAN}
+        long = [stop for stop in masked if stop not in short]
+        for stops in filter(None, [*_gatherable(short), long]):
+            spans = [masked[stop] for stop in stops]
+            tokens = [n for stop in stops for n in range(stop - len(masked[stop]), stop)]
+            attend: Attend = (
+                SpanAttention(spans, device)
+                if stops is long
+                else _Gathered(spans, self._pool, query, key_heads, options.window)
+            )
+            shares.append(_Share(attend, None if len(tokens) == count else upload(tokens, device)))
         return shares
 
     def _in_place(self, window: int | None, group: int, device: torch.device) -> Attend:
@@ -169,6 +170,13 @@ class _Gathered:
             mask = bias.flatten(2, 3).add_(mask)
         output = masked_attention(queries.flatten(2, 3), keys, values, mask, options)
         return output.unflatten(2, queries.shape[2:4]).transpose(1, 2)[self._results].flatten(1, 2)
+
+
+def _gatherable(spans: dict[int, Span]) -> list[list[int]]:
+    """Their keys in the dict, in as few groups as `MOST_GATHERED` allows."""
+    size = max(1, MOST_GATHERED // max((span.stop for span in spans.values()), default=1))
+    stops = list(spans)
+    return [stops[start : start + size] for start in range(0, len(stops), size)]
 
 
 def _starts(spans: list[Span], pool: KVPool) -> np.ndarray:

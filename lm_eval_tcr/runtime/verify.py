@@ -7,6 +7,7 @@ import torch
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.architecture import unsupported
 from lm_eval_tcr.runtime.backbone import Backbone
+from lm_eval_tcr.runtime.focus import TABLE_SHAPE, Focus, Part, label
 from lm_eval_tcr.runtime.gates import Gate
 from lm_eval_tcr.runtime.general import GeneralEngine
 from lm_eval_tcr.runtime.memory import is_out_of_memory
@@ -28,6 +29,9 @@ def verify(backbone: Backbone, tokens: list[int]) -> None:
     backbone.obstacle = backbone.obstacle or _fault(backbone, tokens, expected)
     if backbone.obstacle is None:
         logger.info("Engine: fast.")
+        if backbone.on_accelerator and (fault := _pool_fault(backbone, tokens)):
+            backbone.pool_fault = fault
+            logger.warning("Each row attends by itself, which is slower: the pool %s.", fault)
         return
     fault = _fault(backbone, tokens, expected, cached=True)
     if fault := fault and _fault(backbone, tokens, expected, cached=False):
@@ -55,7 +59,7 @@ def _fault(
     try:
         if cached is not None:
             backbone.general = GeneralEngine(backbone, cached)
-        runner = Runner(backbone, pooled=backbone.on_accelerator)
+        runner = Runner(backbone)
         context = runner.open(tokens, len(tokens) + 1)
         queries = [Query(context, None, [cut]) for cut in cuts]
         queries.append(Query(context, Gate(backbone.heads), [last]))
@@ -66,17 +70,49 @@ def _fault(
             raise
         cause = str(error).strip().partition("\n")[0]
         return f"{'its layers' if cached is None else 'its tokens'} can't be run in turn ({cause})"
-    model, wanted = backbone.model, expected[cuts]
-    exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type)
-    # Some back ends round the activations too, by what else is in the pass.
-    exact &= not getattr(model, "is_quantized", False)
-    tolerance = (1e-2 if exact else 0.15) * wanted.norm(dim=1)
-    agrees = (intact - wanted).norm(dim=1) <= tolerance
+    wanted = expected[cuts]
+    agrees = _agreeing(backbone, intact, wanted)
     if not (agrees[-1] if cached is None else agrees.all()):
         return "run in pieces, it gives other logits than it does whole"
     if not (gated[0] - intact[-1]).norm() > 1e-5 * wanted[-1].norm():
         return "closing every gate leaves its logits unchanged"
     return None
+
+
+def _pool_fault(backbone: Backbone, tokens: list[int]) -> str | None:
+    """Compares attention over the pool with the CPU's kind, which `_fault` has checked."""
+    expected = _mixed_logits(Runner(backbone), tokens)
+    try:
+        logits = _mixed_logits(Runner(backbone, pooled=True), tokens)
+    except _MISFITS as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        return f"can't be used ({cause})"
+    return None if _agreeing(backbone, logits, expected).all() else "gives other logits"
+
+
+def _mixed_logits(runner: Runner, tokens: list[int]) -> torch.Tensor:
+    """Of a plain text, a gate on one of its tokens, and a shorter text under focus."""
+    backbone, last, half = runner.backbone, len(tokens) - 1, len(tokens) // 2
+    plain = runner.open(tokens, len(tokens))
+    focused = runner.open(tokens[:0:-1], len(tokens), half)
+    biases = torch.zeros(backbone.layer_count, backbone.head_count, *TABLE_SHAPE)
+    biases[:, :, :, Part.ITEM] = 2
+    focused.focus = Focus(biases, torch.ones(biases.shape[:2])).to(backbone.device)
+    focused.labels = [label(Part.ITEM if n < half - 1 else Part.STEP, 1) for n in range(last)]
+    passes = [[Query(plain, None, [at]), Query(focused, None, [at - 1])] for at in (half, last)]
+    passes.append([Query(plain, Gate(backbone.heads[0], scope="token"), [half, last])])
+    return backbone.logits(torch.cat([runner.read(queries)[:, 0] for queries in passes]))
+
+
+def _agreeing(backbone: Backbone, logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """For each position, whether they differ by no more than rounding could explain."""
+    model = backbone.model
+    exact = model.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type)
+    # Some back ends round the activations too, by what else is in the pass.
+    exact &= not getattr(model, "is_quantized", False)
+    return (logits - expected).norm(dim=1) <= (1e-2 if exact else 0.15) * expected.norm(dim=1)
 
 
 def _refusal(backbone: Backbone, reason: str) -> TcrError:

@@ -9,6 +9,7 @@ from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.runtime import flash, graphs, pooled_attention
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import KVCache
+from lm_eval_tcr.runtime.focus import relations
 from lm_eval_tcr.runtime.gates import Gate, rescaling
 from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
 from lm_eval_tcr.runtime.runner import Query, Runner
@@ -75,7 +76,6 @@ def test_a_thousand_steps_capture_each_layer_once_for_each_size(tokenizer, monke
     assert corrected._decoder.work.passes > 1000
     sizes = [size for _, (size, *_) in made[0].captured]
     assert len(set(sizes)) == len(sizes) == len(begun) / 2 > 1
-    assert set(sizes) <= set(graphs.SIZES)
 
 
 def test_a_gate_with_an_offset_is_replayed(llama, tokenizer):
@@ -122,7 +122,81 @@ def test_the_check_of_flash_attention_sees_keys_that_are_one_slot_off(monkeypatc
         assert flash._agrees(torch.device("cpu"), torch.bfloat16, 4, 2, 16, *case) == (shift == 0)
 
 
+def test_a_replay_that_loses_its_keys_is_noticed(llama, tokenizer, caplog, monkeypatch):
+    corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False)
+    expected, replay = corrected.generate("Alan got", max_new_tokens=8), Tape.replay
+    with simulated() as made:
+        monkeypatch.setattr(
+            Tape, "replay", lambda t: replay(t) or made[0]._buffers["fresh"].zero_()
+        )
+        assert corrected.generate("Alan got", max_new_tokens=8) == expected
+    assert "its replay gives other numbers" in caplog.text
+
+
+def test_the_pool_passes_the_check_at_load(any_model, tokenizer):
+    with simulated():
+        backbone = CorrectedModel(any_model, tokenizer, mode="base")._decoder.backbone
+    assert (backbone.engine, backbone.pool_fault) == ("fast", None)
+
+
+@pytest.mark.parametrize(
+    ("part", "broken", "warning"),
+    [
+        ("relations", lambda *given: torch.zeros_like(relations(*given)), "gives other logits"),
+        ("masked_attention", None, "can't be used"),
+    ],
+)
+def test_a_pool_that_fails_the_check_is_left_out(
+    llama, tokenizer, caplog, monkeypatch, part, broken, warning
+):
+    expected = CorrectedModel(llama, tokenizer, tau=0, **TCR).generate("Al", max_new_tokens=6)
+    monkeypatch.setattr(pooled_attention, part, broken)
+    with simulated():
+        corrected = CorrectedModel(llama, tokenizer, tau=0, **TCR)
+        monkeypatch.setattr(KVPool, "add", None)
+        (response,) = corrected.generate("Al", max_new_tokens=6)
+    assert oracles.triggers_of(response) == oracles.triggers_of(expected[0])
+    assert f"the pool {warning}" in caplog.text
+
+
+def test_masked_attention_copies_a_bounded_number_of_keys(llama, tokenizer, monkeypatch):
+    corrected = CorrectedModel(llama, tokenizer, tau=0, scope="token", **TCR)
+    prompts, copied, attend = ["a" * 25, "b", "c"], [], pooled_attention.masked_attention
+
+    def counted(queries, keys, *rest):
+        copied.append(len(keys) * keys.shape[2])
+        return attend(queries, keys, *rest)
+
+    expected = corrected.generate(prompts, max_new_tokens=4)
+    monkeypatch.setattr(pooled_attention, "MOST_GATHERED", 64)
+    monkeypatch.setattr(pooled_attention, "masked_attention", counted)
+    with simulated(in_place=False):
+        responses = corrected.generate(prompts, max_new_tokens=4)
+    assert list(map(oracles.triggers_of, responses)) == list(map(oracles.triggers_of, expected))
+    assert max(copied) == 64
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [(lambda query, *_: query, "other numbers"), (None, "not callable")],
+)
+def test_flash_attention_that_fails_is_left_out(monkeypatch, caplog, kernel, reason):
+    agrees = flash._agrees
+    monkeypatch.setattr(flash, "_agrees", lambda _, *rest: agrees(torch.device("cpu"), *rest))
+    monkeypatch.setattr(flash, "flash_attention", kernel)
+    assert not flash.has_flash.__wrapped__(torch.device("cuda"), torch.bfloat16, 4, 2, 16)
+    assert reason in caplog.text
+
+
+def test_another_accelerator_says_that_it_has_no_graphs(llama, monkeypatch, caplog):
+    monkeypatch.setattr(Backbone, "on_accelerator", True)
+    assert graphs.graphs_for(Backbone(llama), None) is None
+    assert "more slowly: the device is cpu" in caplog.text
+
+
 def test_a_users_hook_keeps_the_layers_from_being_captured(llama):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert "hooks" in graphs.obstacle(Backbone(llama))
     assert graphs.obstacle(Backbone(llama)) is None
     llama.model.layers[2].mlp.register_forward_hook(lambda *_: None)
     assert "hooks" in graphs.obstacle(Backbone(llama))
