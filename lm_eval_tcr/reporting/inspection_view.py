@@ -98,13 +98,12 @@ def inspection_section(inspection: InspectionFile) -> Section:
 
 
 def _focus_overlap(inspection: InspectionFile, focus: FocusedAttention) -> str:
-    """Only a scanned head can be found to repair, so chance is reckoned among those."""
-    scanned, repairing = set(inspection.roles.effects), set(inspection.roles.repairing)
-    moved = scanned & set(focus.top)
+    """The scan takes in all of `focus.top`, whether or not the screen would."""
+    repairing, heads = set(inspection.roles.repairing), inspection.layers * inspection.heads
     return (
-        f"Of the {len(repairing)} repairing heads, {len(repairing & moved)} are among the "
+        f"Of the {len(repairing)} repairing heads, {len(repairing & set(focus.top))} are among the "
         f"{len(focus.top)} that focus moves most. Chance would give "
-        f"{len(repairing) * len(moved) / len(scanned):.1f}."
+        f"{len(repairing) * len(focus.top) / heads:.1f}."
     )
 
 

@@ -52,10 +52,13 @@ def read(path):
 
 @pytest.mark.slow
 def test_the_head_that_focus_moves_is_drawn(out):
-    focus = read(out / "inspection.json")["focus"]
+    inspection = read(out / "inspection.json")
+    focus, roles = inspection["focus"], inspection["roles"]
     assert focus["head"] == focus["top"][0] == "1:3"
     assert (out / "attention.png").is_file()
-    assert "that focus moves most" in (out / "report.html").read_text("utf-8")
+    assert set(focus["top"]) <= set(roles["effects"])
+    shared = len(set(focus["top"]) & set(roles["repairing"]))
+    assert f"{shared} are among the {len(focus['top'])} that" in (out / "report.html").read_text()
 
 
 @pytest.mark.slow

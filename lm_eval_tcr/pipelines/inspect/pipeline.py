@@ -1,6 +1,7 @@
 """The paper's section 4 and appendix F, for one model, task and type of error."""
 
 import os
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,7 @@ from lm_eval_tcr.runtime.residuals import residuals_at
 from lm_eval_tcr.storage.inspections import (
     AfterRepair,
     AnswerWriting,
+    FocusedAttention,
     FreshSolution,
     InspectionFile,
 )
@@ -86,7 +88,9 @@ class _Inspection:
     def run(self) -> InspectionFile:
         backbone, kind, sample = self.prompted.backbone, self.plan.type, self.plan.sample
         scan = ScanStage(self.prompted, self.work, self.family.name, sample, self.fit)
-        roles = self._roles(scan, self.given_head)
+        focus = self._focused_attention()
+        moved = parse_heads(focus.top) if focus and focus.top else ()
+        roles = self._roles(scan, [self.given_head, *moved])
         head = self.given_head or self._head(next(iter(roles.repairing), None))
         lens = Lens(self.prompted, self.settings.final_norm)
         lens_stage = LensStage(lens, self.work, sample, self.settings.seed)
@@ -123,13 +127,16 @@ class _Inspection:
             "detector": measures.detector(fresh),
             "fresh_sites": fresh_sites if head else None,
         }
-        if self.bundle:
-            hops, seed = max(self.plan.hops), self.settings.seed
-            problems = self.family.problems(hops, focus_stage.PROBLEMS, "validation", seed)
-            if followed := [p for p in problems if not self.prompted.why_focus_stands_aside(p)]:
-                given = self.prompted, self.work, self.bundle, followed, self.attending
-                report["focus"] = focus_stage.focused_attention(*given)
-        return InspectionFile.model_validate(report)
+        return InspectionFile.model_validate(report | ({"focus": focus} if focus else {}))
+
+    def _focused_attention(self) -> FocusedAttention | None:
+        if not self.bundle:
+            return None
+        hops, seed = max(self.plan.hops), self.settings.seed
+        problems = self.family.problems(hops, focus_stage.PROBLEMS, "validation", seed)
+        followed = [p for p in problems if not self.prompted.why_focus_stands_aside(p)]
+        given = self.prompted, self.work, self.bundle, followed, self.attending
+        return focus_stage.focused_attention(*given) if followed else None
 
     def _bundle_with_focus(self) -> Bundle | None:
         """The one that is named, or else the one that ships for this model."""
@@ -180,12 +187,12 @@ class _Inspection:
             for trajectory in self.plan.sample
         )
 
-    def _roles(self, scan: ScanStage, also: Head | None = None) -> HeadRoles:
+    def _roles(self, scan: ScanStage, also: Iterable[Head | None] = ()) -> HeadRoles:
         plan, heads = self.plan, self.prompted.heads
         if self.settings.scan == "screened":
             gains = {kind: gain for kind, gain in scan.gains().items() if kind in (0, plan.type)}
             screened = scans.screen(gains, plan.screened_share, plan.first_layers, for_correct=1)
-            heads = sorted({*screened, *scan.heads_in_fit(), *filter(None, [also])})
+            heads = sorted({*screened, *scan.heads_in_fit(), *filter(None, also)})
         return scan.roles(heads, [plan.type])[plan.type]
 
     def _repaired(self, outcome: Outcome) -> list[Trajectory]:
