@@ -71,7 +71,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scores", type=Path, help="a file for each solution's wrong values")
     options = parser.parse_args(arguments)
     loaded, _ = load_plain_model(options.model, "")
-    prompted = PromptedModel(loaded.model, loaded.tokenizer, gen_kwargs={"do_sample": False})
+    # The controls that train are scored by their raw logits, so all the methods are.
+    greedy = {"do_sample": False, "repetition_penalty": 1.0}
+    prompted = PromptedModel(loaded.model, loaded.tokenizer, gen_kwargs=greedy)
     work = StageRunner(options.out, "focus-controls")
     work.check_out()
     trained_on = {"train": options.train, "train_problems": options.train_problems}

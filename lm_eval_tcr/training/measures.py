@@ -12,7 +12,7 @@ from lm_eval_tcr.analysis.collecting import LOWEST_TAU
 from lm_eval_tcr.correction.rule import DEFAULT_VOTES
 from lm_eval_tcr.correction.rules.majority import majority
 from lm_eval_tcr.correction.selectors import best_first
-from lm_eval_tcr.storage.fits import HitRates, TauEffect
+from lm_eval_tcr.storage.fits import Calibration, HitRates, TauEffect
 from lm_eval_tcr.storage.measurements import Measured
 from lm_eval_tcr.storage.sites import Site
 from lm_eval_tcr.training.examples import Example
@@ -96,7 +96,17 @@ def effects_by_tau(examples: Iterable[Example]) -> list[TauEffect]:
 
 def best_tau(effects: list[TauEffect]) -> float:
     """By right chains, and then by tokens. Of equals, the highest, which triggers least."""
-    return max(effects, key=lambda effect: (effect.right_chains or 0, effect.net, effect.tau)).tau
+    return max(effects, key=lambda effect: (*_score(effect), effect.tau)).tau
+
+
+def merit(calibration: Calibration) -> tuple[int, int]:
+    """Right chains and net tokens at the chosen `tau`, on the problems that chose it."""
+    chosen = (e for e in calibration.by_tau["validation"] if e.tau == calibration.tau)
+    return next(map(_score, chosen), (0, 0))
+
+
+def _score(effect: TauEffect) -> tuple[int, int]:
+    return effect.right_chains or 0, effect.net
 
 
 def _changed_by_the_vote(example: Example) -> list[Site]:

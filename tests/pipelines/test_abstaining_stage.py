@@ -94,3 +94,20 @@ def test_a_fit_adds_it_to_a_bundle_and_keeps_the_default(model, tokenizer, tmp_p
     corrected = CorrectedModel(model, tokenizer, bundle=out, combine="abstaining")
     assert corrected.settings["tau"] == report["abstaining"]["tau"]
     assert load_bundle(out).tensors("abstaining")["weight"].count_nonzero() > 0
+    assert load_bundle(out).prompt.demonstrations == 0
+    with pytest.raises(TcrError, match=r"another prompt format \(plain, 0 demonstrations\)"):
+        Fit(model, tokenizer, tmp_path / "again", **settings | {"bundle": out, "demonstrations": 1})
+
+
+def test_it_trains_on_the_choices_in_the_order_that_decoding_takes(llama, tokenizer, tmp_path):
+    bundle = write_bundle(tmp_path / "given", llama)
+    settings = {"bundle": bundle, "tasks": "parity_nl_2", "abstaining": 1, "demonstrations": 0}
+    stage = Fit(llama, tokenizer, tmp_path / "out", **settings)._abstaining
+    example = next(stage._examples(stage._labelled()))
+    text, positions = torch.tensor([example.trajectory.context]), example.trajectory.positions
+    expected = [llama(text).logits[0, positions].argmax(1)]
+    for head in load_bundle(bundle).heads:
+        with oracles.columns_zeroed(llama, head):
+            expected.append(llama(text).logits[0, positions].argmax(1))
+    assert example.votes.T.tolist() == torch.stack(expected).tolist()
+    assert len(example.votes.unique(dim=1).T) == 4

@@ -51,7 +51,7 @@ def test_the_bundle_records_the_rule_that_validates_better(
     def rigged(*arguments):
         result = calibrate(*arguments)
         for part, sign in (("validation", 1), ("check", -1)):
-            counts = {"fixed": sign * fixed, "broken": sign * 1000}
+            counts = {"fixed": sign * fixed, "broken": sign * 1000, "right_chains": sign * fixed}
             result.by_tau[part] = [row.model_copy(update=counts) for row in result.by_tau[part]]
         return result
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lm_eval_tcr.storage.fits import Calibration
 from lm_eval_tcr.storage.sites import Site, Trajectory
 from lm_eval_tcr.training import measures, trainer
 from lm_eval_tcr.training.examples import Example
@@ -114,3 +115,5 @@ def test_tau_is_chosen_by_right_chains_before_tokens():
     by_tau = {row.tau: (row.net, row.plain_chains, row.right_chains) for row in effects}
     assert (by_tau[0.3], by_tau[0.5]) == ((1, 1, 0), (0, 1, 1))
     assert measures.best_tau(effects) == 2.0
+    for tau, merit in ((2.0, (1, 0)), (0.3, (0, 1))):
+        assert measures.merit(Calibration(tau=tau, by_tau={"validation": effects})) == merit

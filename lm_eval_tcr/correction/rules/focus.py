@@ -50,10 +50,12 @@ class Focused(Rule):
         unseen = set(filter(None, families)) - unsuited - set(trained)
         sentences = []
         if unsuited:
+            abstains = self.bundle and self.bundle.abstaining
+            other = "abstaining, our selector," if abstains else "majority, the paper's vote,"
             sentences.append(
                 f"Focus stands aside in {' and '.join(sorted(unsuited))}, so decoding there is "
                 "plain. It needs a task whose step k uses item k of its question. "
-                "combine=majority, the paper's vote, acts on any text."
+                f"combine={other} acts on any text."
             )
         if unseen:
             sentences.append(

@@ -58,7 +58,8 @@ class AbstainingStage:
         report = self.train()
         tensors = bundle.tensors | {ABSTAINING: self.work.read_tensors(self.name)}
         added = BundleContents(bundle.description, tensors)
-        return added.changed(abstaining=TrainedSelector(tau=report.tau)), report
+        prompt = bundle.description.prompt or self.prompted.style.to_json()
+        return added.changed(abstaining=TrainedSelector(tau=report.tau), prompt=prompt), report
 
     def _labelled(self) -> list[str]:
         counts = {"train": self.problems, "validation": math.ceil(self.problems / 2)}

@@ -35,6 +35,7 @@ from lm_eval_tcr.storage import fits
 from lm_eval_tcr.storage.bundles import FINGERPRINT, SCALES, BundleFile, ModelShape, TrainedSelector
 from lm_eval_tcr.storage.formats import Stored
 from lm_eval_tcr.storage.measurements import HeadRoles
+from lm_eval_tcr.training.measures import merit
 from lm_eval_tcr.training.selectors import TrainableLoraSelector, TrainableProbe, TrainableSelector
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,12 @@ class Fit:
         self._given_bundle = choose_bundle(
             Settings(mode="base", bundle=asked.bundle), prompted.backbone
         )
+        fitted_style = self._given_bundle and self._given_bundle.prompt
+        if asked.abstaining and fitted_style and fitted_style != style:
+            raise TcrError(
+                f"The bundle was fitted on another prompt format ({fitted_style}) than this one "
+                f"({style}). Its selectors share one format, so give the bundle's."
+            )
         self._lora_size = 0.0
         if "lora" in asked.selectors:
             # This fetches the backbone, so that nothing later needs a network.
@@ -263,7 +270,7 @@ class Fit:
         """The scales are the default if they beat the first selector's vote in their families."""
         scales = stage.calibrate(self._train_scales(stage), self._selectors)
         vote = self._selectors.calibrate(self._unit_of(self._settings.selectors[0]), stage.hops)
-        wins = _best_net(scales) > _best_net(vote)
+        wins = merit(scales) > merit(vote)
         combine = "by-family" if wins else "majority"
         return report.model_copy(update={"scales": scales, "combine": combine})
 
@@ -351,11 +358,6 @@ def _run_digest(settings: FitSettings) -> str | None:
 
 def _as_json(results: Mapping[str, Stored]) -> dict[str, Any]:
     return {name: result.to_json() for name, result in results.items()}
-
-
-def _best_net(calibration: fits.Calibration) -> int:
-    """On the half of the validation problems that chooses."""
-    return max((effect.net for effect in calibration.by_tau["validation"]), default=0)
 
 
 def _size(model: Any) -> int:
