@@ -3,8 +3,8 @@
 import pytest
 
 from lm_eval_tcr.correction.bundles import load_bundle
-from lm_eval_tcr.pipelines.fit.card import card, with_focus
-from lm_eval_tcr.storage.fits import FitFile, FocusFile
+from lm_eval_tcr.pipelines.fit.card import card, with_abstaining, with_focus
+from lm_eval_tcr.storage.fits import AbstainingFile, FitFile, FocusFile
 
 
 def fit_of(name):
@@ -15,6 +15,8 @@ def fit_of(name):
 def test_a_shipped_card_is_that_of_its_fit(name):
     folder = load_bundle(name).folder
     expected = with_focus(card(fit_of(name)), FocusFile.read(folder / FocusFile.NAME))
+    if name == "smollm2-360m":
+        expected = with_abstaining(expected, AbstainingFile.read(folder / AbstainingFile.NAME))
     assert (folder / "README.md").read_text("utf-8") == expected
 
 
