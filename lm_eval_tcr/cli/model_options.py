@@ -105,7 +105,8 @@ def load_model(model: str | None, model_args: str) -> tuple[Any, dict[str, Any]]
 
     from lm_eval_tcr.harness.model import TcrLM
 
-    return TcrLM(**{"seed": LM_EVAL_SEED} | arguments, journal=False).corrected, template
+    arguments = {"seed": LM_EVAL_SEED, **arguments}
+    return TcrLM(**arguments, journal=False).corrected, template
 
 
 def load_plain_model(model: str, model_args: str) -> tuple[Any, dict[str, Any]]:
