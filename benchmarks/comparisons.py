@@ -4,7 +4,6 @@ import copy
 import json
 import subprocess
 from functools import partial
-from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +43,7 @@ def with_peers(
         "hf_batch_size": batch_size,
         "hf_decoding_estimates": estimates,
         "base": seconds,
-        "same_text": sum(map(eq, texts, hf_texts)),
+        "same_text": _same(texts, hf_texts),
         "tokens_written": base.trace_log.counts()["tokens"],
         "tokens_fed": base.decoder.work.token_layers // layers,
         "ceiling_tokens_per_second": ceilings,
@@ -53,13 +52,17 @@ def with_peers(
     if server:
         with llama_server.as_peer(server, loaded.model, loaded.tokenizer, requests) as peer:
             row["server"], served = run(peer)
-        row["same_text_as_server"] = sum(map(eq, texts, served))
+        row["same_text_as_server"] = _same(texts, served)
         ratios["server_over_base"] = row["server"] / seconds
     if with_tcr:
         tcr = loaded.ours("tcr")
         row |= {"tcr": run(tcr)[0], "tcr_counts": tcr.trace_log.counts()}
         ratios["tcr_over_hf"] = row["tcr"] / hf_time
     return row | {"ratios": ratios}
+
+
+def _same(texts: list[str], peers: list[str]) -> int:
+    return sum(text == peer for text, peer in zip(texts, peers, strict=True))
 
 
 @torch.no_grad()

@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--dola-problems", type=int, help="those that DoLa's peer runs; all")
     parser.add_argument("--llama-server", help="that program, built for this machine")
     parser.add_argument("--repeats", type=int, default=3, help="of the rows named hf")
+    parser.add_argument("--once", action="store_const", const=1, dest="repeats", help="one repeat")
     parser.add_argument("--rereads", type=int, default=16, help="triggers to time the peer on")
     options = parser.parse_args()
     saved = options.out.read_text("utf-8") if options.out and options.out.exists() else ""
