@@ -10,6 +10,11 @@ class TcrError(ValueError):
     """A user's mistake. The message names the cause and the fix; commands show no traceback."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may run on for a page."""
+    return str(error).strip().partition("\n")[0]
+
+
 def first_fault(error: "ValidationError") -> str:
     """The first thing that pydantic found, as a sentence without its full stop."""
     fault = error.errors()[0]

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from lm_eval_tcr.decoding.step import StepSource
-from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.errors import TcrError, first_line
 from lm_eval_tcr.runtime.architecture import check_architecture
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import Context, Span
@@ -123,7 +123,7 @@ def _load(name: str, heads: int) -> tuple[Any, Any]:
         )
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise TcrError(f"The selector's backbone {name} can't be loaded: {cause}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

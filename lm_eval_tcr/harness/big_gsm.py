@@ -15,7 +15,7 @@ import datasets
 from lm_eval_tcr.alignment.answers import normalise_answer, read_answer
 from lm_eval_tcr.alignment.claims.reader import FALSE_EQUATION, read_claims
 from lm_eval_tcr.alignment.scores import task_version
-from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.errors import TcrError, first_line
 from lm_eval_tcr.harness.base_task import Doc, ReasoningTask
 from lm_eval_tcr.harness.metrics import EXACT_MATCH, Metric, out_of_tokens
 from lm_eval_tcr.harness.task_settings import BIG_GSM_FILE, reader_of
@@ -94,7 +94,7 @@ def _from_hub() -> _Source:
     try:
         records = datasets.load_dataset(HUB_NAME, split="test")
     except Exception as error:  # the hub's clients share no base class of error
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise TcrError(
             f"Cannot load {HUB_NAME} ({type(error).__name__}: {reason:.200}).\n"
             f"To read a local copy, pass --metadata {BIG_GSM_FILE}=PATH."

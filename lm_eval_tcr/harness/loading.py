@@ -10,7 +10,7 @@ from lm_eval.models.huggingface import HFLM
 
 from lm_eval_tcr.correction.rule_decoder import check_against_config
 from lm_eval_tcr.correction.settings import Settings
-from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.errors import TcrError, first_line
 from lm_eval_tcr.harness import model_arguments
 from lm_eval_tcr.runtime.architecture import check_architecture
 from lm_eval_tcr.runtime.distributed import close_process_group_at_exit
@@ -60,7 +60,7 @@ class CheckedHFLM(HFLM):
         try:
             super()._get_config(pretrained, **arguments)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise TcrError(f"The model {pretrained} can't be loaded: {cause}") from error
         model_arguments.check_names(self.hf_arguments, self._config)
         layout = check_architecture(self._config, bool(arguments.get("trust_remote_code")))

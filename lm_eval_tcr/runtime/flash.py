@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lm_eval_tcr.errors import first_line
 from lm_eval_tcr.runtime.attention import Options, causal_mask, masked_attention
 from lm_eval_tcr.runtime.memory import is_out_of_memory, upload
 
@@ -94,7 +95,7 @@ def has_flash(
     except (AttributeError, RuntimeError, TypeError) as error:
         if is_out_of_memory(error):
             raise
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
     logger.warning("FlashAttention doesn't work here (%s), so decoding is slower.", reason)
     return False
 

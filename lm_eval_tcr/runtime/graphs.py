@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
+from lm_eval_tcr.errors import first_line
 from lm_eval_tcr.runtime.architecture import Layout
 from lm_eval_tcr.runtime.attention import Attend, Options
 from lm_eval_tcr.runtime.memory import is_out_of_memory
@@ -202,7 +203,7 @@ class LayerGraphs:
             if is_out_of_memory(error):
                 raise
             self._has_failed = True
-            _say_eager(f"a layer can't be captured ({str(error).strip().splitlines()[0]})")
+            _say_eager(f"a layer can't be captured ({first_line(error)})")
         return not self._has_failed
 
     def _capture_and_check(self, layer: int, padded: LayerInputs, inputs: LayerInputs) -> _Captured:

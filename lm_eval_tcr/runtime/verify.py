@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from lm_eval_tcr.errors import TcrError
+from lm_eval_tcr.errors import TcrError, first_line
 from lm_eval_tcr.runtime.architecture import unsupported
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.focus import TABLE_SHAPE, Focus, Part, label
@@ -68,7 +68,7 @@ def _fault(
     except _MISFITS as error:
         if is_out_of_memory(error):
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         return f"{'its layers' if cached is None else 'its tokens'} can't be run in turn ({cause})"
     wanted = expected[cuts]
     agrees = _agreeing(backbone, intact, wanted)
@@ -87,8 +87,7 @@ def _pool_fault(backbone: Backbone, tokens: list[int]) -> str | None:
     except _MISFITS as error:
         if is_out_of_memory(error):
             raise
-        cause = str(error).strip().partition("\n")[0]
-        return f"can't be used ({cause})"
+        return f"can't be used ({first_line(error)})"
     return None if _agreeing(backbone, logits, expected).all() else "gives other logits"
 
 
