@@ -28,8 +28,8 @@ def attention_to_items(
 
     def add_bias(layer: int, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         assert focus is not None
-        mask = kwargs["attention_mask"]
-        return args, kwargs | {"attention_mask": mask + focus.table(layer)[:, places].to(mask)}
+        mask, table = kwargs["attention_mask"], focus.table(layer, key_heads=1)[0, 0]
+        return args, kwargs | {"attention_mask": mask + table[:, places].to(mask)}
 
     def scale(layer: int, heads: torch.Tensor) -> torch.Tensor:
         assert focus is not None

@@ -158,7 +158,7 @@ class Backbone(Layout):
         return None
 
     def _attention(self, spans: list[Span], pool: KVPool | None) -> PooledAttention | SpanAttention:
-        return PooledAttention(spans, pool) if pool else SpanAttention(spans, self.device)
+        return PooledAttention(spans, pool, self.on_accelerator) if pool else SpanAttention(spans)
 
     def _inputs(self, spans: list[Span], layer: int) -> torch.Tensor:
         if layer == 0:

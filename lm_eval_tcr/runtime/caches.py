@@ -33,14 +33,8 @@ class KVCache:
         self, store: dict[int, torch.Tensor], layer: int, like: torch.Tensor
     ) -> torch.Tensor:
         """The layer's tensor in `store`; tokens run along its first dimension."""
-        if layer in store:
-            return store[layer]
-        *heads, width = like.shape[1:]
-        if like.device.type == "cpu":
-            # A CPU reads one head at a time, and faster if its positions lie together.
-            store[layer] = like.new_empty((*heads, self.capacity, width)).movedim(-2, 0)
-        else:
-            store[layer] = like.new_empty((self.capacity, *heads, width))
+        if layer not in store:
+            store[layer] = empty_slots(self.capacity, like)
         return store[layer]
 
     def copy_prefix(self, donor: "KVCache", length: int) -> None:
@@ -58,6 +52,15 @@ class KVCache:
             if layer >= self.first_layer:
                 self.reserve(self.keys_values, layer, tensor)[:length] = tensor[:length]
         self.length, self.snapshots = length, trunk.snapshots
+
+
+def empty_slots(count: int, like: torch.Tensor) -> torch.Tensor:
+    """Room for `count` tokens, each with the shape of one token of `like`."""
+    *heads, width = like.shape[1:]
+    if like.device.type == "cpu":
+        # A CPU reads one head at a time, and faster if its positions lie together.
+        return like.new_empty((*heads, count, width)).movedim(-2, 0)
+    return like.new_empty((count, *heads, width))
 
 
 class Context:
@@ -131,6 +134,10 @@ class Span:
         """As the rotary embedding gets them. A span never straddles positions that are skipped."""
         skipped = self.context.skipped_positions if self.start >= self.context.response_from else 0
         return range(self.start + skipped, self.stop + skipped)
+
+    @property
+    def is_biased(self) -> bool:
+        return self.context.focus is not None and self.stop > self.context.response_from
 
     def __len__(self) -> int:
         return self.stop - self.start

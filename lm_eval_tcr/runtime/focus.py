@@ -8,7 +8,10 @@ query's part, the key's part and the difference of their numbers, as relative po
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 import torch
+
+from lm_eval_tcr.runtime.memory import upload
 
 # Differences in step number beyond these count as these.
 EARLIEST, LATEST = -7, 2
@@ -60,9 +63,34 @@ class Focus:
     biases: torch.Tensor
     scales: torch.Tensor
 
-    def table(self, layer: int) -> torch.Tensor:
-        """[heads, relations], with a zero for `UNRELATED`."""
-        return torch.nn.functional.pad(self.biases[layer].flatten(1), (0, 1))
+    def table(self, layer: int, key_heads: int) -> torch.Tensor:
+        """[kv heads, 1, group, relations], with a zero for `UNRELATED`."""
+        padded = torch.nn.functional.pad(self.biases[layer].flatten(1), (0, 1))
+        return padded.unflatten(0, (key_heads, 1, -1))
 
     def to(self, device: torch.device) -> "Focus":
         return Focus(self.biases.to(device), self.scales.to(device))
+
+
+class BiasLookup:
+    """The bias of several texts in any layer. It is looked up once for all the queries of a step.
+
+    `labels` has those of each text's queries and of its keys. All texts have as many keys.
+    """
+
+    def __init__(self, labels: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> None:
+        steps: list[int] = []
+        keys, step_of = [], []
+        for asking, seen in labels:
+            distinct, inverse = np.unique(asking, return_inverse=True)
+            step_of.append(len(steps) + inverse)
+            steps += distinct.tolist()
+            keys += [seen] * len(distinct)
+        self._places = relations(upload(steps, device)[:, None], upload(np.array(keys), device))
+        self._step_of = upload(np.concatenate(step_of), device)
+
+    def __call__(self, table: torch.Tensor) -> torch.Tensor:
+        """From `Focus.table` to [kv heads, queries * group, keys]."""
+        shape = len(table), len(self._places), table.shape[2], -1
+        by_step = table.expand(shape).gather(3, self._places[:, None].expand(shape))
+        return by_step.index_select(1, self._step_of).flatten(1, 2)

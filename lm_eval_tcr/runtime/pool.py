@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from lm_eval_tcr.runtime.caches import KVCache
+from lm_eval_tcr.runtime.caches import KVCache, Span, empty_slots
+from lm_eval_tcr.runtime.memory import upload
 
 # No cache owns this slot, so tokens that must not be stored are written there.
 SCRATCH = 0
@@ -57,6 +58,7 @@ class KVPool:
     """
 
     def __init__(self, layer_count: int, resume_layers: Iterable[int]) -> None:
+        self.layer_count = layer_count
         self._stores = [_Store(layer, False) for layer in range(layer_count)]
         self.residual_store = {layer: layer_count + n for n, layer in enumerate(resume_layers)}
         self._stores += [_Store(layer, True) for layer in self.residual_store]
@@ -87,10 +89,14 @@ class KVPool:
         """A store's slots. Each has the shape of one token of `like`."""
         store = self._stores[number]
         if store.tensor is None:
-            store.tensor = like.new_empty((store.size, *like.shape[1:]))
+            store.tensor = empty_slots(store.size, like)
             for cache in filter(store.serves, self.starts):
                 store.lend(cache, self.starts[cache][number])
         return store.tensor
+
+    def first_slots(self, spans: list[Span]) -> np.ndarray:
+        """[stores, spans]: those of the cache that each span reads."""
+        return np.array([self.starts[span.cache or span.context.trunk] for span in spans]).T
 
     def _serving(self, cache: KVCache) -> list[tuple[int, _Store]]:
         return [(number, store) for number, store in enumerate(self._stores) if store.serves(cache)]
@@ -102,20 +108,21 @@ class KVPool:
             used = 1 + sum(cache.capacity for cache in caches)
             size = used + sum(cache.capacity for cache in filter(store.serves, coming))
             size += int(self._has_gaps * _SHARE_FOR_GAPS * size)
-            if store.tensor is not None:
-                store.tensor = self._moved(number, store.tensor, caches, size)
-            store.size, store.gaps, start = size, [[used, size]], 1
-            for cache in caches:
-                self.starts[cache][number] = start
-                store.lend(cache, start)
-                start += cache.capacity
+            store.size, store.gaps = size, [[used, size]]
+            self._move_together(number, caches)
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()  # Nothing else could use the blocks of old tensors or graphs.
 
-    def _moved(
-        self, number: int, old: torch.Tensor, caches: list[KVCache], size: int
-    ) -> torch.Tensor:
-        runs = [old[:1], *(old.narrow(0, self.starts[c][number], c.capacity) for c in caches)]
-        new = old.new_empty((size, *old.shape[1:]))
-        torch.cat(runs, out=new[: sum(map(len, runs))])
-        return new
+    def _move_together(self, number: int, caches: list[KVCache]) -> None:
+        """Only what is written is copied. On a CPU, the other slots then take no memory yet."""
+        store, start, moves = self._stores[number], 1, [np.zeros((2, 0), dtype=np.int64)]
+        for cache in caches:
+            moves.append(
+                np.array([[self.starts[cache][number]], [start]]) + np.arange(cache.length)
+            )
+            self.starts[cache][number] = start
+            start += cache.capacity
+        if (old := store.tensor) is not None:
+            sources, targets = upload(np.concatenate(moves, axis=1), old.device)
+            store.tensor = None
+            self.tensor(number, old)[targets] = old[sources]

@@ -1,7 +1,8 @@
-"""Attention over the pool, which launches as many kernels for any number of rows.
+"""Attention over the pool, which on a GPU launches as many kernels for any number of rows.
 
 FlashAttention reads the pool in place. What it can't do goes through a mask: short spans together,
-on a copy of their keys, and long ones one by one.
+on a copy of their keys, and long ones one by one. On a CPU, copies cost more than calls, so spans
+attend in pairs, or one by one.
 """
 
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lm_eval_tcr.runtime import flash
+from lm_eval_tcr.runtime import flash, paired_attention
 from lm_eval_tcr.runtime.attention import Attend, Options, causal_mask, masked_attention
 from lm_eval_tcr.runtime.caches import Span, focus_of
 from lm_eval_tcr.runtime.focus import relations
 from lm_eval_tcr.runtime.memory import upload
 from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
+from lm_eval_tcr.runtime.siblings import find_siblings
 from lm_eval_tcr.runtime.span_attention import SpanAttention
 
 # Spans up to this length are padded to one length, and attend in one call.
@@ -35,19 +37,21 @@ class _Share(NamedTuple):
 class PooledAttention:
     """Works out once what a pass's layers share, for each kind of layer and each device."""
 
-    def __init__(self, spans: list[Span], pool: KVPool) -> None:
+    def __init__(self, spans: list[Span], pool: KVPool, on_accelerator: bool) -> None:
         self._spans, self._pool = spans, pool
+        self._on_accelerator = on_accelerator
         self._lengths = np.array(list(map(len, spans)))
         self._positions = np.array([p for span in spans for p in range(span.start, span.stop)])
         # [stores, tokens]
-        self._starts = _starts(spans, pool).repeat(self._lengths, axis=1)
+        self._starts = pool.first_slots(spans).repeat(self._lengths, axis=1)
         self._slots: dict[torch.device, tuple[torch.Tensor, ...]] = {}
         self._shares: dict[tuple[Any, ...], list[_Share]] = {}
 
     def __call__(self, query: torch.Tensor, fresh: torch.Tensor, options: Options) -> torch.Tensor:
         self._store(options.layer, fresh)
         if (kind := (options.window, options.softcap, query.device)) not in self._shares:
-            self._shares[kind] = self._share_out(query, fresh, options)
+            share_out = self._for_a_gpu if self._on_accelerator else self._for_a_cpu
+            self._shares[kind] = share_out(query, fresh, options)
         output = None
         for attend, tokens in self._shares[kind]:
             if tokens is None:
@@ -70,7 +74,26 @@ class PooledAttention:
             self._slots[values.device] = upload(slots, values.device).unbind()
         self._pool.tensor(store, values).index_copy_(0, self._slots[values.device][store], values)
 
-    def _share_out(
+    def _for_a_cpu(
+        self, query: torch.Tensor, fresh: torch.Tensor, options: Options
+    ) -> list[_Share]:
+        is_plain = not (options.window or options.softcap) and query.dtype == fresh.dtype
+        in_pairs = is_plain and paired_attention.kernel is not None
+        cached = [span for span in self._spans if in_pairs and span.cache is not None]
+        group, shares = query.shape[1] // fresh.shape[2], []
+        for siblings in find_siblings(cached):
+            spans, prefix = siblings.members, siblings.length
+            attend = paired_attention.PairedAttention(spans, prefix, self._pool, group, query.dtype)
+            shares.append(_Share(attend, self._tokens_of(spans)))
+        if rest := [span for span in self._spans if span not in cached]:
+            shares.append(_Share(SpanAttention(rest), self._tokens_of(rest)))
+        return shares
+
+    def _tokens_of(self, spans: list[Span]) -> torch.Tensor | None:
+        is_served = np.repeat([span in spans for span in self._spans], self._lengths)
+        return None if is_served.all() else torch.from_numpy(is_served.nonzero()[0])
+
+    def _for_a_gpu(
         self, query: torch.Tensor, fresh: torch.Tensor, options: Options
     ) -> list[_Share]:
         """A later share overwrites an earlier one's results."""
@@ -82,7 +105,8 @@ class PooledAttention:
         for span, stop in zip(self._spans, self._lengths.cumsum().tolist(), strict=True):
             if not in_place or span.cache is None:
                 masked[stop] = span
-            elif span.context.focus and span.stop > (first := span.context.response_from):
+            elif span.is_biased:
+                first = span.context.response_from
                 masked[stop] = span if span.start >= first else span.part(first, span.stop)
         shares = []
         if sum(map(len, masked.values())) < count:
@@ -93,7 +117,7 @@ class PooledAttention:
             spans = [masked[stop] for stop in stops]
             tokens = [n for stop in stops for n in range(stop - len(masked[stop]), stop)]
             attend: Attend = (
-                SpanAttention(spans, device)
+                SpanAttention(spans)
                 if stops is long
                 else _Gathered(spans, self._pool, query, key_heads, options.window)
             )
@@ -132,7 +156,7 @@ class _Gathered:
         steps = torch.arange(longest, device=device).minimum(stops - starts - 1)
         key_positions = firsts + torch.arange(width, device=device)
         self._keys = key_positions.minimum(stops - 1)
-        self._starts = upload(_starts(spans, pool), device)[..., None].unbind()
+        self._starts = upload(pool.first_slots(spans), device)[..., None].unbind()
         self._queries = upload(begins, device)[:, None] + steps
         owners = np.arange(len(spans)).repeat(lengths)
         steps_in = np.arange(len(owners)) - begins[owners]
@@ -164,9 +188,8 @@ class _Gathered:
         queries = query[self._queries].unflatten(2, (keys.shape[1], -1)).transpose(1, 2)
         mask = self._mask
         if self._focus:
-            table = self._focus.table(options.layer).to(query)
-            by_head = table.view(keys.shape[1], 1, queries.shape[3], -1)
-            bias = by_head.expand(*queries.shape[:4], -1).gather(4, self._relations)
+            table = self._focus.table(options.layer, keys.shape[1]).to(query)
+            bias = table.expand(*queries.shape[:4], -1).gather(4, self._relations)
             mask = bias.flatten(2, 3).add_(mask)
         output = masked_attention(queries.flatten(2, 3), keys, values, mask, options)
         return output.unflatten(2, queries.shape[2:4]).transpose(1, 2)[self._results].flatten(1, 2)
@@ -177,8 +200,3 @@ def _gatherable(spans: dict[int, Span]) -> list[list[int]]:
     size = max(1, MOST_GATHERED // max((span.stop for span in spans.values()), default=1))
     stops = list(spans)
     return [stops[start : start + size] for start in range(0, len(stops), size)]
-
-
-def _starts(spans: list[Span], pool: KVPool) -> np.ndarray:
-    """[stores, spans]: the first slot of the cache that each span reads."""
-    return np.array([pool.starts[span.cache or span.context.trunk] for span in spans]).T

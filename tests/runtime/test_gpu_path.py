@@ -234,6 +234,7 @@ def test_caches_keep_their_contents_while_others_come_and_go(monkeypatch):
         is_trunk = mark % 2 == 0
         cache = KVCache(draw.randint(97, 103), first_layer=int(not is_trunk), is_trunk=is_trunk)
         pool.add(cache)
+        cache.length = cache.capacity
         marks[cache] = mark
         views = [*cache.keys_values.values(), *cache.residuals.values()]
         assert [len(view.fill_(mark)) for view in views] == [cache.capacity] * (1 + 2 * is_trunk)

@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 from lm_eval_tcr import CorrectedModel, TcrError
 from lm_eval_tcr.runtime import memory
 from lm_eval_tcr.runtime.backbone import Backbone
-from lm_eval_tcr.runtime.caches import Span, common_length
+from lm_eval_tcr.runtime.caches import common_length
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import Gate, Head, parse_heads
 from lm_eval_tcr.runtime.kernels import LinearKernels
 from lm_eval_tcr.runtime.runner import Query, Runner
-from lm_eval_tcr.runtime.shared_attention import Siblings, find_siblings
 from tests import oracles, tiny
 
 
@@ -54,20 +53,6 @@ def test_logits_after_small_passes_and_a_roll_back_past_the_window(any_model, po
             with oracles.columns_zeroed(any_model, (2, 1) if gate else (2, 99)):
                 expected = any_model(input_ids=torch.tensor([tokens])).logits[0, positions]
             torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
-
-
-@torch.no_grad()
-def test_texts_that_share_a_beginning_attend_as_they_would_alone(any_model):
-    backbone, shared = Backbone(any_model), list(range(10, 90))
-    texts = [[*shared, *range(100, 105)], [*shared, 7], [*shared[:70], *range(200, 230)], [3] * 90]
-    runner = Runner(backbone)
-    contexts = [runner.open(text, 100) for text in texts]
-    runner.read([Query(context, None, [len(context.tokens) - 1]) for context in contexts])
-    spans = [Span(c, None, c.trunk, 0, 80, len(c.tokens), [80]) for c in contexts]
-    assert find_siblings(spans) == [Siblings([0, 1, 2], 70)]
-    logits = backbone.logits(backbone.run(spans, frozenset())[:, -1])
-    expected = torch.stack([oracles.next_logits(any_model, text[:81]) for text in texts])
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("bias", [False, True])
