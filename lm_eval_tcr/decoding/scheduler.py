@@ -30,9 +30,8 @@ logger = logging.getLogger(__name__)
 CACHE_SHARE_OF_FREE_MEMORY = 0.7
 # Bounds the logits of an iteration.
 MOST_DRAFTED = 512
-# What a pass and each row in it are taken to cost, in tokens fed. A CPU's real costs are
-# about double, but then drafts overshoot. A GPU's are an estimate.
-CPU_COSTS, GPU_COSTS = (14.0, 1.0), (200.0, 2.0)
+# What a pass and each row in it cost, in tokens fed. A GPU's are an estimate.
+CPU_COSTS, GPU_COSTS = (40.0, 1.3), (200.0, 2.0)
 
 OnProgress = Callable[[int, Row, int], None]
 
@@ -62,7 +61,7 @@ class Scheduler:
         free = backbone.free_bytes() - (kernels.packed_bytes if kernels else 0)
         self._memory = int(CACHE_SHARE_OF_FREE_MEMORY * free)
         layers = {head.layer for head in self._heads}
-        pooled = backbone.on_accelerator and not backbone.pool_fault
+        pooled = not backbone.pool_fault
         self._runner = Runner(backbone, layers, kernels=kernels, work=work, pooled=pooled)
         self._start_graphs()
         self._branch_bytes = resources.branch_bytes
@@ -71,7 +70,7 @@ class Scheduler:
         self._batch_size = 1 if backbone.general else resources.batch_size
         costs = CPU_COSTS if backbone.device.type == "cpu" else GPU_COSTS
         drafts = resources.drafts and backbone.rolls_back
-        self._drafter = Drafter(vocabulary.text, *costs) if drafts else None
+        self._drafter = Drafter(vocabulary, *costs) if drafts else None
         meanwhile = self._drafter.learn if self._drafter else lambda: None
         self._iteration = Iteration(self._runner, policy, meanwhile)
         self._running: dict[RunningRow, tuple[int, LookupIndex | None]] = {}

@@ -12,6 +12,9 @@ from lm_eval_tcr.decoding.sampling import Sampling
 from lm_eval_tcr.errors import TcrError
 from lm_eval_tcr.runtime.memory import upload
 
+# A CPU is quicker with a few rows of logits at a time, whose temporaries stay in its cache.
+_ROWS_IN_CACHE = 8
+
 
 @dataclass(frozen=True)
 class TokenChoice:
@@ -102,8 +105,9 @@ class Scores:
         scores = self.logits
         if processed:
             scores, _ = self._sampling.shortlist(self._penalised(scores))
-        logs = scores.log_softmax(1).clamp_(min=torch.finfo(scores.dtype).min)
-        return logs.exp().mul_(logs).sum(1).neg_()
+        if scores.device.type != "cpu":
+            return _entropies(scores)
+        return torch.cat(list(map(_entropies, scores.split(_ROWS_IN_CACHE))))
 
     def _chosen(self, scores: torch.Tensor, purpose: str) -> torch.Tensor:
         if not self._sampling.do_sample:
@@ -113,6 +117,11 @@ class Scores:
             [keyed_integer(purpose, *choice.key) for choice in self._choices], tokens
         )
         return _best(scores + noise, tokens)
+
+
+def _entropies(scores: torch.Tensor) -> torch.Tensor:
+    logs = scores.log_softmax(1).clamp_(min=torch.finfo(scores.dtype).min)
+    return logs.exp().mul_(logs).sum(1).neg_()
 
 
 def _best(scores: torch.Tensor, tokens: torch.Tensor | None = None) -> torch.Tensor:

@@ -5,9 +5,10 @@ anyway. So drafts change the cost and never the text.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 from lm_eval_tcr.decoding.prompt_lookup import LookupIndex, Source, Suffix
+from lm_eval_tcr.decoding.vocabulary import Vocabulary
 
 SHARED_ORDERS = (4, 1)
 LONGEST_DRAFT = 24
@@ -23,8 +24,8 @@ class Drafter:
     Costs are counted in tokens fed, and not timed, so that a run is repeatable.
     """
 
-    def __init__(self, token_text: Callable[[int], str], pass_cost: float, row_cost: float) -> None:
-        self._token_text = token_text
+    def __init__(self, vocabulary: Vocabulary, pass_cost: float, row_cost: float) -> None:
+        self._vocabulary = vocabulary
         self._pass_cost, self._row_cost = pass_cost, row_cost
         self._shapes: dict[int, int] = {}
         self._shared: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
@@ -35,7 +36,7 @@ class Drafter:
         self._cost, self._kept = 2.0, 1.0
 
     def lookup(self, prompt: tuple[int, ...], question: int) -> LookupIndex:
-        return LookupIndex(prompt, question, lambda token: self._shape(token) == _DIGIT)
+        return LookupIndex(prompt, question, self._vocabulary)
 
     def draft(self, lookup: LookupIndex, limit: int) -> list[int]:
         """Goes on while the next guess is expected to save more than the token that it costs."""
@@ -85,15 +86,22 @@ class Drafter:
         self._kept = 0.9 * self._kept + kept
 
     def _guesses(self, lookup: LookupIndex, suffix: Suffix) -> Iterator[tuple[list[Hashable], int]]:
-        """Each guess, with the situations that it is judged in, from the widest to the closest."""
+        """Each guess, with the situations that it is judged in, from the widest to the closest.
+
+        Much is told by which sources agree on it, and by whether a number is due or has just ended.
+        """
         shapes = tuple(map(self._shape, suffix.recent[-SHARED_ORDERS[0] :]))
-        guesses: list[tuple[Source, int]] = list(lookup.guesses(suffix))
+        sources: dict[int, tuple[Source, ...]] = {}
+        for source, token in lookup.guesses(suffix):
+            sources[token] = (*sources.get(token, ()), source)
         for order in SHARED_ORDERS:
-            if (token := self._favourite.get(shapes[-order:])) is not None:
-                guesses.append((("shared", order), token))
-        for source, token in guesses:
-            closest = source, shapes[-2:], self._shape(token)
-            yield [source, (source, shapes[-1:]), (source, shapes[-3:]), closest], token
+            if (shared := self._favourite.get(shapes[-order:])) is not None:
+                sources[shared] = (*sources.get(shared, ()), ("shared", order))
+        number = suffix.next_number.kind, bool(suffix.next_number.expected)
+        for token, agreeing in sources.items():
+            first, shape = agreeing[0], self._shape(token)
+            close = (first, number, shapes[-2:], shape), (agreeing, number, shapes[-3:], shape)
+            yield [first, (agreeing, number), *close], token
 
     def _chance(self, situations: list[Hashable]) -> float:
         chance = 0.5
@@ -104,5 +112,7 @@ class Drafter:
     def _shape(self, token: int) -> int:
         """Numbers differ from step to step while the text around them repeats."""
         if token not in self._shapes:
-            self._shapes[token] = _DIGIT if self._token_text(token).strip().isdigit() else token
+            self._shapes[token] = (
+                _DIGIT if self._vocabulary.text(token).strip().isdigit() else token
+            )
         return self._shapes[token]

@@ -25,6 +25,7 @@ class Vocabulary:
         self._anchor = self.encode("a")
         self._anchor_length = len(self._decode(self._anchor))
         self._texts: dict[tuple[int, ...], str] = {}
+        self._first_tokens: dict[str, int | None] = {}
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -34,6 +35,13 @@ class Vocabulary:
         if tokens not in self._texts:
             self._texts[tokens] = self._decode([*self._anchor, *tokens])[self._anchor_length :]
         return self._texts[tokens]
+
+    def first_token(self, text: str) -> int | None:
+        """The one that `text` begins with in mid-text, where no space is added before it."""
+        if text not in self._first_tokens:
+            fitting = (token for token in self.encode(text) if text.startswith(self.text(token)))
+            self._first_tokens[text] = next(fitting, None)
+        return self._first_tokens[text]
 
     def token_ends(self, text: str, tokens: Sequence[int]) -> list[int]:
         """Where each of `text`'s tokens ends in it. A BOS token that was added ends at 0."""

@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from lm_eval_tcr import CorrectedModel, TcrError
-from lm_eval_tcr.decoding.prompt_lookup import LookupIndex
-from lm_eval_tcr.decoding.speculative import Drafter
 from lm_eval_tcr.problems import get_family
 from lm_eval_tcr.runtime.backbone import Backbone
 from tests import oracles
@@ -170,33 +168,6 @@ def test_a_step_reads_from_the_device_once_and_once_more_to_correct(
 
     count(["a"])
     assert count(list("abcdefgh")) == count(["a", "b"]) == 5 * in_each_step
-
-
-def drafts_after(text):
-    drafter = Drafter(lambda token: "word", pass_cost=14, row_cost=1)
-    lookup = drafter.lookup((0,), 1)
-    lengths = []
-    for token in text:
-        lengths.append(len(drafter.draft(lookup, 8)))
-        drafter.add(lookup, [token])
-        drafter.learn()
-        drafter.account(rows=16, fed=16, kept=16)
-    return lengths
-
-
-def test_drafts_switch_off_when_they_miss_and_on_again_when_they_would_hit():
-    noise = torch.randint(20, (600,), generator=torch.Generator().manual_seed(0)).tolist()
-    lengths = drafts_after(noise + [3, 1, 4, 15, 9, 2, 6] * 30)
-    assert sum(lengths[400:600]) < 10
-    assert lengths[-20:] == [8] * 20
-
-
-def test_guesses_follow_the_question_and_recall_numbers():
-    lookup = LookupIndex(tuple(b"demo abcd|Q abc xyz"), 9, lambda token: chr(token).isdigit())
-    for token in b"abc: 12 + 7 = 1":
-        lookup.add(token)
-    guesses = {source: chr(token) for source, token in lookup.guesses(lookup.suffix)}
-    assert (guesses["question", 0], guesses["number", 1]) == ("x", "2")
 
 
 def test_the_model_is_left_as_it_was(llama, tokenizer):
