@@ -1,7 +1,6 @@
 """The fastest linear kernel on this CPU."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -12,7 +11,9 @@ import torch.nn.functional as F
 
 from lm_eval_tcr.runtime.memory import free_bytes
 
-TRIALS = 7
+TRIALS = 15
+# From this trial on, a kernel is out if even its best time is this many times the leader's median.
+_FEWEST_TRIALS, _HOPELESS = 3, 1.15
 Kernel = Callable[[torch.nn.Linear, torch.Tensor], torch.Tensor]
 
 
@@ -43,7 +44,7 @@ class LinearKernels:
             self.packed_bytes = size
         self._packed: dict[torch.nn.Linear, torch.Tensor] = {}
         self._chosen: dict[tuple[int, ...], Kernel] = {}
-        self._timings: dict[tuple[int, ...], list[float]] = defaultdict(list)
+        self._timings: dict[tuple[int, ...], dict[Kernel, list[float]]] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -62,16 +63,16 @@ class LinearKernels:
         shape = (module.in_features, module.out_features, rows.bit_length())
         if shape in self._chosen:
             return self._chosen[shape](module, inputs)
-        timings, count = self._timings[shape], len(self.kernels)
+        timings = self._timings.setdefault(shape, {kernel: [] for kernel in self.kernels})
         if self.packed_bytes:
             self._pack(module)
+        kernel = min(timings, key=lambda each: len(timings[each]))
         began = time.perf_counter()
-        output = self.kernels[len(timings) % count](module, inputs)
-        timings.append((time.perf_counter() - began) / max(rows, 1))
-        if len(timings) == TRIALS * count:
-            # One lucky call must not choose a slow kernel for the whole run.
-            typical = [median(timings[index::count]) for index in range(count)]
-            self._chosen[shape] = self.kernels[typical.index(min(typical))]
+        output = kernel(module, inputs)
+        timings[kernel].append((time.perf_counter() - began) / max(rows, 1))
+        self._timings[shape] = left = _contenders(timings)
+        if len(left) == 1:
+            (self._chosen[shape],) = left
         return output
 
     def _pack(self, module: torch.nn.Linear) -> torch.Tensor:
@@ -82,6 +83,18 @@ class LinearKernels:
     def _prepacked(self, module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
         weight = self._pack(module)
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, module.bias, "none", [], "")
+
+
+def _contenders(timings: dict[Kernel, list[float]]) -> dict[Kernel, list[float]]:
+    """By the median, since one lucky call must not choose a slow kernel for the whole run."""
+    trials = min(map(len, timings.values()))
+    if trials < _FEWEST_TRIALS:
+        return timings
+    leader = min(timings, key=lambda kernel: median(timings[kernel]))
+    if trials == TRIALS:
+        return {leader: timings[leader]}
+    limit = _HOPELESS * median(timings[leader])
+    return {kernel: times for kernel, times in timings.items() if min(times) <= limit}
 
 
 def _plain(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:

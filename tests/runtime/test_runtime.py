@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +11,7 @@ from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import common_length
 from lm_eval_tcr.runtime.fingerprint import weights_digest
 from lm_eval_tcr.runtime.gates import Gate, Head, parse_heads
-from lm_eval_tcr.runtime.kernels import LinearKernels
+from lm_eval_tcr.runtime.kernels import TRIALS, LinearKernels
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
 
@@ -68,6 +70,21 @@ def test_every_linear_kernel_equals_the_plain_one(bias, dtype):
         with kernels.installed():
             for _ in range(12):
                 torch.testing.assert_close(linear(inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "calls"), [([3, 1, 2], [3, 94, 3]), ([1.1, 1.05, 1], [TRIALS, TRIALS, 70])]
+)
+def test_the_quickest_kernel_is_kept_and_hopeless_ones_leave_early(monkeypatch, seconds, calls):
+    linear, used = torch.nn.Linear(2, 2), []
+    kernels = LinearKernels(linear)
+    kernels.kernels = [lambda *_, n=n: used.append(n) for n in range(3)]
+    clock = SimpleNamespace(perf_counter=lambda: sum(seconds[n] for n in used))
+    monkeypatch.setattr("lm_eval_tcr.runtime.kernels.time", clock)
+    with kernels.installed():
+        for _ in range(100):
+            linear(torch.ones(1, 2))
+    assert [used.count(n) for n in range(3)] == calls
 
 
 def test_a_gate_that_moves_nothing_is_refused(llama, tokenizer):
