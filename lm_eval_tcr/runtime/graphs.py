@@ -100,20 +100,24 @@ def graphs_for(layout: Layout, call_layer: CallLayer) -> "LayerGraphs | None":
     if reason := obstacle(layout) or (None if is_cuda else f"the device is {layout.device.type}"):
         _say_eager(reason)
         return None
-    return LayerGraphs(call_layer, Cuda(layout.device))
+    return LayerGraphs(layout, call_layer, Cuda(layout.device))
 
 
 def obstacle(layout: Layout) -> str | None:
-    modules = [module for layer in layout.layers for module in layer.modules()]
     if any(weight.device != layout.device for m in layout.layers for weight in m.parameters()):
         return "the model is split between devices"
-    hooks = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
-    hooks += [each for m in modules for each in (m._forward_hooks, m._forward_pre_hooks)]
-    if any(hooks) or any(hasattr(module, "_hf_hook") for module in modules):
+    is_offloaded = any(hasattr(m, "_hf_hook") for layer in layout.layers for m in layer.modules())
+    if is_offloaded or any(any(_hooks_of(layer)) for layer in layout.layers):
         return "the model's layers have hooks"
     if layout.is_quantised:
         return "the model is quantised"
     return "autocast is on" if torch.is_autocast_enabled(layout.device.type) else None
+
+
+def _hooks_of(layer: torch.nn.Module) -> list[dict[int, Any]]:
+    """torch's own tables, so a hook that is added later shows in them too."""
+    tables = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+    return tables + [t for m in layer.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
 
 
 def _say_eager(reason: str) -> None:
@@ -126,8 +130,9 @@ class LayerGraphs:
     Graphs hold the weights' addresses, so an instance must not outlive a change to the model.
     """
 
-    def __init__(self, call_layer: CallLayer, cuda: Cuda) -> None:
+    def __init__(self, layout: Layout, call_layer: CallLayer, cuda: Cuda) -> None:
         self._call_layer, self._cuda = call_layer, cuda
+        self._hooks = [_hooks_of(layer) for layer in layout.layers]
         self.captured: dict[tuple[int, Hashable], _Captured] = {}
         self._calls: Counter[tuple[int, Hashable]] = Counter()
         # The layers and the shapes of which a replay has been compared with a call.
@@ -141,7 +146,7 @@ class LayerGraphs:
     def __call__(self, layer: int, inputs: LayerInputs, attend: Attend) -> torch.Tensor:
         count = inputs.hidden.shape[1]
         size = next((size for size in SIZES if size >= count), None)
-        if size is None or self._has_failed:
+        if size is None or self._has_failed or any(self._hooks[layer]):
             return self._call_layer(layer, inputs, attend)
         key = layer, (size, inputs.scales is None, inputs.offsets is None)
         if key not in self.captured:

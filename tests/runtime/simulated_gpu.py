@@ -98,8 +98,8 @@ def simulated(in_place=True):
     """Yields the `LayerGraphs` of each decoding in the block."""
     made = []
 
-    def graphs_for(_, call_layer):
-        made.append(graphs.LayerGraphs(call_layer, Cuda()))
+    def graphs_for(layout, call_layer):
+        made.append(graphs.LayerGraphs(layout, call_layer, Cuda()))
         return made[-1]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,8 @@
 """What makes a step quick on a GPU, counted on the CPU."""
 
 import random
+from contextlib import ExitStack
+from itertools import count
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ from lm_eval_tcr import CorrectedModel
 from lm_eval_tcr.runtime import flash, graphs, pooled_attention
 from lm_eval_tcr.runtime.backbone import Backbone
 from lm_eval_tcr.runtime.caches import KVCache
-from lm_eval_tcr.runtime.focus import relations
+from lm_eval_tcr.runtime.focus import Part, relations
 from lm_eval_tcr.runtime.gates import Gate, rescaling
+from lm_eval_tcr.runtime.hooks import gated
 from lm_eval_tcr.runtime.pool import SCRATCH, KVPool
 from lm_eval_tcr.runtime.runner import Query, Runner
 from tests import oracles, tiny
@@ -76,6 +79,33 @@ def test_a_thousand_steps_capture_each_layer_once_for_each_size(tokenizer, monke
     assert corrected._decoder.work.passes > 1000
     sizes = [size for _, (size, *_) in made[0].captured]
     assert len(set(sizes)) == len(sizes) == len(begun) / 2 > 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_layers_of_a_step_compile_as_one_graph():
+    """Dynamo can't register a hook, so the gates' hooks are in place beforehand."""
+    backbone, calls = Backbone(tiny.tiny_model("qwen2", layers=2)), []
+    runner = Runner(backbone, pooled=True)
+    plain, focused = runner.open([5, 6, 7, 8], 4), runner.open([9, 8, 7], 3, 2)
+    focused.focus, focused.labels = tiny.random_focus(2), [Part.ITEM, Part.STEP, Part.STEP]
+    with simulated(in_place=False):
+        runner.read([Query(plain, None, [2])])
+        runner.graphs = lambda *given: calls.append(given) or backbone.call_layer(*given)
+        asked = [(plain, None, [3]), (focused, None, [0, 1, 2]), (plain, Gate("0:1"), [0, 1, 2])]
+        expected = runner.read([Query(*query) for query in asked])[:, -1]
+
+    def step(hidden):
+        for layer, inputs, attend in calls:
+            hidden = backbone.call_layer(layer, inputs._replace(hidden=hidden, scales=None), attend)
+        return backbone.norm(hidden)
+
+    with ExitStack() as stack:
+        stack.enter_context(backbone._packed_attention())
+        for layer, inputs, _ in calls:
+            stack.enter_context(gated(backbone, layer, inputs.scales))
+        states = torch.compile(step, fullgraph=True, backend="eager")(calls[0][1].hidden)
+    torch.testing.assert_close(states[0], expected)
 
 
 def test_a_gate_with_an_offset_is_replayed(llama, tokenizer):
@@ -200,6 +230,26 @@ def test_a_users_hook_keeps_the_layers_from_being_captured(llama):
     assert graphs.obstacle(Backbone(llama)) is None
     llama.model.layers[2].mlp.register_forward_hook(lambda *_: None)
     assert "hooks" in graphs.obstacle(Backbone(llama))
+
+
+def test_a_hook_that_is_added_while_decoding_acts(llama, tokenizer):
+    corrected = CorrectedModel(llama, tokenizer, mode="base", drafts=False)
+
+    def decode(hooked_from):
+        steps = count()
+        with ExitStack() as hooks:
+
+            def on_text(*_):
+                if next(steps) == hooked_from:
+                    mlp = llama.model.layers[2].mlp
+                    hooks.enter_context(mlp.register_forward_hook(lambda *given: -9 * given[2]))
+
+            return corrected.generate("Alan", max_new_tokens=14, eos_token_id=[], on_text=on_text)
+
+    expected = decode(6)
+    with simulated() as made:
+        assert decode(6) == expected != decode(None)
+    assert (2, (16, True, True)) in made[0].captured
 
 
 @pytest.mark.parametrize("in_place", [False, True])
