@@ -3,7 +3,7 @@
 A pass lays the tokens of many texts end to end, so the linear layers never see padding. Only
 attention has to tell the texts apart, and it keeps their KV caches itself: transformers' cache
 classes, which change between releases, are not involved. span_attention.py takes the texts one by
-one, and pooled_attention.py all at once.
+one, and pooled_attention.py together.
 """
 
 from collections.abc import Callable

@@ -38,6 +38,7 @@ class KVCache:
         return store[layer]
 
     def copy_prefix(self, donor: "KVCache", length: int) -> None:
+        assert donor.length >= length
         for store, donated in (
             (self.keys_values, donor.keys_values),
             (self.residuals, donor.residuals),

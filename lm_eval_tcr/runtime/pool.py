@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from lm_eval_tcr.runtime.caches import KVCache, Span, empty_slots
-from lm_eval_tcr.runtime.memory import upload
 
 # No cache owns this slot, so tokens that must not be stored are written there.
 SCRATCH = 0
@@ -83,7 +82,8 @@ class KVPool:
             return
         for number, store in self._serving(cache):
             store.free(int(starts[number]), int(starts[number]) + cache.capacity)
-        cache.keys_values, cache.residuals, self._has_gaps = {}, {}, True
+        cache.keys_values, cache.residuals, cache.length = {}, {}, 0
+        self._has_gaps = True
 
     def tensor(self, number: int, like: torch.Tensor) -> torch.Tensor:
         """A store's slots. Each has the shape of one token of `like`."""
@@ -115,14 +115,13 @@ class KVPool:
 
     def _move_together(self, number: int, caches: list[KVCache]) -> None:
         """Only what is written is copied. On a CPU, the other slots then take no memory yet."""
-        store, start, moves = self._stores[number], 1, [np.zeros((2, 0), dtype=np.int64)]
-        for cache in caches:
-            moves.append(
-                np.array([[self.starts[cache][number]], [start]]) + np.arange(cache.length)
-            )
-            self.starts[cache][number] = start
-            start += cache.capacity
+        store, start = self._stores[number], 1
         if (old := store.tensor) is not None:
-            sources, targets = upload(np.concatenate(moves, axis=1), old.device)
-            store.tensor = None
-            self.tensor(number, old)[targets] = old[sources]
+            store.tensor = empty_slots(store.size, old)
+        for cache in caches:
+            if old is not None and store.tensor is not None:
+                written = old.narrow(0, self.starts[cache][number], cache.length)
+                store.tensor[start : start + cache.length] = written
+            self.starts[cache][number] = start
+            store.lend(cache, start)
+            start += cache.capacity

@@ -59,7 +59,7 @@ class PooledAttention:
             else:
                 part = attend(query[tokens], fresh[tokens], options)
                 output = part.new_empty(query.shape) if output is None else output
-                output.index_copy_(0, tokens, part)
+                output.index_copy_(0, tokens, part.to(output.dtype))  # They differ under autocast.
         assert output is not None
         return output
 

@@ -163,13 +163,7 @@ class Runner:
                 branch.branch_from(context.trunk, context.response_from)
             return branch
         tokens = context.tokens[: min(query.positions[0], context.shareable)]
-        shared, donor = 0, None
-        for other in self._contexts:
-            candidate = other.cache_of(gate)
-            if candidate is not None and candidate.length > shared:
-                length = min(candidate.length, other.shareable, common_length(tokens, other.tokens))
-                if length > shared:
-                    shared, donor = length, candidate
+        shared, donor = self._longest_prefix(tokens, gate)
         if any(
             min(span.stop, span.context.shareable, common_length(tokens, span.context.tokens))
             >= shared + WORTH_SHARING
@@ -179,12 +173,24 @@ class Runner:
             return None
         if gate is not None and gate not in context.branches:
             self._make_branch(context, gate, in_use)
+            shared, donor = self._longest_prefix(tokens, gate)  # Making room may drop the donor.
         if gate is None:
             self._place(context.trunk)
         cache = context.cache_of(gate)
         if cache is not None and donor is not None:
             cache.copy_prefix(donor, shared)
         return cache
+
+    def _longest_prefix(self, tokens: list[int], gate: Gate | None) -> tuple[int, KVCache | None]:
+        """How many of `tokens` a cache already holds under this gate, and that cache."""
+        shared, donor = 0, None
+        for other in self._contexts:
+            candidate = other.cache_of(gate)
+            if candidate is not None and candidate.length > shared:
+                length = min(candidate.length, other.shareable, common_length(tokens, other.tokens))
+                if length > shared:
+                    shared, donor = length, candidate
+        return shared, donor
 
     def _make_branch(
         self, context: Context, gate: Gate, in_use: set[tuple[Context, Gate | None]]

@@ -80,7 +80,7 @@ def _fault(
 
 
 def _pool_fault(backbone: Backbone, tokens: list[int]) -> str | None:
-    """Compares attention over the pool with the CPU's kind, which `_fault` has checked."""
+    """Compares attention over the pool with `SpanAttention`, which `_fault` has checked."""
     expected = _mixed_logits(Runner(backbone), tokens)
     try:
         logits = _mixed_logits(Runner(backbone, pooled=True), tokens)

@@ -62,16 +62,19 @@ def test_a_finished_row_is_replaced_at_once(llama, tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("attention", ["cpu", "gpu", "unpooled"])
 def test_branches_are_dropped_and_rebuilt_within_their_budget(
-    llama, tokenizer, monkeypatch, pooled
+    llama, tokenizer, monkeypatch, attention
 ):
     roomy = CorrectedModel(llama, tokenizer, **TCR)
-    expected = outcome(roomy)
-    budget = roomy._decoder.backbone.cache_bytes(len(tokenizer.encode(PROMPTS[0])) + 20)
+    # With equal lengths, a new branch could take over the very slots of the one that it copies.
+    prompts = [f"{SHARED}{n * 37**n} pears" for n in range(6)]
+    expected = outcome(roomy, prompts)
+    budget = roomy._decoder.backbone.cache_bytes(len(tokenizer.encode(prompts[-1])) + 20)
     tight = CorrectedModel(llama, tokenizer, branch_memory=budget, **TCR)
-    monkeypatch.setattr(Backbone, "on_accelerator", pooled)
-    assert outcome(tight) == expected
+    tight._decoder.backbone.pool_fault = "is left out" if attention == "unpooled" else None
+    monkeypatch.setattr(Backbone, "on_accelerator", attention == "gpu")
+    assert outcome(tight, prompts) == expected
     work = tight._decoder.work
     assert work.peak_branch_bytes <= budget < roomy._decoder.work.peak_branch_bytes
     assert work.branches_dropped > 20
@@ -105,9 +108,9 @@ def test_the_batch_is_sized_from_free_memory_and_real_lengths(llama, tokenizer, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gated", "pooled"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("gated", "as_gpu"), [(False, False), (True, False), (True, True)])
 def test_out_of_memory_halves_the_batch_and_changes_nothing(
-    llama, tokenizer, monkeypatch, gated, pooled
+    llama, tokenizer, monkeypatch, gated, as_gpu
 ):
     class Counting:
         def fires(self, step):
@@ -117,7 +120,7 @@ def test_out_of_memory_halves_the_batch_and_changes_nothing(
 
     corrected = CorrectedModel(llama, tokenizer, detector=Counting, **TCR)
     expected = outcome(corrected)
-    monkeypatch.setattr(Backbone, "on_accelerator", pooled)
+    monkeypatch.setattr(Backbone, "on_accelerator", as_gpu)
     late = len(tokenizer.encode(PROMPTS[0])) + 8
 
     def too_large(spans):

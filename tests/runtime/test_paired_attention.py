@@ -115,3 +115,24 @@ def test_each_of_a_pair_has_its_own_bias(llama, calls):
     for context, logits in zip(contexts[1:], focused, strict=True):
         with oracles.focused(llama, focus, context.labels):
             assert_plain(llama, context, logits)
+
+
+def test_a_branch_is_right_when_making_room_drops_the_one_with_its_prefix(llama):
+    runner, contexts = opened(llama, [[*SHARED, 7], [3, 4, 5], [*SHARED, *[9] * 5]], [2])
+    runner.branch_budget = runner.backbone.cache_bytes(len(SHARED) + 10, 2)
+    last_logits(runner, contexts, [1, 1, 1])
+    for context in contexts:
+        (logits,) = last_logits(runner, [context], [1], Gate("2:1"))
+        with oracles.columns_zeroed(llama, (2, 1)):
+            assert_plain(llama, context, logits)
+    assert runner.work.branches_dropped == 1
+
+
+def test_gates_of_every_scope_share_a_pass_under_autocast(llama):
+    runner, (context,) = opened(llama, [SHARED])
+    gates = [Gate("1:1", scope=scope) for scope in ("token", "response", "context")]
+    queries = [Query(context, gate, [70]) for gate in gates]
+    runner.read([Query(context, None, [70])])
+    expected = runner.read(queries)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (runner.read(queries) - expected).norm() < 0.1 * expected.norm()
