@@ -18,6 +18,10 @@ _SKIPS = (0, 1)
 Source = tuple[str, int]
 
 
+def is_digits(piece: str) -> bool:
+    return piece.strip().isdigit()
+
+
 class Suffix(NamedTuple):
     """The end of a text. It is small and immutable, so a draft extends it at no risk."""
 
@@ -73,7 +77,7 @@ class LookupIndex:
         elif ends := self._anchors.get(recent[-_ANCHOR:]):
             cursor = ends[bisect_left(ends, cursor) % len(ends)]
         piece = self._vocabulary.text(token)
-        if piece.strip().isdigit():
+        if is_digits(piece):
             digits = (*digits[-ORDERS[0] :], token)
         elif digits:
             numbers, digits = (digits, *numbers)[:NUMBERS_KEPT], ()

@@ -7,7 +7,7 @@ anyway. So drafts change the cost and never the text.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from lm_eval_tcr.decoding.prompt_lookup import LookupIndex, Source, Suffix
+from lm_eval_tcr.decoding.prompt_lookup import LookupIndex, Source, Suffix, is_digits
 from lm_eval_tcr.decoding.vocabulary import Vocabulary
 
 SHARED_ORDERS = (4, 1)
@@ -112,7 +112,5 @@ class Drafter:
     def _shape(self, token: int) -> int:
         """Numbers differ from step to step while the text around them repeats."""
         if token not in self._shapes:
-            self._shapes[token] = (
-                _DIGIT if self._vocabulary.text(token).strip().isdigit() else token
-            )
+            self._shapes[token] = _DIGIT if is_digits(self._vocabulary.text(token)) else token
         return self._shapes[token]

@@ -43,7 +43,7 @@ class LinearKernels:
             self.kernels.append(self._prepacked)
             self.packed_bytes = size
         self._packed: dict[torch.nn.Linear, torch.Tensor] = {}
-        self._chosen: dict[tuple[int, ...], Kernel] = {}
+        # For each shape, the kernels that are still in the running.
         self._timings: dict[tuple[int, ...], dict[Kernel, list[float]]] = {}
 
     @contextmanager
@@ -61,18 +61,16 @@ class LinearKernels:
             return (self._prepacked if self.packed_bytes else _plain)(module, inputs)
         rows = inputs.numel() // module.in_features
         shape = (module.in_features, module.out_features, rows.bit_length())
-        if shape in self._chosen:
-            return self._chosen[shape](module, inputs)
-        timings = self._timings.setdefault(shape, {kernel: [] for kernel in self.kernels})
+        timings = self._timings.get(shape) or {kernel: [] for kernel in self.kernels}
+        if len(timings) == 1:
+            return next(iter(timings))(module, inputs)
         if self.packed_bytes:
             self._pack(module)
         kernel = min(timings, key=lambda each: len(timings[each]))
         began = time.perf_counter()
         output = kernel(module, inputs)
         timings[kernel].append((time.perf_counter() - began) / max(rows, 1))
-        self._timings[shape] = left = _contenders(timings)
-        if len(left) == 1:
-            (self._chosen[shape],) = left
+        self._timings[shape] = _contenders(timings)
         return output
 
     def _pack(self, module: torch.nn.Linear) -> torch.Tensor:

@@ -36,7 +36,11 @@ class _Batch:
     bias: BiasLookup | None
 
     def attend(
-        self, query: torch.Tensor, stored: torch.Tensor, table: torch.Tensor, options: Options
+        self,
+        query: torch.Tensor,
+        stored: torch.Tensor,
+        table: torch.Tensor | None,
+        options: Options,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """From [queries, kv heads, dim], to outputs of that shape and the logs of their sums."""
         assert kernel is not None
@@ -45,6 +49,7 @@ class _Batch:
         runs = both.unfold(0, self.key_count, max(1, slots[-1] - slots[0]))
         keys, values = runs.permute(1, 0, 2, 4, 3).unbind()
         if self.bias:
+            assert table is not None
             bias = self.bias(table).unflatten(1, (len(slots), -1)).transpose(0, 1)
             mask = bias if mask is None else bias.add_(mask)
         queries = query.view(len(slots), -1, *query.shape[1:]).transpose(1, 2)
@@ -74,7 +79,7 @@ class PairedAttention:
 
     def __call__(self, query: torch.Tensor, fresh: torch.Tensor, options: Options) -> torch.Tensor:
         stored, key_heads = self._pool.tensor(options.layer, fresh), fresh.shape[2]
-        table = self._focus.table(options.layer, key_heads).to(query) if self._focus else query
+        table = self._focus.table(options.layer, key_heads).to(query) if self._focus else None
         # [tokens, group, kv heads, dim]
         grouped = query.unflatten(1, (key_heads, -1)).transpose(1, 2).contiguous()
         queries = grouped.index_select(0, self._padded).flatten(0, 1).split(self._sizes)

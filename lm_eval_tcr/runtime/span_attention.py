@@ -21,7 +21,7 @@ class SpanAttention:
     def __call__(self, query: torch.Tensor, fresh: torch.Tensor, options: Options) -> torch.Tensor:
         key_heads, lengths, window = fresh.shape[2], self._lengths, options.window
         group = query.shape[1] // key_heads
-        table = self._focus.table(options.layer, key_heads).to(query) if self._focus else query
+        table = self._focus.table(options.layer, key_heads).to(query) if self._focus else None
         # [1, kv heads, tokens * group, dim]
         grouped = query.unflatten(1, (key_heads, group)).transpose(0, 1).flatten(1, 2)[None]
         queries, outputs = grouped.split([length * group for length in lengths], dim=2), []
@@ -32,6 +32,7 @@ class SpanAttention:
                 self._masks[kind] = _mask_and_bias(span, window, group, query)
             mask, bias = self._masks[kind]
             if bias:
+                assert table is not None
                 mask = bias(table)[None] if mask is None else bias(table)[None].add_(mask)
             outputs.append(masked_attention(asking, keys, values, mask, options)[0])
         return torch.cat(outputs, dim=1).unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
